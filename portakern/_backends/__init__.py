@@ -1,0 +1,1 @@
+"""The built-in backends. Each hands over its kernels exactly as a vendor does."""

@@ -1,0 +1,98 @@
+"""Loads backends by name, built-in or from the `portakern.backends` entry points."""
+
+import dataclasses
+import importlib.metadata
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+ENTRY_POINT_GROUP = "portakern.backends"
+
+# Named as a vendor's entry point is, so that a built-in backend has no way in that a vendor lacks.
+_BUILT_IN = (importlib.metadata.EntryPoint("cpu", "portakern._backends.cpu:load", "built-in"),)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One implementation of one op. The fields are the arguments of `portakern.register`."""
+
+    op: str
+    _: dataclasses.KW_ONLY
+    name: str
+    forward: Callable[..., Any]
+    backward: Callable[..., Any] | None = None
+    options: Sequence[str] = ()
+    supports: Callable[[Any], str | None] | None = None
+    priority: float = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """What a `portakern.backends` entry point gives for one platform: kernels and device hooks.
+
+    Attributes:
+      platform: the name that the PJRT plugin gives its platform.
+      kernels: the ops that it speeds up.
+      aliases: other names by which `portakern.device` finds the platform.
+      properties: a device's `DeviceInfo` fields, by name.
+      memory_stats: a device's figures, under the keys of `portakern.device.memory_stats`.
+      empty_cache: releases a device's cached memory and returns the bytes released.
+    """
+
+    platform: str
+    _: dataclasses.KW_ONLY
+    kernels: Sequence[Kernel] = ()
+    aliases: Sequence[str] = ()
+    properties: Callable[[jax.Device], Mapping[str, Any]] | None = None
+    memory_stats: Callable[[jax.Device], Mapping[str, Any] | None] | None = None
+    empty_cache: Callable[[jax.Device], int] | None = None
+
+
+# Re-entrant, because a plugin may call into portakern while it is being imported.
+_lock = threading.RLock()
+_loaded: dict[importlib.metadata.EntryPoint, Backend | None] = {}
+_failures: dict[str, str] = {}
+_entry_points: list[importlib.metadata.EntryPoint] = []
+
+
+def backends() -> dict[str, Backend]:
+    """Every backend by its entry point's value, loaded on the first call. Starts no XLA backend."""
+    with _lock:
+        if not _entry_points:
+            _entry_points.extend(_BUILT_IN)
+            _entry_points.extend(importlib.metadata.entry_points(group=ENTRY_POINT_GROUP))
+        for entry_point in _entry_points:
+            if entry_point not in _loaded:
+                _load(entry_point)
+        return {point.value: backend for point, backend in _loaded.items() if backend is not None}
+
+
+def failures() -> dict[str, str]:
+    """Why each entry point that could not be loaded failed, by its name."""
+    backends()
+    return dict(_failures)
+
+
+def _load(entry_point: importlib.metadata.EntryPoint) -> None:
+    _loaded[entry_point] = None
+    try:
+        loaded = entry_point.load()
+        if callable(loaded):
+            loaded = loaded()
+    except Exception as error:
+        if entry_point in _BUILT_IN:
+            del _loaded[entry_point]
+            raise
+        reason = _failures[entry_point.name] = f"{type(error).__name__}: {error}"
+        warnings.warn(
+            f"The portakern backend {entry_point.name!r} failed to load and is ignored. {reason}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    else:
+        # Anything else is a module or function that has called `register` itself.
+        if isinstance(loaded, Backend):
+            _loaded[entry_point] = loaded
