@@ -1,0 +1,30 @@
+"""Turns a required `device=` argument into a sharding."""
+
+from typing import TypeAlias
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from portakern.device._detection import resolve
+from portakern.device._info import DeviceInfo
+
+Placement: TypeAlias = str | jax.Device | DeviceInfo | Mesh | Sharding
+
+
+def placement(device: Placement) -> Sharding:
+    """Where to put an array: on one device, replicated over a mesh, or as a sharding says."""
+    if isinstance(device, str | jax.Device | DeviceInfo):
+        return SingleDeviceSharding(resolve(device))
+    if not isinstance(device, Mesh | Sharding):
+        raise TypeError(
+            "device must be a string such as 'cpu' or 'cuda:1', a jax.Device, a DeviceInfo, a Mesh "
+            f"or a Sharding. Got {device!r}. For JAX's default, pass portakern.device.resolve()."
+        )
+    sharding = NamedSharding(device, PartitionSpec()) if isinstance(device, Mesh) else device
+    if isinstance(sharding, NamedSharding) and (
+        not isinstance(sharding.mesh, Mesh) or sharding.mesh.empty
+    ):
+        raise ValueError(
+            f"device is on a mesh that holds no devices: {device!r}. Use one from jax.make_mesh."
+        )
+    return sharding
