@@ -25,14 +25,14 @@ def resolve_local(device: DeviceLike) -> jax.Device:
 
 def synchronize(device: DeviceLike = None) -> None:
     """Waits for the work queued on `device`, including work whose results were dropped."""
-    device = resolve_local(device)
-    for shard in _shards(device):
+    found = resolve_local(device)
+    for shard in _shards(found):
         # A failed computation has finished too; its error belongs to whoever reads the result.
         with contextlib.suppress(RuntimeError):
             shard.block_until_ready()
     # A device runs its programs in order, so this one ends after all that came before.
-    if device.client.live_executables():  # Or nothing can be running: leave the compiler unloaded.
-        jax.block_until_ready(_queue_marker(device)())
+    if found.client.live_executables():  # Or nothing can be running: leave the compiler unloaded.
+        jax.block_until_ready(_queue_marker(found)())
     jax.effects_barrier()
 
 

@@ -35,10 +35,10 @@ def empty_cache(device: DeviceLike = None, *, compiled: bool = False) -> int:
     """
     if not isinstance(compiled, bool):
         raise TypeError(f"compiled must be True or False. Got {compiled!r}.")
-    device = resolve_local(device)
-    platform = platform_of(device)
-    synchronize(device)
-    before, _ = _peaks.sample(device)
+    found = resolve_local(device)
+    platform = platform_of(found)
+    synchronize(found)
+    before, _ = _peaks.sample(found)
     if compiled:
         for holder in list(program_holders):
             holder._drop_programs()
@@ -47,17 +47,17 @@ def empty_cache(device: DeviceLike = None, *, compiled: bool = False) -> int:
 
     if platform == "cpu":
         _host.trim_heap()
-    hooked = _hooks.empty_cache(platform, device)
+    hooked = _hooks.empty_cache(platform, found)
     if hooked is not None and platform != "cpu":
         return hooked
     if before.on_host:
         _host.trim_heap()
         return max(hooked or 0, (before.reserved or 0) - (_host.resident()[0] or 0))
-    if device.platform == "gpu" and _cuda.allocator() == "platform":
+    if found.platform == "gpu" and _cuda.allocator() == "platform":
         # This allocator keeps nothing, so only what was just collected has gone back.
-        return max(0, (before.allocated or 0) - (_peaks.sample(device)[0].allocated or 0))
+        return max(0, (before.allocated or 0) - (_peaks.sample(found)[0].allocated or 0))
     if platform == "cuda" and _cuda.allocator() == "cuda_async":
-        hooked = _cuda.trim_pool(device)
+        hooked = _cuda.trim_pool(found)
     if hooked is None:
         _advise(platform)
     return hooked or 0

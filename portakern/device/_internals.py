@@ -1,4 +1,4 @@
-"""Every use of JAX's private API in this package, with a fallback for each name that may move."""
+"""Every use of JAX's private API in this package. Those without a public twin have fallbacks."""
 
 import contextlib
 import logging
@@ -83,5 +83,5 @@ def queue_marker(device: jax.Device) -> Callable[[], Any]:
         program = device.client.compile_and_load(_EMPTY_PROGRAM, [device], options)
         run = program.execute_sharded
     except (AttributeError, TypeError):
-        return jax.jit(lambda: 0, out_shardings=jax.sharding.SingleDeviceSharding(device))
+        return jax.jit(lambda: 0, out_shardings=jax.sharding.make_single_device_sharding(device))
     return lambda: run([]).disassemble_into_single_device_arrays()

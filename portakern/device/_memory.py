@@ -31,10 +31,10 @@ def memory_stats(device: DeviceLike = None) -> MemoryStats:
     the allocator will hand out) and `peak_is_exact`, which is False while `peak_allocated` is only
     the highest value that a call to this module has seen.
     """
-    device = resolve_local(device)
-    reading, peaks = _peaks.sample(device)
+    found = resolve_local(device)
+    reading, peaks = _peaks.sample(found)
     limit = reading.limit
-    if limit is None and device.platform == "cpu":
+    if limit is None and found.platform == "cpu":
         limit = _host.memory_info()[1]
     return {
         "allocated": reading.allocated,
@@ -73,17 +73,17 @@ def reset_peak_memory_stats(device: DeviceLike = None) -> None:
 
 def get_memory_info(device: DeviceLike = None) -> tuple[int | None, int | None]:
     """`(free, total)`: the bytes that JAX could still allocate, and the most that it may have."""
-    device = resolve_local(device)
-    total = _readings.reported(device).limit
+    found = resolve_local(device)
+    total = _readings.reported(found).limit
     if total is None:
-        if device.platform == "cpu":
+        if found.platform == "cpu":
             return _host.memory_info()
-        if platform_of(device) == "cuda" and (card := _cuda.memory_info(device)):
+        if platform_of(found) == "cuda" and (card := _cuda.memory_info(found)):
             return card
-        total = DeviceInfo(device).total_memory
+        total = DeviceInfo(found).total_memory
     if total is None:
         return None, None
-    return max(0, total - (memory_allocated(device) or 0)), total
+    return max(0, total - (memory_allocated(found) or 0)), total
 
 
 def get_max_cuda_memory(device: DeviceLike = None) -> int:

@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from portakern.device._detection import resolve
 from portakern.device._info import DeviceInfo
@@ -14,7 +14,7 @@ Placement: TypeAlias = str | jax.Device | DeviceInfo | Mesh | Sharding
 def placement(device: Placement) -> Sharding:
     """Where to put an array: on one device, replicated over a mesh, or as a sharding says."""
     if isinstance(device, str | jax.Device | DeviceInfo):
-        return SingleDeviceSharding(resolve(device))
+        return make_single_device_sharding(resolve(device))
     if not isinstance(device, Mesh | Sharding):
         raise TypeError(
             "device must be a string such as 'cpu' or 'cuda:1', a jax.Device, a DeviceInfo, a Mesh "
