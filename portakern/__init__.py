@@ -1,0 +1,55 @@
+"""JAX ops, written once and dispatched to the best kernel on each platform.
+
+Importing this starts no XLA backend. `nnx`, `models` and `testing` load on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from portakern import device
+from portakern._dispatch import explain, register, use
+from portakern._ops.attention import dot_product_attention
+from portakern._ops.gated_mlp import gated_mlp
+from portakern._ops.matmul import matmul
+from portakern._ops.norms import layer_norm, rms_norm
+from portakern._ops.rope import rope
+from portakern._plugins import Backend, Kernel
+from portakern._precompile import precompile
+from portakern._quant import QuantizedArray, quantize
+
+if TYPE_CHECKING:
+    from portakern import models as models
+    from portakern import nnx as nnx
+    from portakern import testing as testing
+
+__all__ = [
+    "Backend",
+    "Kernel",
+    "QuantizedArray",
+    "device",
+    "dot_product_attention",
+    "explain",
+    "gated_mlp",
+    "layer_norm",
+    "matmul",
+    "precompile",
+    "quantize",
+    "register",
+    "rms_norm",
+    "rope",
+    "use",
+]
+
+_LAZY_MODULES = ("models", "nnx", "testing")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_LAZY_MODULES]

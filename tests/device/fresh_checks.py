@@ -19,7 +19,7 @@ from portakern.device import _info
 
 def check_importing_starts_and_loads_nothing():
     assert not xla_bridge.backends_are_initialized()
-    assert not [m for m in sys.modules if m in ("flax", "rich", "jax.experimental.pallas")]
+    assert not [m for m in sys.modules if m in ("flax", "rich") or "pallas" in m]
 
 
 def check_configure_sets_what_jax_reads():

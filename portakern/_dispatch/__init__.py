@@ -1,0 +1,18 @@
+"""Chooses each op's kernel when the program is lowered, under every JAX transformation."""
+
+from portakern._dispatch.explain import explain
+from portakern._dispatch.op import Axes, Call, Op, leading_axes
+from portakern._dispatch.primitives import dispatch
+from portakern._dispatch.registry import declare, register, use
+
+__all__ = [
+    "Axes",
+    "Call",
+    "Op",
+    "declare",
+    "dispatch",
+    "explain",
+    "leading_axes",
+    "register",
+    "use",
+]

@@ -1,0 +1,181 @@
+"""One call of an op: runs the chosen kernel, and its backward, by the contract of `register`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from portakern._dispatch import registry
+from portakern._dispatch.computation import (
+    Arrays,
+    Computation,
+    Decision,
+    Flags,
+    Indices,
+    Types,
+    autodiff,
+    bare,
+)
+from portakern._dispatch.op import BATCH, Axes, Call, Op, Site
+from portakern._dispatch.registry import Choice
+from portakern._plugins import Kernel
+from portakern._quant import QuantizedArray
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Forward(Computation):
+    """Holds copies of the contexts in force at the call: they are gone by lowering time."""
+
+    op: Op
+    tree: Any  # of the array arguments, a dict by name
+    static: tuple[tuple[str, Any], ...]
+    set_options: tuple[str, ...]
+    required: str | None
+    preferred: str | None
+    precision: str | None
+    with_residual: bool = False
+
+    def __repr__(self) -> str:
+        return self.op.name
+
+    def arguments(self, args: Arrays) -> dict[str, Any]:
+        arguments = {**self.op.options, **dict(self.static), **self.tree.unflatten(args)}
+        if self.with_residual and self.op.residual_option:
+            arguments[self.op.residual_option] = True
+        return arguments
+
+    def define(self, args: Arrays) -> Arrays:
+        with self._context():
+            return jax.tree.leaves(self.op.portable(**self.arguments(args)))
+
+    def result_types(self, types: Types) -> Types:
+        return self.op.result_types(**self.arguments(types))
+
+    def axes(self, types: Types) -> tuple[list[Axes], list[Axes]]:
+        """The `Axes` of each operand and of each result."""
+        named, results = self.op.axes(**self.arguments(types))
+        operands: list[Axes] = []
+        for name, value in self.tree.unflatten(types).items():
+            if isinstance(value, QuantizedArray):
+                operands += value._leaf_axes(named.get(name, (None,) * value.ndim))
+            else:
+                operands += [
+                    named.get(name, (None,) * leaf.ndim) for leaf in jax.tree.leaves(value)
+                ]
+        kept = {name for axes in operands for name in axes}
+        return operands, [tuple(name if name in kept else None for name in r) for r in results]
+
+    def batched_operands(self, types: Types) -> Flags | None:
+        operands, results = self.axes(types)
+        if not all(axes[:1] == (BATCH,) for axes in results):
+            return None
+        return tuple(axes[:1] == (BATCH,) for axes in operands)
+
+    def decide(self, site: Site, types: Types) -> Decision:
+        # The kernel is chosen for the user's call, whether or not a gradient is taken of it.
+        arguments = dataclasses.replace(self, with_residual=False).arguments([*map(bare, types)])
+        call = Call(
+            self.op.name,
+            tuple(arguments[name] for name in self.op.arrays),
+            {name: arguments[name] for name in self.op.options},
+            site.platform,
+            site.chip,
+            self.precision,
+        )
+        choice = registry.choose(
+            call,
+            self.set_options,
+            required=self.required,
+            preferred=self.preferred,
+            obstacle=_AUTO_SHARDED if site.auto_sharded else None,
+        )
+        return Decision(self.op.name, "forward", choice)
+
+    def run(self, site: Site, args: Arrays) -> Arrays:
+        kernel = self.decide(site, args).choice.kernel
+        if kernel is None:
+            return self.define(args)
+        with self._context():
+            results = jax.tree.leaves(self._invoke(kernel, kernel.forward, (), args))
+        if self.with_residual and self.op.residual_option not in kernel.options:
+            results += self.define(args)[1:]
+        self._check_types(kernel, "forward", results, self.result_types(args))
+        return results
+
+    def saving(self) -> Computation | None:
+        if self.op.backward or any(kernel.backward for _, kernel in registry.kernels(self.op)):
+            return dataclasses.replace(self, with_residual=self.op.residual_option is not None)
+        return None
+
+    def decide_backward(self, site: Site, types: Types) -> Decision:
+        choice = self.decide(site, types).choice
+        if choice.kernel and not choice.kernel.backward:
+            choice = Choice(None, {**choice.rejected, choice.kernel.name: "it has no backward"})
+        return Decision(self.op.name, "backward", choice)
+
+    def pull_back(
+        self, site: Site, wrt: Indices, args: Arrays, saved: Arrays, cotangents: Arrays
+    ) -> Arrays:
+        # Gradients go by argument; one inside a QuantizedArray is left to autodiff.
+        indices = self.tree.unflatten(range(len(args)))
+        names = {index: name for name, index in indices.items() if isinstance(index, int)}
+        wanted = {names[i] for i in wrt if i in names}
+        found: dict[str, Any] = {}
+        kernel = self.decide_backward(site, args).choice.kernel
+        with self._context():
+            if kernel is not None:
+                found = self._kernel_gradients(kernel, args, tuple(saved), cotangents[0])
+            if self.op.backward and (rest := wanted - found.keys()):
+                arguments = self.arguments(args)
+                found = {
+                    **self.op.backward(cotangents[0], tuple(saved), rest, **arguments),
+                    **found,
+                }
+        gradients = {i: found[names[i]] for i in wrt if names.get(i) in found}
+        if missing := tuple(i for i in wrt if i not in gradients):
+            gradients.update(zip(missing, autodiff(self, missing, args, cotangents), strict=True))
+        results = [gradients[i] for i in wrt]
+        if kernel is not None:
+            self._check_types(kernel, "backward", results, [args[i] for i in wrt])
+        return results
+
+    def _kernel_gradients(
+        self, kernel: Kernel, args: Arrays, saved: tuple[Any, ...], cotangent: Any
+    ) -> dict[str, Any]:
+        returned = self._invoke(kernel, kernel.backward, (cotangent, saved), args)
+        gradients = returned if isinstance(returned, tuple | list) else (returned,)
+        options = (name for name in kernel.options if name in self.op.differentiable_options)
+        named = zip((*self.op.arrays, *options), gradients, strict=False)
+        return {name: gradient for name, gradient in named if gradient is not None}
+
+    def _invoke(self, kernel: Kernel, function: Any, first: tuple[Any, ...], args: Arrays) -> Any:
+        arguments: Mapping[str, Any] = self.arguments(args)
+        arrays = (arguments[name] for name in self.op.arrays)
+        return function(*first, *arrays, **{name: arguments[name] for name in kernel.options})
+
+    def _check_types(self, kernel: Kernel, role: str, got: Arrays, expected: Types) -> None:
+        def describe(types: Types) -> str:
+            return ", ".join(f"{t.dtype}{list(t.shape)}" for t in map(jax.typeof, types))
+
+        if describe(got) != (wanted := describe([bare(t) for t in expected])):
+            raise ValueError(
+                f"{role} of the {self.op.name} kernel {kernel.name!r} returned ({describe(got)}), "
+                f"but the op needs ({wanted})."
+            )
+
+    @contextlib.contextmanager
+    def _context(self) -> Iterator[None]:
+        with (
+            jax.default_matmul_precision(self.precision),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
+            yield
+
+
+_AUTO_SHARDED = (
+    "XLA is sharding this program automatically, and would gather the operands of an opaque "
+    "kernel; use explicit sharding or shard_map"
+)

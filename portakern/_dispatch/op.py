@@ -1,0 +1,78 @@
+"""What dispatch knows about an op, and about one call of it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+# One entry a dimension. The op treats a named dimension's slices independently, so it may be
+# sharded; dimensions of one name go together. A vmapped axis can be folded into BATCH.
+Axes = tuple[str | None, ...]
+BATCH = "batch"
+
+
+def leading_axes(count: int) -> Axes:
+    """Names for the `...` of a shape such as [..., K]."""
+    return tuple(f"{BATCH}{i or ''}" for i in range(count))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    """An op's meaning. Each callable takes all of the op's arguments by name.
+
+    Attributes:
+      arrays: the required arguments, in the order that kernels get them.
+      options: the other arguments, with their defaults.
+      portable: the portable form. It must be differentiable to any order.
+      result_types: the types of the result's leaves.
+      axes: the `Axes` of each array argument that has named ones, and of each result.
+      backward: a leaner gradient than autodiff finds. It takes the cotangent, `saved` and the
+        names of the arguments to differentiate in, and gives their gradients by name.
+      differentiable_options: the options that can have a gradient.
+      residual_option: an option which, when True, makes the op return (result, residual).
+    """
+
+    name: str
+    arrays: tuple[str, ...]
+    options: Mapping[str, Any]
+    portable: Callable[..., Any]
+    result_types: Callable[..., Sequence[jax.ShapeDtypeStruct]]
+    axes: Callable[..., tuple[Mapping[str, Axes], Sequence[Axes]]]
+    backward: Callable[..., Mapping[str, Any]] | None = None
+    differentiable_options: tuple[str, ...] = ()
+    residual_option: str | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Where a program is being lowered for."""
+
+    platform: str
+    chip: str | None
+    # True where XLA, and not `shard_map`, will split the program among devices.
+    auto_sharded: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """What a kernel's `supports` sees. Arrays are given as `jax.ShapeDtypeStruct`s.
+
+    Attributes:
+      op: the op's name.
+      arrays: the required arguments. A quantized one is a `QuantizedArray` of types.
+      options: every other argument of the op, with its default where the call sets none.
+      platform: the platform that the program is lowered for.
+      chip: the device kind, such as "NVIDIA H100 80GB HBM3", or None if it is not known.
+      precision: the `jax.default_matmul_precision` in force, or None.
+    """
+
+    op: str
+    arrays: tuple[Any, ...]
+    options: Mapping[str, Any]
+    platform: str
+    chip: str | None
+    precision: str | None

@@ -1,0 +1,175 @@
+"""The two primitives that carry every op.
+
+`call_p` picks the kernel in its lowering rule. Its JVP emits `tangent_p`, which is linear in its
+last operands: it evaluates as the portable form's JVP and transposes to the backward kernel.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
+
+from portakern._compat import Primitive
+from portakern._dispatch import registry
+from portakern._dispatch.computation import (
+    Arrays,
+    Backward,
+    Computation,
+    Mapped,
+    Tangent,
+    bare,
+)
+from portakern._dispatch.forward import Forward
+from portakern._dispatch.op import BATCH, Axes, Op
+from portakern._dispatch.sharding import mesh_of, per_shard
+from portakern._dispatch.site import leaves_axes_to_xla, site_for
+from portakern._quant import QuantizedArray
+
+call_p = Primitive("portakern")
+tangent_p = Primitive("portakern_tangent")
+
+
+def dispatch(
+    op: Op, implementation: str | None, defaults: Mapping[str, Any] | None = None, **arguments: Any
+) -> Arrays:
+    """Calls an op with checked arguments, and returns its results as a list.
+
+    `defaults` gives the options whose default depends on the call, so that kernels get values.
+    """
+    registry.check_name(implementation, "implementation")
+    defaults = {**op.options, **(defaults or {})}
+    arrays, static = {}, dict(defaults)
+    for name, value in arguments.items():
+        if any(isinstance(leaf, jax.Array | QuantizedArray) for leaf in jax.tree.leaves(value)):
+            arrays[name] = value
+        elif value is not None:
+            static[name] = value
+    args, tree = jax.tree.flatten(arrays)
+    forward = Forward(
+        op,
+        tree,
+        tuple(static.items()),
+        tuple(name for name in op.options if name in arrays or static[name] != defaults[name]),
+        required=implementation,
+        preferred=registry.preference.value,
+        precision=jax.config.jax_default_matmul_precision,
+    )
+    bind = functools.partial(call_p.bind, computation=forward)
+    return per_shard(bind, args, lambda: forward.axes(args))
+
+
+def _abstract_eval(*avals: Any, computation: Computation) -> list[Any]:
+    mesh = mesh_of(avals)
+    return [
+        jax.core.ShapedArray(
+            result.shape,
+            result.dtype,
+            sharding=NamedSharding(mesh, PartitionSpec()),
+            manual_axis_type=avals[0].manual_axis_type,
+        )
+        for result in computation.result_types([bare(aval) for aval in avals])
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(primitive: Primitive, computation: Computation, *args: Any) -> Arrays:
+    return primitive.bind(*args, computation=computation)
+
+
+def _impl(primitive: Primitive, *args: Any, computation: Computation) -> Arrays:
+    with jax.disable_jit(False):
+        return _compiled(primitive, computation, *args)
+
+
+def _lower(ctx: Any, *args: Any, computation: Computation) -> Any:
+    # One generic rule, because a rule for a plugin's platform is refused until that is loaded.
+    axes = ctx.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        auto_sharded = leaves_axes_to_xla(axes.mesh, axes.manual_axes)
+    else:
+        auto_sharded = axes.num_devices > 1
+    mesh = mesh_of(ctx.avals_in)
+    sites = [
+        site_for(platform, mesh, auto_sharded=auto_sharded)
+        for platform in ctx.platforms or ctx.module_context.platforms
+    ]
+
+    def run(*operands: Any) -> Arrays:
+        if len(sites) == 1:
+            return computation.run(sites[0], operands)
+        branches = {
+            site.platform: lambda site=site: list(computation.run(site, operands)) for site in sites
+        }
+        return jax.lax.platform_dependent(**branches)
+
+    unvarying = [jax.core.ShapedArray(a.shape, a.dtype, sharding=a.sharding) for a in ctx.avals_in]
+    return mlir.lower_fun(run)(ctx.replace(avals_in=unvarying), *args)
+
+
+def _jvp(
+    primitive: Primitive, primals: Arrays, tangents: Arrays, *, computation: Computation
+) -> tuple[Arrays, Arrays]:
+    saving = computation.saving()
+    results = primitive.bind(*primals, computation=saving or computation)
+    saved = results if saving else []
+    results = results[: len(computation.result_types([bare(jax.typeof(p)) for p in primals]))]
+    wrt = tuple(
+        i for i, t in enumerate(tangents) if type(t) is not ad.Zero and t.dtype != jax.dtypes.float0
+    )
+    if not wrt:
+        return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    tangent = Tangent(computation, wrt, len(primals), len(saved))
+    linear = (tangents[i] for i in wrt)
+    return results, tangent_p.bind(*primals, *saved, *linear, computation=tangent)
+
+
+def _transpose(cotangents: Arrays, *args: Any, computation: Computation) -> Arrays:
+    unknown = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
+    if isinstance(computation, Tangent):
+        primals, saved, _ = computation.split(args)
+        known = [*primals, *saved]
+        wrt = tuple(computation.wrt[i - len(known)] for i in unknown)
+        backward = Backward(computation.of, wrt, len(primals), len(saved))
+    else:
+        # A vmapped tangent is linear, so its gradient at zero is its transpose.
+        known = [ad.zeros_like_aval(a.aval) if i in unknown else a for i, a in enumerate(args)]
+        backward = Backward(computation, tuple(unknown), len(known), 0)
+    cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
+    gradients = iter(call_p.bind(*known, *cotangents, computation=backward))
+    return [next(gradients) if i in unknown else None for i in range(len(args))]
+
+
+def _batch(
+    primitive: Primitive, _: Any, args: Arrays, dims: Arrays, *, computation: Computation
+) -> tuple[Arrays, Arrays]:
+    mapped = tuple(dim is not None for dim in dims)
+    if not any(mapped):
+        results = primitive.bind(*args, computation=computation)
+        return results, [None] * len(results)
+    args = [
+        a if dim is None else jnp.moveaxis(a, dim, 0) for a, dim in zip(args, dims, strict=True)
+    ]
+    computation = Mapped(computation, mapped)
+
+    def axes() -> tuple[list[Axes], list[Axes]]:
+        def names(array: Any, is_mapped: bool = True) -> Axes:
+            return (BATCH,) * is_mapped + (None,) * (len(array.shape) - is_mapped)
+
+        return list(map(names, args, mapped)), list(map(names, computation.result_types(args)))
+
+    results = per_shard(functools.partial(primitive.bind, computation=computation), args, axes)
+    return results, [0] * len(results)
+
+
+for _primitive in (call_p, tangent_p):
+    _primitive.multiple_results = True
+    _primitive.def_abstract_eval(_abstract_eval)
+    _primitive.def_impl(functools.partial(_impl, _primitive))
+    mlir.register_lowering(_primitive, _lower)
+    ad.primitive_jvps[_primitive] = functools.partial(_jvp, _primitive)
+    batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
+ad.primitive_transposes[tangent_p] = _transpose

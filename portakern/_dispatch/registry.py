@@ -1,0 +1,204 @@
+"""The table of ops and kernels, and the rule that picks among them."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+
+from portakern import _plugins
+from portakern._dispatch.op import Call, Op
+from portakern._plugins import Kernel
+
+PORTABLE = "xla"
+# Known on every machine, so that a program which prefers one of them runs anywhere.
+_RESERVED_NAMES = (PORTABLE, "native", "cudnn", "mosaic_gpu", "mosaic_tpu")
+_PLATFORM_FAMILIES = {"gpu": ("cuda", "rocm")}
+
+_ops: dict[str, Op] = {}
+_registered: list[tuple[str, Kernel]] = []
+_lock = threading.Lock()
+
+# Unlike a ContextVar, this is part of jit's cache key.
+preference = jax.make_user_context(None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The kernel for a call (None for the portable form), and why each other one lost."""
+
+    kernel: Kernel | None
+    rejected: dict[str, str]
+
+
+def declare(op: Op) -> Op:
+    _ops[op.name] = op
+    return op
+
+
+def register(
+    op: str | Callable[..., Any],
+    *,
+    platform: str,
+    name: str,
+    forward: Callable[..., Any],
+    backward: Callable[..., Any] | None = None,
+    options: Sequence[str] = (),
+    supports: Callable[[Call], str | None] | None = None,
+    priority: float = 0,
+) -> None:
+    """Adds a kernel for an op on a platform.
+
+    Args:
+      op: the op, or its name.
+      platform: "cpu", "cuda", "rocm", "tpu" or a PJRT plugin's platform name.
+      name: what `implementation=`, `use` and `explain` call the kernel.
+      forward: gets the op's required arrays by position and the arguments named in `options` by
+        keyword. A call that sets any other argument is declined.
+      backward: `backward(cotangent, saved, *arrays, **options)`. `saved` is a tuple of the result
+        and the op's residuals. It returns a gradient for each required array, then one for each
+        differentiable option in the order of `options`. The portable form supplies any that is
+        None or left off, and all of them if there is no `backward`.
+      options: the op's other arguments that the kernel honours.
+      supports: takes a `Call` and returns None, or the reason for declining it.
+      priority: the highest wins, and the later registration among equals. The portable form
+        stands at 0, so a kernel below that runs only when it is asked for by name.
+
+    Raises:
+      ValueError: for an unknown op or option, or a name that the op already has on the platform.
+    """
+    kernel = Kernel(
+        op if isinstance(op, str) else getattr(op, "__name__", repr(op)),
+        name=name,
+        forward=forward,
+        backward=backward,
+        options=options,
+        supports=supports,
+        priority=priority,
+    )
+    if not isinstance(platform, str) or not platform:
+        raise ValueError(f"platform must be a name such as 'cpu' or 'cuda', got {platform!r}.")
+    platform = platform.lower()
+    _check(kernel)
+    supplied = _supplied()
+    with _lock:
+        for other_platform, other in (*supplied, *_registered):
+            if (other_platform, other.op, other.name) == (platform, kernel.op, name):
+                raise ValueError(f"{kernel.op} already has a kernel named {name!r} on {platform}.")
+        _registered.append((platform, kernel))
+    # Programs that are already lowered chose without this kernel.
+    jax.clear_caches()
+
+
+def _check(kernel: Kernel) -> None:
+    if kernel.op not in _ops:
+        raise ValueError(f"Unknown op {kernel.op!r}. The ops are {', '.join(sorted(_ops))}.")
+    if not isinstance(kernel.name, str) or kernel.name in ("", PORTABLE):
+        raise ValueError(
+            f"name must be a string other than {PORTABLE!r}, which is the portable form. "
+            f"Got {kernel.name!r}."
+        )
+    for role in ("forward", "backward", "supports"):
+        value = getattr(kernel, role)
+        if not callable(value) and (value is not None or role == "forward"):
+            raise ValueError(f"{role} must be a function, got {value!r}.")
+    known = _ops[kernel.op].options
+    if isinstance(kernel.options, str) or not set(kernel.options) <= set(known):
+        raise ValueError(
+            f"options must be a sequence of {kernel.op}'s options ({', '.join(known)}), "
+            f"got {kernel.options!r}."
+        )
+    if not isinstance(kernel.priority, int | float):
+        raise ValueError(f"priority must be a number, got {kernel.priority!r}.")
+
+
+def _supplied() -> list[tuple[str, Kernel]]:
+    return [
+        (backend.platform.lower(), kernel)
+        for backend in _plugins.backends().values()
+        for kernel in backend.kernels
+    ]
+
+
+def kernels(op: Op) -> list[tuple[str, Kernel]]:
+    """The op's kernels on every platform, oldest first."""
+    return [entry for entry in (*_supplied(), *_registered) if entry[1].op == op.name]
+
+
+def check_name(name: Any, argument: str) -> None:
+    registered = (kernel.name for _, kernel in (*_supplied(), *_registered))
+    known = list(dict.fromkeys((*_RESERVED_NAMES, *registered)))
+    if name is not None and name not in known:
+        raise ValueError(f"Unknown {argument} {name!r}. The known ones are {', '.join(known)}.")
+
+
+def use(name: str | None) -> AbstractContextManager[Any]:
+    """Prefers the named kernel for the calls that it supports, in code traced inside the block.
+
+    >>> with pk.use("xla"):
+    ...     y = pk.matmul(jnp.ones((2, 8)), jnp.ones((8, 4), jnp.bfloat16))
+
+    Args:
+      name: "xla" (the portable form), "native", "cudnn", "mosaic_gpu", "mosaic_tpu", a vendor's
+        kernel, or None for no preference.
+    """
+    check_name(name, "kernel name")
+    return preference(name)
+
+
+def choose(
+    call: Call,
+    set_options: Collection[str],
+    *,
+    required: str | None,
+    preferred: str | None,
+    obstacle: str | None,
+) -> Choice:
+    """Picks the kernel for a call. `obstacle` is a reason that rules out every kernel."""
+    wanted = required or preferred
+    candidates = sorted(
+        reversed(kernels(_ops[call.op])),
+        key=lambda entry: (entry[1].name != wanted, -entry[1].priority),
+    )
+    winner: Kernel | None = None
+    rejected: dict[str, str] = {}
+    elsewhere: dict[str, str] = {}
+    for platform, kernel in candidates:
+        if call.platform not in _PLATFORM_FAMILIES.get(platform, (platform,)):
+            elsewhere[kernel.name] = f"it runs on {platform}, not {call.platform}"
+        elif kernel.name != wanted and (required or wanted == PORTABLE):
+            rejected[kernel.name] = f"{wanted} was asked for"
+        elif reason := obstacle or _objection(kernel, call, set_options):
+            rejected[kernel.name] = reason
+        elif winner is not None:
+            why = "was asked for" if winner.name == wanted else "has priority"
+            rejected[kernel.name] = f"{winner.name} {why}"
+        elif kernel.priority < 0 and kernel.name != wanted:
+            rejected[kernel.name] = f"{PORTABLE} has priority"
+        else:
+            winner = kernel
+    rejected = elsewhere | rejected
+    if winner is not None:
+        rejected.pop(winner.name, None)
+    elif required not in (None, PORTABLE):
+        reason = rejected.get(str(required), f"no such kernel is installed for {call.op}")
+        raise ValueError(
+            f"implementation={required!r} cannot run this {call.op} on {call.platform}: {reason}."
+        )
+    return Choice(winner, rejected)
+
+
+def _objection(kernel: Kernel, call: Call, set_options: Collection[str]) -> str | None:
+    if unknown := [name for name in set_options if name not in kernel.options]:
+        return f"it does not take {', '.join(unknown)}"
+    if kernel.supports is None:
+        return None
+    reason = kernel.supports(call)
+    if reason is not None and not (isinstance(reason, str) and reason):
+        raise ValueError(
+            f"supports of the {call.op} kernel {kernel.name!r} must return None or a reason, "
+            f"got {reason!r}."
+        )
+    return reason

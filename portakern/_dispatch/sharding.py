@@ -1,0 +1,82 @@
+"""Runs a call once a shard when its operands are explicitly sharded or vary under `shard_map`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from portakern._dispatch.computation import Arrays
+from portakern._dispatch.op import Axes
+
+
+def mesh_of(types: Sequence[Any]) -> Any:
+    meshes = (t.sharding.mesh for t in types)
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def per_shard(
+    function: Callable[..., Arrays],
+    args: Arrays,
+    axes: Callable[[], tuple[Sequence[Axes], Sequence[Axes]]],
+) -> Arrays:
+    """Calls `function` on unsharded operands that all vary over the same mesh axes.
+
+    `axes` gives the `Axes` of the operands and results. A dimension without a name is gathered.
+    """
+    types = [jax.typeof(arg) for arg in args]
+    mesh = mesh_of(types)
+    kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
+    explicit = {name for name, kind in kinds if kind == AxisType.Explicit}
+
+    def local(*shards: Any) -> list[Any]:
+        return list(function(*_vary_alike(shards)))
+
+    if not explicit:
+        return local(*args)
+
+    operand_axes, result_axes = axes()
+    assigned = _assign_mesh_axes(mesh, types, operand_axes)
+
+    def spec(names: Axes) -> PartitionSpec:
+        return PartitionSpec(*(assigned.get(name) for name in names))
+
+    in_specs = tuple(map(spec, operand_axes))
+    args = [jax.reshard(a, NamedSharding(mesh, s)) for a, s in zip(args, in_specs, strict=True)]
+    out_specs = [spec(names) for names in result_axes]
+    return jax.shard_map(
+        local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=explicit
+    )(*args)
+
+
+def _assign_mesh_axes(
+    mesh: Any, types: Sequence[Any], operand_axes: Sequence[Axes]
+) -> dict[str | None, tuple[str, ...]]:
+    """Each named dimension keeps the first sharding that all dimensions of its name can take."""
+    dimensions = [
+        (name, size, entry)
+        for t, names in zip(types, operand_axes, strict=True)
+        for name, size, entry in zip(names, t.shape, t.sharding.spec, strict=True)
+        if name is not None
+    ]
+    assigned: dict[str | None, tuple[str, ...]] = {}
+    for name, _, entry in dimensions:
+        if entry is None or name in assigned:
+            continue
+        mesh_axes = entry if isinstance(entry, tuple) else (entry,)
+        shards = math.prod(mesh.shape[axis] for axis in mesh_axes)
+        free = all(set(mesh_axes).isdisjoint(taken) for taken in assigned.values())
+        if free and all(size % shards == 0 for other, size, _ in dimensions if other == name):
+            assigned[name] = mesh_axes
+    return assigned
+
+
+def _vary_alike(args: Arrays) -> Arrays:
+    # The cast transposes to the sum over shards that a replicated weight's gradient needs.
+    varying = [jax.typeof(arg).manual_axis_type.varying for arg in args]
+    union = frozenset().union(*varying)
+    return [
+        jax.lax.pcast(arg, tuple(union - own), to="varying") if own != union else arg
+        for arg, own in zip(args, varying, strict=True)
+    ]

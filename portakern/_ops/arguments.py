@@ -1,0 +1,89 @@
+"""Checks and conversions that the ops share."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from portakern._quant import QuantizedArray
+
+_FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
+
+
+def describe(array: Any) -> str:
+    kind = array.format if isinstance(array, QuantizedArray) else array.dtype
+    return f"{kind}{list(array.shape)}"
+
+
+def as_array(name: str, value: Any) -> Any:
+    """Leaves host data on the host, for `jit` to send to the other operands' device."""
+    if isinstance(value, jax.Array | np.ndarray):
+        array = value
+    elif hasattr(value, "__jax_array__"):
+        array = value.__jax_array__()
+    else:
+        array = (
+            np.asarray(value)
+            if isinstance(value, numbers.Number | np.generic | list | tuple)
+            else None
+        )
+    if array is None or array.dtype.kind in "OSU":
+        raise ValueError(f"{name} must be an array, got {type(value).__name__}.")
+    return array
+
+
+def as_optional_array(name: str, value: Any) -> Any:
+    return None if value is None else as_array(name, value)
+
+
+def as_weight(name: str, value: Any) -> Any:
+    return value if isinstance(value, QuantizedArray) else as_array(name, value)
+
+
+def as_number(name: str, value: Any, *, minimum: float = -math.inf, strict: bool = False) -> float:
+    """A finite number that is known when tracing, at least `minimum` or, if `strict`, above it."""
+    known = not isinstance(value, jax.core.Tracer | str | bool) and np.ndim(value) == 0
+    number = float(value) if known and hasattr(value, "__float__") else math.nan
+    if not math.isfinite(number) or number < minimum or (strict and number == minimum):
+        bound = (
+            "" if minimum == -math.inf else f" {'above' if strict else 'of at least'} {minimum:g}"
+        )
+        raise ValueError(f"{name} must be a finite Python number{bound}, got {value!r}.")
+    return number
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_ | int):
+        raise ValueError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
+def as_name(name: str, value: Any) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise ValueError(f"{name} must be a name or None, got {value!r}.")
+    return value
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def check_float(name: str, array: Any) -> None:
+    if array.dtype not in _FLOATS:
+        raise ValueError(
+            f"{name} must be float32, bfloat16, float16 or float64, got {describe(array)}."
+        )
+
+
+def check_integer(name: str, array: Any) -> None:
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"{name} must hold integers, got {describe(array)}.")
+
+
+def accumulator(*arrays: Any) -> Any:
+    """The dtype for sums and statistics: float32 or wider."""
+    wide = any(getattr(array, "dtype", None) == jnp.float64 for array in arrays)
+    return jnp.float64 if wide else jnp.float32

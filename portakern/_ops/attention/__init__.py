@@ -1,0 +1,172 @@
+"""Scaled dot-product attention."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+
+from portakern._dispatch import Op, declare, dispatch
+from portakern._dispatch.op import BATCH
+from portakern._ops import arguments as check
+from portakern._ops.attention import checks, dropout, portable
+
+
+def dot_product_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any = None,
+    mask: Any = None,
+    *,
+    scale: Any = None,
+    is_causal: bool = False,
+    query_seq_lengths: Any = None,
+    key_value_seq_lengths: Any = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    return_residual: bool = False,
+    query_offset: Any = 0,
+    logits_soft_cap: float | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: Any = None,
+    segment_ids: Any = None,
+    sinks: Any = None,
+    implementation: str | None = None,
+) -> Any:
+    """`softmax(query @ key.T * scale + bias) @ value`, in memory linear in the length.
+
+    It gives the result of `jax.nn.dot_product_attention`, except that a query which sees no key
+    gives zeros and zero gradients, and that the residual is float32.
+
+    >>> query, cache = jnp.ones((2, 1, 8, 16)), jnp.ones((2, 100, 2, 16))
+    >>> pk.dot_product_attention(query, cache, cache, is_causal=True, query_offset=41).shape
+    (2, 1, 8, 16)
+
+    Args:
+      query: floats [B, T, N, H], or [T, N, H].
+      key: [B, S, K, H] of the same dtype. K divides N: each key head serves N / K query heads.
+      value: [B, S, K, V] of the same dtype.
+      bias: added to the logits; broadcasts to [B, N, T, S].
+      mask: booleans that broadcast to [B, N, T, S]; True means attend.
+      scale: multiplies the logits. None is `1 / sqrt(H)`.
+      is_causal: a query sees no key after its own position.
+      query_seq_lengths: integers [B]. Later queries give zeros.
+      key_value_seq_lengths: integers [B]. Later keys are not seen, whatever they hold.
+      local_window_size: (left, right): how many keys a query sees on each side of its own
+        position. One number is both.
+      return_residual: also return the log of each softmax's denominator, [B, T, N]. It has no
+        gradient, and is -inf for a query that sees nothing.
+      query_offset: query `i` stands at position `i + query_offset`. An integer or [B]; it may be
+        traced or negative.
+      logits_soft_cap: `cap * tanh(logits / cap)`, applied before the bias and the masks.
+      dropout_rate: the share of the attention weights to drop.
+      dropout_key: a random key. The pattern depends only on it and on the position.
+      segment_ids: integers [B, T], or a (query, key) pair. Only equal ids attend.
+      sinks: floats [N]: one more logit for each head, which has no value.
+      implementation: the kernel that must run, or None for the best one.
+
+    Returns:
+      [B, T, N, V] in the dtype of `query`; with `return_residual`, that and the residual.
+    """
+    arrays = {
+        "query": check.as_array("query", query),
+        "key": check.as_array("key", key),
+        "value": check.as_array("value", value),
+        "bias": check.as_optional_array("bias", bias),
+        "mask": check.as_optional_array("mask", mask),
+        "sinks": check.as_optional_array("sinks", sinks),
+        "segment_ids": checks.as_segment_pair(segment_ids),
+        "query_seq_lengths": checks.as_positions("query_seq_lengths", query_seq_lengths),
+        "key_value_seq_lengths": checks.as_positions(
+            "key_value_seq_lengths", key_value_seq_lengths
+        ),
+    }
+    options = {
+        "is_causal": check.as_flag("is_causal", is_causal),
+        "local_window_size": checks.as_window(local_window_size),
+        "return_residual": check.as_flag("return_residual", return_residual),
+        "dropout_rate": checks.as_dropout_rate(dropout_rate, dropout_key),
+    }
+    if options["dropout_rate"]:
+        arrays["dropout_key"] = dropout_key
+    if not (check.is_integer(query_offset) and query_offset == 0):
+        arrays["query_offset"] = checks.as_positions("query_offset", query_offset)
+    if isinstance(scale, jax.core.Tracer):
+        arrays["scale"] = scale
+    elif scale is not None:
+        options["scale"] = check.as_number("scale", scale)
+    if logits_soft_cap is not None:
+        cap = check.as_number("logits_soft_cap", logits_soft_cap, minimum=0, strict=True)
+        options["logits_soft_cap"] = cap
+    return _checked(arrays, tuple(options.items()), check.as_name("implementation", implementation))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _checked(
+    arrays: dict[str, Any], options: tuple[tuple[str, Any], ...], implementation: str | None
+) -> Any:
+    leading = arrays["query"].shape[:-1]
+    arrays = checks.normalised(arrays)
+    batch, _, heads, head_dim = arrays["query"].shape
+    if "dropout_key" in arrays:
+        arrays["dropout_key"] = dropout.head_seeds(arrays["dropout_key"], batch, heads)
+    defaults = {"scale": 1 / math.sqrt(max(head_dim, 1))}
+    out, *residual = dispatch(ATTENTION, implementation, defaults, **arrays, **dict(options))
+    out = out.reshape(*leading, out.shape[-1])
+    return (out, jax.lax.stop_gradient(residual[0]).reshape(leading)) if residual else out
+
+
+def _result_types(query: Any, value: Any, return_residual: bool, **_: Any) -> list[Any]:
+    out = jax.ShapeDtypeStruct((*query.shape[:3], value.shape[3]), query.dtype)
+    residual = jax.ShapeDtypeStruct(query.shape[:3], check.accumulator(query))
+    return [out, residual] if return_residual else [out]
+
+
+def _axes(**arguments: Any) -> Any:
+    per_head = (BATCH, None, "heads", None)
+    shared_key = arguments["key"].shape[2] == 1
+    per_key_head = (BATCH, None, None if shared_key else "heads", None)
+    operands = {
+        "query": per_head,
+        "key": per_key_head,
+        "value": per_key_head,
+        "sinks": ("heads",),
+        "segment_ids": (BATCH, None),
+        "dropout_key": (BATCH, "heads"),
+        **dict.fromkeys(checks.POSITION_ARGUMENTS, (BATCH,)),
+    }
+    for name in ("bias", "mask"):
+        if (array := arguments[name]) is not None:
+            batch, heads = (size != 1 for size in array.shape[:2])
+            operands[name] = (BATCH if batch else None, "heads" if heads else None, None, None)
+    return operands, [per_head, per_head[:3]][: 1 + arguments["return_residual"]]
+
+
+ATTENTION = declare(
+    Op(
+        "dot_product_attention",
+        arrays=("query", "key", "value"),
+        options={
+            "bias": None,
+            "mask": None,
+            "scale": None,
+            "is_causal": False,
+            "query_seq_lengths": None,
+            "key_value_seq_lengths": None,
+            "local_window_size": None,
+            "return_residual": False,
+            "query_offset": 0,
+            "logits_soft_cap": None,
+            "dropout_rate": 0.0,
+            "dropout_key": None,
+            "segment_ids": None,
+            "sinks": None,
+        },
+        portable=portable.forward,
+        backward=portable.backward,
+        result_types=_result_types,
+        axes=_axes,
+        differentiable_options=("bias", "sinks"),
+        residual_option="return_residual",
+    )
+)

@@ -1,0 +1,207 @@
+"""Cuts an attention call into blocks of queries and keys, and gives each block's logits.
+
+A block's tensors are laid out as [B, K, G, T, ...]: K key heads, each with G query heads.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from portakern._ops import arguments as check
+from portakern._ops.attention import dropout
+
+_QUERY_BLOCK = 128
+_KEY_BLOCK = 256
+_BLOCK_LOGITS = _QUERY_BLOCK * _KEY_BLOCK
+_LARGEST_KEY_BLOCK = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """A block along one axis. The last is moved back to fit, so that nothing has to be padded."""
+
+    start: Any
+    size: int
+    # Where the part that the block before did not cover begins; None if no block overlaps.
+    fresh_from: Any
+
+    @property
+    def positions(self) -> jax.Array:
+        return self.start + jnp.arange(self.size, dtype=jnp.int32)
+
+    def take(self, array: jax.Array, axis: int) -> jax.Array:
+        if array.shape[axis] in (1, self.size):
+            return array
+        return jax.lax.dynamic_slice_in_dim(array, self.start, self.size, axis)
+
+
+def for_each_span(length: int, size: int, step: Callable[[Any, Span], Any], state: Any) -> Any:
+    if not isinstance(length, int) or length <= size:
+        return step(state, Span(jnp.int32(0), length, None))
+
+    def body(state: Any, first: jax.Array) -> tuple[Any, None]:
+        span = Span(jnp.minimum(first, length - size), size, first if length % size else None)
+        return step(state, span), None
+
+    return jax.lax.scan(body, state, jnp.arange(0, length, size, dtype=jnp.int32))[0]
+
+
+def add_block(total: jax.Array, block: jax.Array, spans: dict[int, Span]) -> jax.Array:
+    starts = [
+        spans[axis].start if axis in spans and total.shape[axis] != 1 else jnp.int32(0)
+        for axis in range(total.ndim)
+    ]
+    current = jax.lax.dynamic_slice(total, starts, block.shape)
+    return jax.lax.dynamic_update_slice(total, current + block, starts)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """The arguments of one call."""
+
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    bias: Any
+    mask: Any
+    scale: Any
+    is_causal: bool
+    query_seq_lengths: Any
+    key_value_seq_lengths: Any
+    local_window_size: tuple[int, int] | None
+    return_residual: bool
+    query_offset: Any
+    logits_soft_cap: float | None
+    dropout_rate: float
+    dropout_key: Any
+    segment_ids: Any
+    sinks: Any
+
+    @property
+    def dtype(self) -> Any:
+        return check.accumulator(self.query)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (*self.query.shape[:3], self.key.shape[1])
+
+    def over_queries(self, step: Callable[[Any, Span], Any], state: Any) -> Any:
+        return for_each_span(self.query.shape[1], _QUERY_BLOCK, step, state)
+
+    def over_keys(self, rows: Span, step: Callable[[Any, Span], Any], state: Any) -> Any:
+        few_rows = isinstance(rows.size, int) and rows.size * _LARGEST_KEY_BLOCK <= _BLOCK_LOGITS
+        size = _LARGEST_KEY_BLOCK if few_rows else _KEY_BLOCK
+        return for_each_span(self.key.shape[1], size, step, state)
+
+    def split_heads(self, array: jax.Array) -> jax.Array:
+        """[B, N, ...] to [B, K, G, ...], where N may be 1."""
+        heads, key_heads = array.shape[1], self.key.shape[2]
+        split = (1, 1) if heads == 1 else (key_heads, heads // key_heads)
+        return array.reshape(array.shape[0], *split, *array.shape[2:])
+
+    def rows_of(self, array: jax.Array, rows: Span) -> jax.Array:
+        """A block of [B, T, N, ...] as [B, K, G, T, ...]."""
+        return self.split_heads(jnp.swapaxes(rows.take(array, 1), 1, 2))
+
+    def keys_of(self, array: jax.Array, columns: Span) -> jax.Array:
+        """A block of [B, S, K, H] as [B, K, S, H], with zeros past each sequence's end."""
+        block = jnp.swapaxes(columns.take(array, 1), 1, 2)
+        if self.key_value_seq_lengths is None:
+            return block
+        inside = columns.positions < self.key_value_seq_lengths[:, None]
+        return jnp.where(inside[:, None, :, None], block, 0)
+
+    def sink_logits(self) -> jax.Array:
+        if self.sinks is None:
+            return jnp.full((1, 1, 1, 1), -jnp.inf, self.dtype)
+        return self.split_heads(self.sinks.astype(self.dtype)[None, :, None])
+
+    def if_visible(
+        self, rows: Span, columns: Span, compute: Callable[[], Any], otherwise: Callable[[], Any]
+    ) -> Any:
+        """Skips a block that the masks rule out whole."""
+        tests = []
+        if self._has_key_range:
+            first, end = self._key_range(rows)
+            last = columns.start + columns.size
+            tests.append(jnp.any(jnp.maximum(first, columns.start) < jnp.minimum(end, last)))
+        tests += [mask.any() for mask in self._explicit_masks(rows, columns)]
+        if not tests or columns.size == self.key.shape[1]:
+            return compute()
+        return jax.lax.cond(functools.reduce(jnp.logical_and, tests), compute, otherwise)
+
+    def products(self, query: jax.Array, key: jax.Array) -> jax.Array:
+        return self.einsum("bkgth,bksh->bkgts", query, key)
+
+    def einsum(self, subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+        # float16 has too little range for small weights and gradients.
+        dtype = self.query.dtype if self.query.dtype == jnp.bfloat16 else self.dtype
+        left, right = left.astype(dtype), right.astype(dtype)
+        return jnp.einsum(subscripts, left, right, preferred_element_type=self.dtype)
+
+    def capped(self, products: jax.Array) -> jax.Array:
+        logits, cap = products * self.scale, self.logits_soft_cap
+        return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+    def masked(self, logits: jax.Array, rows: Span, columns: Span) -> jax.Array:
+        """Adds the bias, and puts -inf where a query does not see a key."""
+        if self.bias is not None:
+            logits = logits + self._block_of(self.bias, rows, columns).astype(self.dtype)
+        masks = self._explicit_masks(rows, columns)
+        if self._has_key_range:
+            first, end = (bound[:, None, None, :, None] for bound in self._key_range(rows))
+            masks.append((first <= columns.positions) & (columns.positions < end))
+        if columns.fresh_from is not None:
+            masks.append(columns.positions >= columns.fresh_from)
+        if rows.fresh_from is not None:
+            masks.append((rows.positions >= rows.fresh_from)[:, None])
+        if not masks:
+            return logits
+        return jnp.where(functools.reduce(jnp.logical_and, masks), logits, -jnp.inf)
+
+    def dropped(self, weights: jax.Array, rows: Span, columns: Span) -> jax.Array:
+        if not self.dropout_rate:
+            return weights
+        seeds = self.split_heads(self.dropout_key)[..., None, None]
+        queries = self._query_positions(rows)[:, None, None, :, None]
+        kept = dropout.kept(seeds, queries, columns.positions, self.dropout_rate)
+        return jnp.where(kept, weights / (1 - self.dropout_rate), 0)
+
+    def _block_of(self, array: jax.Array, rows: Span, columns: Span) -> jax.Array:
+        return self.split_heads(columns.take(rows.take(array, 2), 3))
+
+    def _explicit_masks(self, rows: Span, columns: Span) -> list[jax.Array]:
+        masks = [] if self.mask is None else [self._block_of(self.mask, rows, columns)]
+        if self.segment_ids is not None:
+            queries, keys = rows.take(self.segment_ids[0], 1), columns.take(self.segment_ids[1], 1)
+            masks.append((queries[:, :, None] == keys[:, None, :])[:, None, None])
+        return masks
+
+    def _query_positions(self, rows: Span) -> jax.Array:
+        return rows.positions + jnp.asarray(self.query_offset, jnp.int32).reshape(-1, 1)
+
+    @property
+    def _has_key_range(self) -> bool:
+        limits = (self.local_window_size, self.query_seq_lengths, self.key_value_seq_lengths)
+        return self.is_causal or any(limit is not None for limit in limits)
+
+    def _key_range(self, rows: Span) -> tuple[jax.Array, jax.Array]:
+        """The first key that each query may see and the one after its last, as [B, T] or [1, T]."""
+        positions = self._query_positions(rows)
+        first, end = jnp.zeros_like(positions), jnp.full_like(positions, self.key.shape[1])
+        if self.local_window_size is not None:
+            left, right = self.local_window_size
+            # Each is clamped before the sum, which could otherwise overflow.
+            first = jnp.clip(positions, left, left + end) - left
+            end = jnp.clip(positions, -right - 1, end - right - 1) + right + 1
+        if self.is_causal:
+            end = jnp.minimum(end, positions + 1)
+        if self.key_value_seq_lengths is not None:
+            end = jnp.minimum(end, self.key_value_seq_lengths[:, None])
+        if self.query_seq_lengths is not None:
+            end = jnp.where(rows.positions < self.query_seq_lengths[:, None], end, 0)
+        return first, end

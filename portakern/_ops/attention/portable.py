@@ -1,0 +1,148 @@
+"""Attention and its gradient in plain JAX, a block at a time, with a running softmax."""
+
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from portakern._ops.attention.blocks import Problem, Span, add_block
+
+
+def forward(**arguments: Any) -> Any:
+    problem = Problem(**arguments)
+    shape = problem.query.shape[:3]
+    out = jnp.zeros((*shape, problem.value.shape[3]), problem.query.dtype)
+
+    def attend(results: Any, rows: Span) -> Any:
+        peak, total, weighted = _softmax_sums(problem, rows, with_values=True)
+        blocks = (weighted / _nonzero(total)[..., None], _finite(peak) + jnp.log(total))
+        return tuple(_put_rows(a, b, rows) for a, b in zip(results, blocks, strict=True))
+
+    if problem.is_empty:
+        residual = jnp.broadcast_to(problem.sink_logits().ravel(), shape)
+    else:
+        out, residual = problem.over_queries(attend, (out, jnp.zeros(shape, problem.dtype)))
+    return (out, jax.lax.stop_gradient(residual)) if problem.return_residual else out
+
+
+def _softmax_sums(problem: Problem, rows: Span, *, with_values: bool) -> tuple[Any, Any, Any]:
+    """Each query's largest logit, and its sums of exp(logit - largest) and of that times value."""
+    query = problem.rows_of(problem.query, rows)
+
+    def update(state: Any, columns: Span) -> Any:
+        peak, total, weighted = state
+        products = problem.products(query, problem.keys_of(problem.key, columns))
+        logits = problem.masked(problem.capped(products), rows, columns)
+        new_peak = jnp.maximum(peak, jax.lax.stop_gradient(logits).max(-1))
+        weights = jnp.exp(logits - _finite(new_peak)[..., None])
+        decay = jnp.exp(peak - _finite(new_peak))
+        if with_values:
+            kept = problem.dropped(weights, rows, columns)
+            added = problem.einsum(
+                "bkgts,bksv->bkgtv", kept, problem.keys_of(problem.value, columns)
+            )
+            weighted = weighted * decay[..., None] + added
+        return new_peak, total * decay + weights.sum(-1), weighted
+
+    def step(state: Any, columns: Span) -> Any:
+        return problem.if_visible(rows, columns, lambda: update(state, columns), lambda: state)
+
+    sinks = jnp.broadcast_to(problem.sink_logits(), query.shape[:-1])
+    peak = jax.lax.stop_gradient(sinks)
+    weighted = jnp.zeros((*peak.shape, problem.value.shape[3]), problem.dtype)
+    initial = peak, jnp.exp(sinks - _finite(peak)), weighted if with_values else None
+    return problem.over_keys(rows, step, initial)
+
+
+def backward(
+    cotangent: jax.Array, saved: tuple[Any, Any], wanted: Collection[str], **arguments: Any
+) -> dict[str, jax.Array]:
+    """With weights P and dP = dOut V^T, the logits' gradient is P * (dP - sum(dOut * Out))."""
+    problem = Problem(**arguments)
+    out, residual = saved
+    totals = {name: jnp.zeros(arguments[name].shape, problem.dtype) for name in wanted}
+
+    def over_rows(totals: dict[str, Any], rows: Span) -> dict[str, Any]:
+        query, d_out = problem.rows_of(problem.query, rows), problem.rows_of(cotangent, rows)
+        expected = (d_out.astype(problem.dtype) * problem.rows_of(out, rows)).sum(-1)
+        if problem.bias is None:
+            peak, total = _finite(problem.rows_of(residual, rows)), None
+        else:
+            # A bias such as -1e9 on a whole row swallows the log of the sum in the residual.
+            peak, total, _ = _softmax_sums(problem, rows, with_values=False)
+            peak, total = _finite(peak), _nonzero(total)
+
+        def normalised(logits: jax.Array) -> jax.Array:
+            weights = jnp.exp(logits - peak[..., None])
+            return weights if total is None else weights / total[..., None]
+
+        def gradients(columns: Span) -> dict[str, jax.Array]:
+            key, value = (problem.keys_of(a, columns) for a in (problem.key, problem.value))
+            products = problem.products(query, key)
+            capped = problem.capped(products)
+            weights = normalised(problem.masked(capped, rows, columns))
+            d_weights = problem.dropped(problem.products(d_out, value), rows, columns)
+            d_logits = d_scaled = weights * (d_weights - expected[..., None])
+            if problem.logits_soft_cap is not None:
+                d_scaled = d_logits * (1 - jnp.square(capped / problem.logits_soft_cap))
+            kept = problem.dropped(weights, rows, columns)
+            formulas = {
+                "query": lambda: problem.einsum("bkgts,bksh->bkgth", d_scaled, key) * problem.scale,
+                "key": lambda: problem.einsum("bkgts,bkgth->bskh", d_scaled, query) * problem.scale,
+                "value": lambda: problem.einsum("bkgts,bkgtv->bskv", kept, d_out),
+                "bias": lambda: _sum_like(_merge_heads(d_logits), problem.bias),
+                "scale": lambda: (d_scaled * products).sum(),
+            }
+            return {name: formula() for name, formula in formulas.items() if name in wanted}
+
+        def over_columns(totals: dict[str, Any], columns: Span) -> dict[str, Any]:
+            def zeros() -> dict[str, jax.Array]:
+                return jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: gradients(columns)))
+
+            blocks = problem.if_visible(rows, columns, lambda: gradients(columns), zeros)
+            spans = {"key": {1: columns}, "value": {1: columns}, "bias": {2: rows, 3: columns}}
+            return totals | {
+                name: add_block(totals[name], block, spans.get(name, {}))
+                for name, block in blocks.items()
+            }
+
+        if "sinks" in wanted:
+            pull = normalised(problem.sink_logits()[..., None])[..., 0] * expected
+            if rows.fresh_from is not None:
+                pull = jnp.where(rows.positions >= rows.fresh_from, pull, 0)
+            totals = totals | {"sinks": totals["sinks"] - _merge_heads(pull).sum((0, 2))}
+        if "query" not in wanted:
+            return problem.over_keys(rows, over_columns, totals)
+        inner = totals | {"query": jnp.zeros(query.shape, problem.dtype)}
+        inner = problem.over_keys(rows, over_columns, inner)
+        return inner | {"query": _put_rows(totals["query"], inner["query"], rows)}
+
+    if not problem.is_empty:
+        totals = problem.over_queries(over_rows, totals)
+    return {name: total.astype(arguments[name].dtype) for name, total in totals.items()}
+
+
+def _merge_heads(block: jax.Array) -> jax.Array:
+    return block.reshape(block.shape[0], block.shape[1] * block.shape[2], *block.shape[3:])
+
+
+def _put_rows(array: jax.Array, block: jax.Array, rows: Span) -> jax.Array:
+    block = jnp.swapaxes(_merge_heads(block), 1, 2).astype(array.dtype)
+    if rows.fresh_from is not None:
+        fresh = (rows.positions >= rows.fresh_from).reshape(-1, *[1] * (block.ndim - 2))
+        block = jnp.where(fresh, block, rows.take(array, 1))
+    return jax.lax.dynamic_update_slice_in_dim(array, block, rows.start, 1)
+
+
+def _sum_like(block: jax.Array, bias: jax.Array) -> jax.Array:
+    return block.sum([axis for axis, size in enumerate(bias.shape) if size == 1], keepdims=True)
+
+
+def _finite(peak: jax.Array) -> jax.Array:
+    """A query that has seen nothing has a peak of -inf, and -inf less that is NaN."""
+    return jnp.where(peak == -jnp.inf, 0, peak)
+
+
+def _nonzero(total: jax.Array) -> jax.Array:
+    return jnp.where(total == 0, 1, total)

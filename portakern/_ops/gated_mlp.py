@@ -1,0 +1,115 @@
+"""The gated feed-forward block of Llama and its kin."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from portakern._dispatch import Op, declare, leading_axes
+from portakern._ops import arguments as check
+from portakern._ops.matmul import call_on_rows, check_activations, check_weight, product
+from portakern._quant.inputs import check_input_format
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+}
+
+
+def gated_mlp(
+    x: Any,
+    gate: Any,
+    up: Any,
+    down: Any,
+    *,
+    activation: str = "silu",
+    input_format: str | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`(activation(x @ gate) * (x @ up)) @ down`.
+
+    >>> gate = up = jnp.ones((8, 32))
+    >>> pk.gated_mlp(jnp.ones((2, 8)), gate, up, pk.quantize(gate.T, "int8")).shape
+    (2, 8)
+
+    Args:
+      x: floats [..., K].
+      gate: [K, F], floats or a `QuantizedArray`.
+      up: [K, F], likewise.
+      down: [F, N], likewise.
+      activation: "silu", "gelu" (the tanh form, as `jax.nn.gelu`), "gelu_exact" or "relu".
+      input_format: as in `matmul`, for the input of each of the three products.
+      implementation: the kernel that must run, or None for the best one.
+
+    Returns:
+      [..., N], in the dtype of `x`.
+    """
+    check_activation(activation)
+    check_input_format(input_format)
+    return _checked(
+        check.as_array("x", x),
+        check.as_weight("gate", gate),
+        check.as_weight("up", up),
+        check.as_weight("down", down),
+        activation,
+        input_format,
+        check.as_name("implementation", implementation),
+    )
+
+
+def check_activation(activation: Any) -> None:
+    if not isinstance(activation, str) or activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}.")
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
+def _checked(
+    x: Any,
+    gate: Any,
+    up: Any,
+    down: Any,
+    activation: str,
+    input_format: str | None,
+    implementation: str | None,
+) -> jax.Array:
+    check_activations(x)
+    for name, weight in (("gate", gate), ("up", up)):
+        check_weight(name, weight, x.shape[-1], f"the last axis of x {x.shape}")
+    if up.shape != gate.shape:
+        raise ValueError(f"up must have the shape of gate, {gate.shape}; got {up.shape}.")
+    check_weight("down", down, gate.shape[1], f"the columns of gate {gate.shape}")
+    weights = {"gate": gate, "up": up, "down": down}
+    options = {"activation": activation, "input_format": input_format}
+    return call_on_rows(GATED_MLP, implementation, x, weights | options)
+
+
+def _portable(
+    x: jax.Array, gate: Any, up: Any, down: Any, activation: str, input_format: str | None
+) -> jax.Array:
+    hidden = ACTIVATIONS[activation](product(x, gate, input_format)) * product(x, up, input_format)
+    # Matrix units want bfloat16 operands; in float16 the hidden values could overflow.
+    if input_format is None and x.dtype == jax.numpy.bfloat16:
+        hidden = hidden.astype(x.dtype)
+    return product(hidden, down, input_format).astype(x.dtype)
+
+
+def _axes(x: Any, **_: Any) -> Any:
+    leading = leading_axes(x.ndim - 1)
+    return {"x": (*leading, None), "down": (None, "columns")}, [(*leading, "columns")]
+
+
+GATED_MLP = declare(
+    Op(
+        "gated_mlp",
+        arrays=("x", "gate", "up", "down"),
+        options={"activation": "silu", "input_format": None},
+        portable=_portable,
+        result_types=lambda x, down, **_: [
+            jax.ShapeDtypeStruct((*x.shape[:-1], down.shape[1]), x.dtype)
+        ],
+        axes=_axes,
+    )
+)

@@ -1,0 +1,161 @@
+"""The product of activations and a float or quantized weight."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from portakern._dispatch import Op, declare, dispatch, leading_axes
+from portakern._ops import arguments as check
+from portakern._quant import QuantizedArray
+from portakern._quant.inputs import check_input_format, round_input
+from portakern._quant.layout import ROW_BLOCK
+
+_SLAB_ELEMENTS = 1 << 20  # how much of a quantized weight is expanded at a time
+
+
+def matmul(
+    x: Any, w: Any, *, input_format: str | None = None, implementation: str | None = None
+) -> jax.Array:
+    """`x @ w`, summed in float32 or wider. A quantized weight is never expanded whole.
+
+    >>> w = pk.quantize(jnp.ones((64, 3)), "int4")
+    >>> pk.matmul(jnp.ones((1, 64)), w, input_format="int8").round().tolist()
+    [[64.0, 64.0, 64.0]]
+
+    Args:
+      x: floats [..., K].
+      w: floats [K, N] of any width, or a `QuantizedArray`.
+      input_format: "int8" or "fp8" rounds `x` first, scaling each row by its largest magnitude
+        within each of the weight's groups. A float weight is one group. The gradient passes
+        straight through the rounding.
+      implementation: the kernel that must run, or None for the best one.
+
+    Returns:
+      [..., N], in the dtype of `x`.
+    """
+    check_input_format(input_format)
+    return _checked(
+        check.as_array("x", x),
+        check.as_weight("w", w),
+        input_format,
+        False,
+        check.as_name("implementation", implementation),
+    )
+
+
+def matmul_transposed(x: Any, w: Any, *, input_format: str | None = None) -> jax.Array:
+    """`x @ w.T` for a float `w`, with no copy of it: a tied embedding serves as the output head."""
+    return _checked(x, w, input_format, True, None)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
+def _checked(
+    x: Any, w: Any, input_format: str | None, transposed: bool, implementation: str | None
+) -> jax.Array:
+    check_activations(x)
+    check_weight("w", w, x.shape[-1], f"the last axis of x {x.shape}", transposed=transposed)
+    arguments = {"w": w, "input_format": input_format, "transposed": transposed}
+    return call_on_rows(MATMUL, implementation, x, arguments)
+
+
+def check_activations(x: Any) -> None:
+    check.check_float("x", x)
+    if x.ndim == 0:
+        raise ValueError("x must have shape [..., K], got a scalar.")
+
+
+def check_weight(name: str, w: Any, rows: int, source: str, *, transposed: bool = False) -> None:
+    if not isinstance(w, QuantizedArray):
+        check.check_float(name, w)
+    if w.ndim != 2 or w.shape[transposed] != rows:
+        expected = f"(N, {rows})" if transposed else f"({rows}, N)"
+        raise ValueError(f"{name} must have shape {expected} to match {source}; got {w.shape}.")
+
+
+def call_on_rows(
+    op: Op, implementation: str | None, x: Any, arguments: dict[str, Any]
+) -> jax.Array:
+    """Gives a lone vector a batch axis, so that kernels always get rows."""
+    if x.ndim == 1:
+        return call_on_rows(op, implementation, x[None], arguments)[0]
+    return dispatch(op, implementation, x=x, **arguments)[0]
+
+
+def rounded_for(x: jax.Array, w: Any, input_format: str | None) -> jax.Array:
+    """The activations as the product with `w` sees them."""
+    if input_format is None:
+        return x
+    group_size = w.group_size if isinstance(w, QuantizedArray) else max(x.shape[-1], 1)
+    return round_input(x.astype(check.accumulator(x)), input_format, group_size)
+
+
+def product(x: jax.Array, w: Any, input_format: str | None, transposed: bool = False) -> jax.Array:
+    """The portable product, left in float32 or wider."""
+    x = rounded_for(x, w, input_format)
+    if isinstance(w, QuantizedArray):
+        return _quantized_product(x, w)
+    return wide_dot(x, w.T if transposed else w)
+
+
+def wide_dot(x: jax.Array, w: jax.Array) -> jax.Array:
+    dtype = x.dtype if x.dtype == w.dtype else check.accumulator(x, w)
+    return jnp.dot(x.astype(dtype), w.astype(dtype), preferred_element_type=check.accumulator(x, w))
+
+
+def _quantized_product(x: jax.Array, w: QuantizedArray) -> jax.Array:
+    """Expands a slab of rows at a time, which leaves any sharding of the columns intact."""
+    rows, columns = w._stored_rows, w.shape[1]
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, w.padding[0])])
+    slab = _slab_rows(x, columns)
+
+    # Without the checkpoint, the gradient would keep every slab.
+    @functools.partial(jax.checkpoint, static_argnums=3, prevent_cse=False)
+    def part(x: jax.Array, w: QuantizedArray, start: Any, count: int) -> jax.Array:
+        values = w._rows(start, count)
+        # float16 has too little range for a scale times a code.
+        values = values.astype(x.dtype) if x.dtype == jnp.bfloat16 else values
+        return wide_dot(jax.lax.dynamic_slice_in_dim(x, start, count, -1), values)
+
+    if rows <= slab:
+        return part(x, w, 0, rows)
+    total = jnp.zeros((*x.shape[:-1], columns), check.accumulator(x))
+    total = jax.lax.fori_loop(0, rows // slab, lambda i, t: t + part(x, w, i * slab, slab), total)
+    rest = rows % slab
+    return total + part(x, w, rows - rest, rest) if rest else total
+
+
+def _slab_rows(x: jax.Array, columns: int) -> int:
+    # Each slab rereads the result, so one as large as the result costs no more memory than that.
+    batch = x.size // max(x.shape[-1], 1)
+    wanted = max(
+        _SLAB_ELEMENTS // max(columns, 1), min(batch, 512) if isinstance(batch, int) else 0
+    )
+    return max(wanted // ROW_BLOCK, 1) * ROW_BLOCK
+
+
+def _portable(x: jax.Array, w: Any, input_format: str | None, transposed: bool) -> jax.Array:
+    return product(x, w, input_format, transposed).astype(x.dtype)
+
+
+def _result_types(x: Any, w: Any, transposed: bool, **_: Any) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((*x.shape[:-1], w.shape[not transposed]), x.dtype)]
+
+
+def _axes(x: Any, transposed: bool, **_: Any) -> Any:
+    leading = leading_axes(x.ndim - 1)
+    weight = ("columns", None) if transposed else (None, "columns")
+    return {"x": (*leading, None), "w": weight}, [(*leading, "columns")]
+
+
+MATMUL = declare(
+    Op(
+        "matmul",
+        arrays=("x", "w"),
+        options={"input_format": None, "transposed": False},
+        portable=_portable,
+        result_types=_result_types,
+        axes=_axes,
+    )
+)

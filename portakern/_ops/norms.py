@@ -1,0 +1,119 @@
+"""RMS and layer normalisation over the last axis."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from portakern._dispatch import Op, declare, dispatch, leading_axes
+from portakern._ops import arguments as check
+
+_EPSILON = 1e-6
+
+
+def rms_norm(
+    x: Any, scale: Any = None, *, epsilon: float = _EPSILON, implementation: str | None = None
+) -> jax.Array:
+    """`x / sqrt(mean(x ** 2) + epsilon) * scale` over the last axis.
+
+    >>> pk.rms_norm(jnp.full((1, 2), 8000.0, jnp.float16)).tolist()
+    [[1.0, 1.0]]
+
+    Args:
+      x: floats [..., D]. The result has its shape and dtype.
+      scale: floats [D], or None.
+      epsilon: added to the mean square.
+      implementation: the kernel that must run, or None for the best one.
+    """
+    return _call(RMS_NORM, implementation, epsilon, x, scale=scale)
+
+
+def layer_norm(
+    x: Any,
+    scale: Any = None,
+    bias: Any = None,
+    *,
+    epsilon: float = _EPSILON,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`(x - mean(x)) / sqrt(var(x) + epsilon) * scale + bias` over the last axis.
+
+    >>> pk.layer_norm(jnp.array([100.0, 104.0]), epsilon=0.0).tolist()
+    [-1.0, 1.0]
+
+    Args:
+      x: floats [..., D]. The result has its shape and dtype.
+      scale: floats [D], or None.
+      bias: floats [D], or None.
+      epsilon: added to the variance, which is taken about the mean.
+      implementation: the kernel that must run, or None for the best one.
+    """
+    return _call(LAYER_NORM, implementation, epsilon, x, scale=scale, bias=bias)
+
+
+def _call(op: Op, implementation: Any, epsilon: Any, x: Any, **weights: Any) -> jax.Array:
+    return _checked(
+        op,
+        check.as_name("implementation", implementation),
+        check.as_number("epsilon", epsilon, minimum=0),
+        check.as_array("x", x),
+        {name: check.as_optional_array(name, weight) for name, weight in weights.items()},
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _checked(
+    op: Op, implementation: str | None, epsilon: float, x: Any, weights: dict[str, Any]
+) -> jax.Array:
+    check.check_float("x", x)
+    if x.ndim == 0:
+        raise ValueError("x must have shape [..., D], got a scalar.")
+    for name, weight in weights.items():
+        if weight is not None:
+            check.check_float(name, weight)
+            if weight.shape != x.shape[-1:]:
+                raise ValueError(
+                    f"{name} must have shape {x.shape[-1:]}, the last axis of x {x.shape}; "
+                    f"got {weight.shape}."
+                )
+    return dispatch(op, implementation, x=x, epsilon=epsilon, **weights)[0]
+
+
+def _portable(
+    x: jax.Array, scale: Any, epsilon: float, bias: Any = None, *, centred: bool
+) -> jax.Array:
+    y = x.astype(check.accumulator(x))
+    if centred:
+        # The first element is a cheap estimate of the mean. Without it, the rounding of a large
+        # mean swamps a small spread.
+        y = y - jax.lax.stop_gradient(y[..., :1])
+        y = y - y.mean(-1, keepdims=True)
+    y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + epsilon)
+    if scale is not None:
+        y = y * scale.astype(y.dtype)
+    if bias is not None:
+        y = y + bias.astype(y.dtype)
+    return y.astype(x.dtype)
+
+
+def _declare(name: str, weights: tuple[str, ...], *, centred: bool) -> Op:
+    def axes(x: Any, **_: Any) -> Any:
+        names = (*leading_axes(x.ndim - 1), None)
+        return {"x": names}, [names]
+
+    return declare(
+        Op(
+            name,
+            arrays=("x",),
+            options={**dict.fromkeys(weights), "epsilon": _EPSILON},
+            portable=functools.partial(_portable, centred=centred),
+            result_types=lambda x, **_: [jax.ShapeDtypeStruct(x.shape, x.dtype)],
+            axes=axes,
+            differentiable_options=weights,
+        )
+    )
+
+
+RMS_NORM = _declare("rms_norm", ("scale",), centred=False)
+LAYER_NORM = _declare("layer_norm", ("scale", "bias"), centred=True)

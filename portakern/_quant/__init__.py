@@ -1,0 +1,6 @@
+"""Quantized weights: their formats, their one layout, and the quantizers."""
+
+from portakern._quant.array import QuantizedArray
+from portakern._quant.quantize import quantize
+
+__all__ = ["QuantizedArray", "quantize"]
