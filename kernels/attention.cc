@@ -1,0 +1,61 @@
+#include "attention.h"
+
+namespace portakern {
+
+bool Attention::SeesAny(Query q, Range range) const {
+  range = range.Within(KeysOf(q));
+  if (range.empty()) return false;
+  if (mask.data) {
+    const uint8_t* allowed = q.RowOf(mask);
+    uint8_t any = allowed[range.begin * mask.key_stride];
+    if (mask.key_stride != 0) {
+      for (int64_t k = range.begin; k < range.end; ++k) any |= allowed[k];
+    }
+    if (any == 0) return false;
+  }
+  if (!key_segments) return true;
+  const int32_t segment = query_segments[q.batch * queries + q.index];
+  int32_t matches = 0;
+  for (int64_t k = range.begin; k < range.end; ++k) {
+    matches += key_segments[q.batch * keys + k] == segment;
+  }
+  return matches != 0;
+}
+
+void Attention::Adjust(Query q, Range range, float* logits, int64_t stride) const {
+  const int64_t count = range.size();
+  if (bias.data) {
+    const float* added = q.RowOf(bias) + range.begin * bias.key_stride;
+    for (int64_t k = 0; k < count; ++k) logits[k * stride] += added[k * bias.key_stride];
+  }
+  // By bit masks, because a branch on a random mask is mispredicted half of the time.
+  const auto keep_if = [&](int64_t k, bool seen) {
+    const uint32_t kept = 0U - seen, hidden = BitCast<uint32_t>(-kInfinity);
+    float& logit = logits[k * stride];
+    logit = BitCast<float>((BitCast<uint32_t>(logit) & kept) | (hidden & ~kept));
+  };
+  if (mask.data) {
+    const uint8_t* allowed = q.RowOf(mask) + range.begin * mask.key_stride;
+    for (int64_t k = 0; k < count; ++k) keep_if(k, allowed[k * mask.key_stride] != 0);
+  }
+  if (key_segments) {
+    const int32_t segment = query_segments[q.batch * queries + q.index];
+    const int32_t* ids = key_segments + q.batch * keys + range.begin;
+    for (int64_t k = 0; k < count; ++k) keep_if(k, ids[k] == segment);
+  }
+}
+
+void Attention::CopyKeys(Floats tensor, int64_t size, int64_t b, int64_t key_head, Range range,
+                         Rows<float> to) const {
+  constexpr int64_t kKeysAhead = 8;
+  const int64_t bytes = size * tensor.ElementBytes();
+  for (int64_t k = range.begin; k < range.end; ++k) {
+    const int64_t index = KeyIndex(b, k, key_head);
+    for (int64_t line = 0; line < bytes; line += kCacheLine) {
+      Prefetch(tensor.data, (index + kKeysAhead * key_heads) * bytes + line);
+    }
+    tensor.Read(index * size, size, to[k - range.begin]);
+  }
+}
+
+}  // namespace portakern

@@ -1,0 +1,127 @@
+#include "attention_panel.h"
+
+#include <cmath>
+
+namespace portakern {
+
+void KeyBlock::Load(const Attention& call, int64_t b, int64_t key_head, Range range) {
+  const int64_t key_stride = PaddedStride(call.key_size),
+                value_stride = PaddedStride(call.value_size);
+  first_ = range.begin;
+  keys_ = {scratch_.Reserve(kPanelKeys * (key_stride + value_stride)), key_stride};
+  values_ = {keys_[kPanelKeys], value_stride};
+  call.CopyKeys(call.key, call.key_size, b, key_head, range, keys_);
+  call.CopyKeys(call.value, call.value_size, b, key_head, range, values_);
+}
+
+void QueryPanel::Load(const Attention& call, int64_t b, int64_t key_head, Range rows) {
+  call_ = &call;
+  size_ = rows.size();
+  any_sees_ = {};
+  all_see_ = {0, call.keys};
+  for (int64_t lane = 0; lane < lanes(); ++lane) {
+    // Spare lanes repeat the last query's limits, with a vector of zeros.
+    const Query q = queries_[lane] =
+        call.QueryAt(b, key_head, rows.begin + std::min(lane, size_ - 1));
+    const Range keys = call.KeysOf(q);
+    any_sees_ = any_sees_.Joined(keys);
+    all_see_ = all_see_.Within(keys);
+    first_keys_[lane] = static_cast<int32_t>(keys.begin);
+    end_keys_[lane] = static_cast<int32_t>(keys.end);
+    peaks[lane] = call.SinkOf(q);
+    totals[lane] = peaks[lane] == -kInfinity ? 0 : 1;
+    if (call.dropout_seeds) {
+      seeds_[lane] = Combine(call.dropout_seeds[b * call.heads + q.head],
+                             static_cast<uint32_t>(call.PositionOf(q)));
+    }
+  }
+  thread_local Scratch<float> scratch;
+  const Rows<float> vectors = ReserveQueries(scratch, call.key_size);
+  Gather(call.query, call.key_size, vectors);
+  for (int64_t lane = 0; lane < size_; ++lane) {
+    for (int64_t i = 0; i < call.key_size; i += kLanes) {
+      Store(vectors[lane] + i, portakern::Load(vectors[lane] + i) * call.scale);
+    }
+  }
+  TransposeBlock(vectors, ReserveLanes(scaled_queries_, call.key_size), size_, call.key_size);
+}
+
+Range QueryPanel::VisibleIn(Range block) const {
+  block = block.Within(any_sees_);
+  if (block.empty() || !(call_->mask.data || call_->key_segments)) return block;
+  for (int64_t lane = 0; lane < size_; ++lane) {
+    if (call_->SeesAny(queries_[lane], block)) return block;
+  }
+  return {};
+}
+
+void QueryPanel::Gather(Floats tensor, int64_t size, Rows<float> to) const {
+  for (int64_t lane = 0; lane < size_; ++lane) {
+    tensor.Read(call_->IndexOf(queries_[lane]) * size, size, to[lane]);
+  }
+  std::fill(to[size_], to[lanes()], 0.0F);
+}
+
+void QueryPanel::Scatter(Rows<const float> from, int64_t size, Floats tensor) const {
+  thread_local Scratch<float> scratch;
+  const Rows<float> vectors = ReserveQueries(scratch, size);
+  TransposeBlock(from, vectors, size, size_);
+  for (int64_t lane = 0; lane < size_; ++lane) {
+    tensor.Write(call_->IndexOf(queries_[lane]) * size, size, vectors[lane]);
+  }
+}
+
+void QueryPanel::CappedLogits(const KeyBlock& block, Range keys, Rows<float> logits) const {
+  const Rows<const float> vectors = block.KeysFrom(keys.begin);
+  Gemm({vectors.data, vectors.stride}, {scaled_queries_.data(), kPanelQueries}, logits, keys.size(),
+       call_->key_size, size_, Into::kOverwrite);
+  const float cap = call_->soft_cap;
+  if (cap == 0) return;
+  for (int64_t k = 0; k < keys.size(); ++k) {
+    for (int64_t lane = 0; lane < size_; lane += kLanes) {
+      Store(logits[k] + lane, cap * Tanh(portakern::Load(logits[k] + lane) * (1 / cap)));
+    }
+  }
+}
+
+void QueryPanel::BiasAndMask(Range keys, Rows<float> logits) const {
+  if (call_->NeedsAdjusting()) {
+    for (int64_t lane = 0; lane < size_; ++lane) {
+      call_->Adjust(queries_[lane], keys, logits[0] + lane, logits.stride);
+    }
+  }
+  if (all_see_.begin <= keys.begin && keys.end <= all_see_.end) return;
+  for (int64_t lane = 0; lane < size_; lane += kLanes) {
+    const I32 first = Read<I32>(first_keys_ + lane), end = Read<I32>(end_keys_ + lane);
+    for (int64_t k = 0; k < keys.size(); ++k) {
+      const I32 key = Splat(static_cast<int32_t>(keys.begin + k));
+      const F32 from_first = key >= first ? portakern::Load(logits[k] + lane) : Splat(-kInfinity);
+      Store(logits[k] + lane, key < end ? from_first : Splat(-kInfinity));
+    }
+  }
+}
+
+void QueryPanel::UpdateSoftmax(Rows<float> logits, int64_t keys, Rows<float> sums, int64_t size) {
+  using portakern::Load;
+  for (int64_t lane = 0; lane < size_; lane += kLanes) {
+    const F32 old_peak = Load(peaks + lane);
+    F32 peak = old_peak, other = old_peak;  // two chains hide the latency
+    for (int64_t k = 0; k < keys; k += 2) {
+      peak = Max(peak, Load(logits[k] + lane));
+      other = Max(other, Load(logits[std::min(k + 1, keys - 1)] + lane));
+    }
+    peak = Max(peak, other);
+    const F32 shift = FinitePeak(peak), decay = Exp(old_peak - shift);
+    F32 total = {};
+    for (int64_t k = 0; k < keys; ++k) {
+      const F32 weights = Exp(Load(logits[k] + lane) - shift);
+      Store(logits[k] + lane, weights);
+      total += weights;
+    }
+    Store(peaks + lane, peak);
+    Store(totals + lane, Load(totals + lane) * decay + total);
+    for (int64_t i = 0; i < size; ++i) Store(sums[i] + lane, Load(sums[i] + lane) * decay);
+  }
+}
+
+}  // namespace portakern

@@ -1,0 +1,116 @@
+// A panel of queries, one to a lane, as the prefill and backward kernels hold them.
+//
+// Everything is transposed: logits are [keys][queries], and results [features][queries]. So the
+// softmax needs no sums across lanes, keys and values need no transposing, and any head size fits.
+#pragma once
+
+#include "attention.h"
+#include "simd_math.h"
+
+namespace portakern {
+
+constexpr int64_t kPanelQueries = 64;
+constexpr int64_t kPanelKeys = 96;
+// This many panels share each copy of a block of keys.
+constexpr int64_t kMostPanels = 4;
+
+// A query that has seen nothing has a peak of -inf, and -inf less that is NaN.
+PK_INLINE F32 FinitePeak(F32 peak) { return peak == -kInfinity ? F32{} : peak; }
+
+// Some keys and values of one head, in float32.
+class KeyBlock {
+ public:
+  void Load(const Attention& call, int64_t b, int64_t key_head, Range range);
+
+  Rows<const float> KeysFrom(int64_t key) const { return keys_.From(key - first_, 0); }
+  Rows<const float> ValuesFrom(int64_t key) const { return values_.From(key - first_, 0); }
+
+ private:
+  int64_t first_ = 0;
+  Rows<float> keys_{}, values_{};
+  Scratch<float> scratch_;
+};
+
+class QueryPanel {
+ public:
+  // Takes up to kPanelQueries rows of a key head, and starts their softmax.
+  void Load(const Attention& call, int64_t b, int64_t key_head, Range rows);
+
+  int64_t size() const { return size_; }
+  int64_t lanes() const { return RoundUp(size_, kLanes); }
+  Query QueryAt(int64_t lane) const { return queries_[lane]; }
+  Range AllKeys() const { return any_sees_; }
+
+  // The part of `block` that is worth computing; it is empty if the masks hide all of it.
+  Range VisibleIn(Range block) const;
+
+  // Reads each query's vector of a [batch, queries, heads, size] tensor into rows, then zeros.
+  void Gather(Floats tensor, int64_t size, Rows<float> to) const;
+  // Writes [size][queries] to such a tensor.
+  void Scatter(Rows<const float> from, int64_t size, Floats tensor) const;
+
+  // logits[keys][queries], scaled and capped.
+  void CappedLogits(const KeyBlock& block, Range keys, Rows<float> logits) const;
+  void BiasAndMask(Range keys, Rows<float> logits) const;
+
+  // Turns logits into exp(logit - peak), and brings `sums` [size][queries] to the new peak.
+  void UpdateSoftmax(Rows<float> logits, int64_t keys, Rows<float> sums, int64_t size);
+
+  // What dropout multiplies a key's weights by, in the lanes from `lane`.
+  PK_INLINE F32 DropoutFactors(int64_t key, int64_t lane) const {
+    const U32 hash = Combine(Read<U32>(seeds_ + lane), static_cast<uint32_t>(key));
+    return hash >= call_->dropout_threshold ? Splat(call_->dropout_scale) : F32{};
+  }
+
+  // Each query's largest logit so far, and its sum of exp(logit - peak).
+  alignas(kCacheLine) float peaks[kPanelQueries];
+  alignas(kCacheLine) float totals[kPanelQueries];
+
+ private:
+  // The hash of portakern/_ops/attention/dropout.py.
+  template <class Word>
+  PK_INLINE static Word Combine(Word seed, uint32_t counter) {
+    Word x = seed ^ (counter * 0x9e3779b9U);
+    x = (x ^ (x >> 16)) * 0x85ebca6bU;
+    x = (x ^ (x >> 13)) * 0xc2b2ae35U;
+    return x ^ (x >> 16);
+  }
+
+  const Attention* call_ = nullptr;
+  int64_t size_ = 0;
+  Range any_sees_, all_see_;
+  Query queries_[kPanelQueries];
+  int32_t first_keys_[kPanelQueries], end_keys_[kPanelQueries];
+  uint32_t seeds_[kPanelQueries];
+  Scratch<float> scaled_queries_;  // [key_size][queries]
+};
+
+// Room for [rows][kPanelQueries], with the rows rounded up to whole vectors.
+inline Rows<float> ReserveLanes(Scratch<float>& scratch, int64_t rows) {
+  return {scratch.ReserveZeros(RoundUp(rows, kLanes) * kPanelQueries), kPanelQueries};
+}
+
+// Room for [kPanelQueries][size].
+inline Rows<float> ReserveQueries(Scratch<float>& scratch, int64_t size) {
+  return {scratch.Reserve(kPanelQueries * PaddedStride(size)), PaddedStride(size)};
+}
+
+// Calls visit(panel index, block, keys) for each block of keys that a panel sees.
+template <class Panel, class Visit>
+void ForEachVisibleBlock(const Attention& call, int64_t b, int64_t key_head, const Panel* panels,
+                         int64_t count, Visit visit) {
+  thread_local KeyBlock block;
+  Range all;
+  for (int64_t p = 0; p < count; ++p) all = all.Joined(panels[p].AllKeys());
+  ForEachPiece(all, kPanelKeys, [&](Range range) {
+    bool loaded = false;
+    for (int64_t p = 0; p < count; ++p) {
+      const Range keys = panels[p].VisibleIn(range);
+      if (keys.empty()) continue;
+      if (!std::exchange(loaded, true)) block.Load(call, b, key_head, range);
+      visit(p, block, keys);
+    }
+  });
+}
+
+}  // namespace portakern

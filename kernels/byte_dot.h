@@ -1,0 +1,88 @@
+// Dot products of weight codes with int8 activations: four bytes a lane, summed into 32 bits.
+#pragma once
+
+#include "simd.h"
+
+namespace portakern {
+
+// Sums the products over one block of 32 rows. A code c stands for c - 2^(kBits - 1). Where the
+// instruction multiplies the bare code, the caller starts the sum at -kBias * sum(activations).
+template <int kBits>
+class ByteDot {
+ public:
+#if defined(__AVX512VNNI__)
+  static constexpr int32_t kBias = 1 << (kBits - 1);
+  static constexpr int kAccumulators = 12;
+
+  PK_INLINE void Start(I32 sum) { sum_ = sum; }
+  // In assembly, because GCC copies the accumulator around the intrinsic and then spills.
+  PK_INLINE void Add(U32 codes, I32 inputs) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum_) : "v"(codes), "v"(inputs));
+  }
+  PK_INLINE void EndBlock() {}
+
+#elif defined(__AVX2__)
+  static constexpr int32_t kBias = kBits <= 4 ? 1 << (kBits - 1) : 0;
+  static constexpr int kAccumulators = 4;
+
+  PK_INLINE void Start(I32 sum) { sum_ = sum; }
+
+  PK_INLINE void Add(U32 codes, I32 inputs) {
+    const __m256i x = BitCast<__m256i>(inputs);
+    if constexpr (kBits <= 4) {
+      // Sixteen products of a 4-bit and an 8-bit code fit in 16 bits, so widen once a block.
+      pairs_ = _mm256_add_epi16(pairs_, _mm256_maddubs_epi16(BitCast<__m256i>(codes), x));
+      asm("" : "+x"(pairs_));  // or GCC reorders the sums into a tree that spills
+    } else {
+      // Two products of full bytes would saturate, so move the weight's sign to the input.
+      const __m256i levels = _mm256_sub_epi8(BitCast<__m256i>(codes), _mm256_set1_epi8(-128));
+      sum_ += Widen(_mm256_maddubs_epi16(_mm256_abs_epi8(levels), _mm256_sign_epi8(x, levels)));
+      asm("" : "+x"(sum_));
+    }
+  }
+
+  PK_INLINE void EndBlock() {
+    if constexpr (kBits <= 4) sum_ += Widen(std::exchange(pairs_, __m256i{}));
+  }
+
+ private:
+  PK_INLINE static I32 Widen(__m256i pairs) {
+    return BitCast<I32>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  }
+  __m256i pairs_ = {};
+
+#else
+  static constexpr int32_t kBias = 1 << (kBits - 1);
+  static constexpr int kAccumulators = 4;
+
+  PK_INLINE void Start(I32 sum) { sum_ = sum; }
+
+  PK_INLINE void Add(U32 codes, I32 inputs) {
+    const I16 even = BitCast<I16>(BitCast<U32>(inputs) << 8 & 0xff00ff00U) >> 8;
+    sum_ += PairProducts(BitCast<I16>(codes & 0x00ff00ffU), even);
+    sum_ += PairProducts(BitCast<I16>(codes >> 8 & 0x00ff00ffU), BitCast<I16>(inputs) >> 8);
+  }
+
+  PK_INLINE void EndBlock() {}
+
+ private:
+  using I16 = int16_t __attribute__((vector_size(kLanes * 4)));
+
+  PK_INLINE static I32 PairProducts(I16 a, I16 b) {
+#if defined(__SSE2__)
+    return BitCast<I32>(_mm_madd_epi16(BitCast<__m128i>(a), BitCast<__m128i>(b)));
+#else
+    const U32 products = BitCast<U32>(a * b);
+    return (BitCast<I32>(products << 16) >> 16) + (BitCast<I32>(products) >> 16);
+#endif
+  }
+#endif
+
+ public:
+  PK_INLINE I32 Sum() const { return sum_; }
+
+ private:
+  I32 sum_;
+};
+
+}  // namespace portakern

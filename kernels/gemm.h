@@ -1,0 +1,40 @@
+// The float32 matrix product inside every kernel, for operands that are already in the cache.
+#pragma once
+
+#include "simd.h"
+
+namespace portakern {
+
+// The tile of the result that is held in registers.
+constexpr int kGemmRows = 6;
+constexpr int kGemmVectors = kRegisters / 8;
+constexpr int64_t kGemmColumns = kGemmVectors * kLanes;
+
+// Its elements are broadcast one by one, so it may lie either way round.
+struct LeftOperand {
+  const float* data;
+  int64_t row_stride;
+  int64_t depth_stride = 1;
+};
+
+template <class T>
+struct Rows {
+  T* data;
+  int64_t stride;
+
+  T* operator[](int64_t row) const { return data + row * stride; }
+  Rows From(int64_t row, int64_t column) const { return {data + row * stride + column, stride}; }
+  operator Rows<const T>() const { return {data, stride}; }
+};
+
+enum class Into { kOverwrite, kAdd };
+
+// out[rows, columns] = left[rows, depth] * right[depth, columns]. The columns are rounded up to
+// whole vectors, for which `right` and `out` must have room.
+void Gemm(LeftOperand left, Rows<const float> right, Rows<float> out, int64_t rows, int64_t depth,
+          int64_t columns, Into into);
+
+// to[columns, rows] = from[rows, columns], both rounded up to whole vectors.
+void TransposeBlock(Rows<const float> from, Rows<float> to, int64_t rows, int64_t columns);
+
+}  // namespace portakern

@@ -1,0 +1,165 @@
+#include "attention.h"
+#include "handlers.h"
+
+namespace portakern {
+namespace {
+
+using Result = ffi::Result<ffi::AnyBuffer>;
+
+// After query, key and value come the optional operands that the bits of `present` flag, in the
+// order of portakern/_backends/cpu/attention.py, and then whatever else the handler takes.
+class CallReader {
+ public:
+  CallReader(const ffi::RemainingArgs& operands, const ffi::Dictionary& attributes)
+      : operands_(operands), present_(AttributeOf<int64_t>(attributes, "present")) {
+    const ffi::AnyBuffer query = Next(), key = Next(), value = Next();
+    Require(query.dimensions().size() == 4 && value.dimensions().size() == 4,
+            "expected 4 dimensions");
+    Attention& c = call;
+    c.batch = query.dimensions()[0];
+    c.queries = query.dimensions()[1];
+    c.heads = query.dimensions()[2];
+    c.key_size = query.dimensions()[3];
+    c.keys = value.dimensions()[1];
+    c.key_heads = value.dimensions()[2];
+    c.value_size = value.dimensions()[3];
+    Require(c.key_heads > 0 && c.heads % c.key_heads == 0, "the key heads must divide the heads");
+    Require(c.keys <= INT32_MAX, "too many keys");
+    c.query = FloatsOf(query);
+    c.key = PerKey(key, c.key_size);
+    c.value = PerKey(value, c.value_size);
+
+    c.bias = OptionalLogits<float>(ffi::F32);
+    c.mask = OptionalLogits<uint8_t>(ffi::PRED);
+    c.query_lengths = Optional<int32_t>(ffi::S32, {c.batch});
+    c.key_lengths = Optional<int32_t>(ffi::S32, {c.batch});
+    c.offsets = Optional<int32_t>(ffi::S32, {c.batch});
+    c.query_segments = Optional<int32_t>(ffi::S32, {c.batch, c.queries});
+    c.key_segments = Optional<int32_t>(ffi::S32, {c.batch, c.keys});
+    if (!c.query_segments) c.key_segments = nullptr;
+    c.sinks = Optional<float>(ffi::F32, {c.heads});
+    c.dropout_seeds = Optional<uint32_t>(ffi::U32, {c.batch, c.heads});
+    const float* traced_scale = Optional<float>(ffi::F32, {});
+    c.scale = traced_scale ? *traced_scale : AttributeOf<float>(attributes, "scale");
+    c.soft_cap = AttributeOf<float>(attributes, "soft_cap");
+    constexpr int64_t kFar = int64_t{1} << 60;
+    c.window_left = std::clamp(AttributeOf<int64_t>(attributes, "window_left"), -kFar, kFar);
+    c.window_right = std::clamp(AttributeOf<int64_t>(attributes, "window_right"), -kFar, kFar);
+    c.dropout_threshold = AttributeOf<uint32_t>(attributes, "dropout_threshold");
+    c.dropout_scale = AttributeOf<float>(attributes, "dropout_scale");
+  }
+
+  ffi::AnyBuffer Next() { return OperandOf(operands_, index_++); }
+
+  Floats PerQuery(const ffi::AnyBuffer& buffer, int64_t size) const {
+    Require(HasShape(buffer, {call.batch, call.queries, call.heads, size}),
+            "expected query's shape");
+    return FloatsOf(buffer);
+  }
+
+  Floats PerKey(const ffi::AnyBuffer& buffer, int64_t size) const {
+    Require(HasShape(buffer, {call.batch, call.keys, call.key_heads, size}),
+            "expected key's shape");
+    return FloatsOf(buffer);
+  }
+
+  AttentionResults ResultsOf(const ffi::AnyBuffer& out, const ffi::AnyBuffer& residual) const {
+    return {PerQuery(out, call.value_size),
+            Typed<float>(residual, ffi::F32, {call.batch, call.queries, call.heads})};
+  }
+
+  AttentionResults NextResults() {
+    const ffi::AnyBuffer out = Next();
+    return ResultsOf(out, Next());
+  }
+
+  Attention call;
+
+ private:
+  template <class T>
+  static T* Typed(const ffi::AnyBuffer& buffer, ffi::DataType type,
+                  std::initializer_list<int64_t> shape) {
+    Require(buffer.element_type() == type && HasShape(buffer, shape),
+            "a buffer has the wrong type");
+    return static_cast<T*>(buffer.untyped_data());
+  }
+
+  bool NextIsPresent() { return (std::exchange(present_, present_ >> 1) & 1) != 0; }
+
+  template <class T>
+  const T* Optional(ffi::DataType type, std::initializer_list<int64_t> shape) {
+    return NextIsPresent() ? Typed<T>(Next(), type, shape) : nullptr;
+  }
+
+  template <class T>
+  LogitArray<const T> OptionalLogits(ffi::DataType type) {
+    if (!NextIsPresent()) return {};
+    const ffi::AnyBuffer buffer = Next();
+    const auto shape = buffer.dimensions();
+    Require(buffer.element_type() == type && shape.size() == 4,
+            "a bias or mask has the wrong type");
+    const int64_t full[] = {call.batch, call.heads, call.queries, call.keys};
+    int64_t strides[4], stride = 1;
+    for (int axis = 3; axis >= 0; stride *= shape[axis--]) {
+      Require(shape[axis] == 1 || shape[axis] == full[axis], "a bias or mask does not broadcast");
+      strides[axis] = shape[axis] == 1 ? 0 : stride;
+    }
+    return {static_cast<const T*>(buffer.untyped_data()), strides[0], strides[1], strides[2],
+            strides[3]};
+  }
+
+  const ffi::RemainingArgs& operands_;
+  int64_t present_;
+  size_t index_ = 0;
+};
+
+ffi::Error ForwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                          ffi::Dictionary attributes, Result out, Result residual) {
+  return RunKernel(pool, [&](const Workers& workers) {
+    const CallReader reader(operands, attributes);
+    const Attention& call = reader.call;
+    const AttentionResults results = reader.ResultsOf(*out, *residual);
+    if (call.batch == 0 || call.RowCount() == 0) return;
+    const bool few = call.RowCount() <= kMostDecodeRows && !call.dropout_seeds;
+    (few ? AttendDecode : AttendPrefill)(workers, call, results);
+  });
+}
+
+ffi::Error BackwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                           ffi::Dictionary attributes, Result d_query, Result d_key,
+                           Result d_value) {
+  return RunKernel(pool, [&](const Workers& workers) {
+    CallReader reader(operands, attributes);
+    const Attention& call = reader.call;
+    const AttentionResults saved = reader.NextResults();
+    AttendBackward(workers, call, saved, reader.PerQuery(reader.Next(), call.value_size),
+                   {reader.PerQuery(*d_query, call.key_size), reader.PerKey(*d_key, call.key_size),
+                    reader.PerKey(*d_value, call.value_size)});
+  });
+}
+
+ffi::Error BiasBackwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                               ffi::Dictionary attributes, Result d_bias) {
+  return RunKernel(pool, [&](const Workers& workers) {
+    CallReader reader(operands, attributes);
+    const AttentionResults saved = reader.NextResults();
+    const Floats d_out = reader.PerQuery(reader.Next(), reader.call.value_size);
+    if (d_bias->element_count() == 0) return;
+    Require(reader.call.bias.data && d_bias->element_type() == ffi::F32 &&
+                d_bias->dimensions() == OperandOf(operands, 3).dimensions(),
+            "the bias's gradient must have the bias's type");
+    AttendBiasBackward(workers, reader.call, saved, d_out,
+                       static_cast<float*>(d_bias->untyped_data()),
+                       static_cast<int64_t>(d_bias->element_count()));
+  });
+}
+
+}  // namespace
+
+PK_HANDLER(portakern_attention, ForwardHandler,
+           Binding().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_attention_backward, BackwardHandler,
+           Binding().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_attention_bias_backward, BiasBackwardHandler, Binding().Ret<ffi::AnyBuffer>())
+
+}  // namespace portakern

@@ -1,0 +1,55 @@
+// A batch of activations, in the form that one weight's kernel reads.
+#pragma once
+
+#include "byte_dot.h"
+#include "gemm.h"
+#include "parallel.h"
+#include "weight.h"
+
+namespace portakern {
+
+// One row's int8 activations over one block of the weight's rows.
+struct Int8Block {
+  int8_t codes[kRowBlock];
+  float scale;
+  int32_t start;  // what ByteDot's sum starts from, for a span that begins with this block
+};
+
+// Integer sums run over a span of blocks before they are scaled. It lies within one group.
+constexpr int64_t kLongestSpan = 4;
+inline int64_t SpanOf(const Weight& weight) {
+  int64_t span = kLongestSpan;
+  while (weight.Groups() > 1 && weight.group_size % (span * kRowBlock) != 0) span /= 2;
+  return span;
+}
+
+// Int8 rows are interleaved in panels of this many, which one pass over the weight serves.
+constexpr int kPanelRows = ByteDot<4>::kAccumulators >= 12 ? 6 : 4;
+
+class Inputs {
+ public:
+  // Takes `rows` of x, whose rows are `stride` apart. `as_int8` needs a quantized weight.
+  void Prepare(const Workers& workers, Floats x, int64_t stride, Range rows, const Weight& weight,
+               bool as_int8);
+
+  // Whether what was prepared for `weight` serves `other` too.
+  static bool Serves(const Weight& weight, const Weight& other, bool as_int8) {
+    return !as_int8 || (weight.bits == other.bits && weight.group_size == other.group_size);
+  }
+
+  bool IsInt8() const { return as_int8_; }
+
+  // Padded with zeros to whole blocks.
+  Rows<const float> Values() const { return {values_.data(), PaddedStride(blocks_ * kRowBlock)}; }
+
+  // [blocks][the panel's rows]. `first_row` is a multiple of kPanelRows.
+  const Int8Block* Panel(int64_t first_row) const { return int8_.data() + first_row * blocks_; }
+
+ private:
+  bool as_int8_ = false;
+  int64_t blocks_ = 0;
+  Scratch<float> values_;
+  Scratch<Int8Block> int8_;
+};
+
+}  // namespace portakern

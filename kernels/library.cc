@@ -1,0 +1,22 @@
+// What the loader asks the baseline library before it picks one to register.
+
+extern "C" {
+
+// The instruction sets that this processor runs, best first.
+[[gnu::visibility("default")]] const char* portakern_instruction_sets() {
+#if defined(__x86_64__)
+  // Every processor with these two also has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                        __builtin_cpu_supports("avx512vnni");
+    return avx512 ? "avx512 avx2 baseline" : "avx2 baseline";
+  }
+#endif
+  return "baseline";
+}
+
+[[gnu::visibility("default")]] const char* portakern_jaxlib_version() {
+  return PORTAKERN_JAXLIB_VERSION;
+}
+}

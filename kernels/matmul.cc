@@ -1,0 +1,127 @@
+#include "matmul.h"
+
+#include <cmath>
+
+#include "products.h"
+#include "simd_math.h"
+
+namespace portakern {
+namespace {
+
+// Rows go through in batches, which bounds the scratch memory and keeps the inputs in the cache.
+constexpr int64_t kMostBatchRows = 264;
+constexpr int64_t kRowUnit = 12;  // whole panels and whole Gemm tiles
+static_assert(kRowUnit % kPanelRows == 0 && kRowUnit % kGemmRows == 0);
+
+template <class Function>
+void ForEachBatch(int64_t rows, Function function) {
+  if (rows == 0) return;
+  const int64_t batches = CeilDiv(rows, kMostBatchRows);
+  ForEachPiece({0, rows}, RoundUp(CeilDiv(rows, batches), kRowUnit), function);
+}
+
+// Cuts a batch's result into shares, and calls task(rows, columns) on each, in parallel.
+template <class Task>
+void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, const Task& task) {
+  if (weight.columns == 0) return;
+  const double products = double(rows) * double(weight.rows) * double(weight.columns);
+  const int64_t threads = workers.ThreadsFor(weight.Bytes() / 4 + products / 32);
+  const bool few = rows <= kFewRows;
+  // Several shares a thread even out the load. But a narrow share of a [K, N] float weight reads
+  // memory in short runs, which costs more than that gains.
+  const bool long_runs = few && !weight.IsQuantized() && !weight.transposed;
+  const int64_t wanted = threads == 1 || long_runs ? threads : threads * 4;
+  const int64_t shares =
+      RoundUp(std::max(wanted, CeilDiv(weight.columns, few ? 4096 : 256)), threads);
+  const int64_t width =
+      RoundUp(CeilDiv(weight.columns, shares), std::max(kColumnUnit, weight.tile_width));
+  const int64_t across = CeilDiv(weight.columns, width);
+  const int64_t height = RoundUp(CeilDiv(rows, CeilDiv(wanted, across)), kRowUnit);
+  const int64_t down = CeilDiv(rows, height);
+  workers.Run(threads, across * down, [&](int64_t index) {
+    task(Range{0, rows}.Piece(index % down, height),
+         Range{0, weight.columns}.Piece(index / down, width));
+  });
+}
+
+Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Range columns,
+                     Scratch<float>& scratch) {
+  const int64_t stride = PaddedStride(RoundUp(columns.size(), kColumnUnit));
+  const Rows<float> out{scratch.ReserveZeros(rows.size() * stride), stride};
+  const bool few = rows.size() <= kFewRows;
+  if (inputs.IsInt8() || (few && weight.IsQuantized())) {
+    AddPackedProduct(inputs, rows, weight, columns, out);
+  } else {
+    const auto add = few ? AddStreamedProduct : AddPanelProduct;
+    add(inputs.Values().From(rows.begin, 0), rows.size(), weight, columns, out);
+  }
+  return out;
+}
+
+void MultiplyBatch(const Workers& workers, const Inputs& inputs, Range batch, const Weight& weight,
+                   Floats out) {
+  ForEachShare(workers, batch.size(), weight, [&](Range rows, Range columns) {
+    thread_local Scratch<float> scratch;
+    const Rows<float> share = Multiply(inputs, rows, weight, columns, scratch);
+    for (int64_t r = 0; r < rows.size(); ++r) {
+      const int64_t row = batch.begin + rows.begin + r;
+      out.Write(row * weight.columns + columns.begin, columns.size(), share[r]);
+    }
+  });
+}
+
+PK_INLINE F32 Activate(Activation activation, F32 x) {
+  switch (activation) {
+    case Activation::kSilu:
+      return x * Sigmoid(x);
+    case Activation::kGelu:  // (1 + tanh(y)) / 2 is sigmoid(2 y)
+      return x * Sigmoid(1.59576912F * (x + 0.044715F * x * x * x));
+    case Activation::kGeluExact:
+      for (int i = 0; i < kLanes; ++i) x[i] *= 0.5F * std::erfc(x[i] * -0.70710678F);
+      return x;
+    case Activation::kRelu:
+      break;
+  }
+  return x < 0.0F ? F32{} : x;
+}
+
+}  // namespace
+
+void Matmul(const Workers& workers, Floats x, int64_t rows, const Weight& weight, bool as_int8,
+            Floats out) {
+  Inputs inputs;
+  ForEachBatch(rows, [&](Range batch) {
+    inputs.Prepare(workers, x, weight.rows, batch, weight, as_int8);
+    MultiplyBatch(workers, inputs, batch, weight, out);
+  });
+}
+
+void GatedMlp(const Workers& workers, Floats x, int64_t rows, const GatedWeights& weights,
+              bool as_int8, Floats out) {
+  const Weight &gate = weights.gate, &up = weights.up;
+  const bool shared_inputs = Inputs::Serves(gate, up, as_int8);
+  const int64_t stride = PaddedStride(gate.columns);
+  Inputs inputs, up_inputs;
+  Scratch<float> scratch;
+  ForEachBatch(rows, [&](Range batch) {
+    inputs.Prepare(workers, x, gate.rows, batch, gate, as_int8);
+    if (!shared_inputs) up_inputs.Prepare(workers, x, up.rows, batch, up, as_int8);
+    const Rows<float> hidden{scratch.Reserve(batch.size() * stride), stride};
+    ForEachShare(workers, batch.size(), gate, [&](Range part, Range columns) {
+      thread_local Scratch<float> gate_scratch, up_scratch;
+      const Rows<float> gates = Multiply(inputs, part, gate, columns, gate_scratch);
+      const Rows<float> ups =
+          Multiply(shared_inputs ? inputs : up_inputs, part, up, columns, up_scratch);
+      for (int64_t r = 0; r < part.size(); ++r) {
+        for (int64_t n = 0; n < columns.size(); n += kLanes) {
+          Store(hidden[part.begin + r] + columns.begin + n,
+                Activate(weights.activation, Load(gates[r] + n)) * Load(ups[r] + n));
+        }
+      }
+    });
+    inputs.Prepare(workers, {hidden.data}, stride, {0, batch.size()}, weights.down, as_int8);
+    MultiplyBatch(workers, inputs, batch, weights.down, out);
+  });
+}
+
+}  // namespace portakern

@@ -1,0 +1,99 @@
+"""Finds the compiled kernels for this processor, and registers them with XLA."""
+
+import ctypes
+import dataclasses
+import functools
+import importlib.metadata
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jaxlib
+
+from portakern._dispatch import Call
+
+ISA_VARIABLE = "PORTAKERN_CPU_ISA"
+_HANDLERS = ("matmul", "gated_mlp", "attention", "attention_backward", "attention_bias_backward")
+_FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+# These allow float32 products; the others name an algorithm that rounds in a given way.
+_PRECISIONS = (None, "default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+    instruction_set: str | None
+    usable: tuple[str, ...] = ()
+    problem: str | None = None
+
+
+@functools.cache
+def load() -> Library:
+    try:
+        baseline = _open("baseline")
+    except OSError as error:
+        return _unavailable(str(error))
+    built_for = _text(baseline.portakern_jaxlib_version)
+    if _release(built_for) > _release(jaxlib.__version__):
+        # Registering these handlers would stop the whole CPU backend from starting.
+        return _unavailable(f"they were built for jaxlib {built_for} or later; reinstall portakern")
+
+    usable = tuple(n for n in _text(baseline.portakern_instruction_sets).split() if _find(n))
+    name = os.environ.get(ISA_VARIABLE, "").strip().lower() or usable[0]
+    if name not in usable:
+        raise ValueError(f"{ISA_VARIABLE} is {name!r}, but this machine runs {', '.join(usable)}.")
+    library = _open(name)
+    for handler in _HANDLERS:
+        capsule = jax.ffi.pycapsule(getattr(library, f"portakern_{handler}"))
+        jax.ffi.register_ffi_target(f"portakern_{handler}", capsule, platform="cpu")
+    return Library(name, usable)
+
+
+def call(handler: str, results: Any, *operands: Any, **attributes: Any) -> Any:
+    return jax.ffi.ffi_call(f"portakern_{handler}", results)(*operands, **attributes)
+
+
+def objection(request: Call, floats: Iterable[Any]) -> str | None:
+    """What rules out any native kernel for a call whose float operands are `floats`."""
+    if problem := load().problem:
+        return problem
+    if request.precision not in (*_PRECISIONS, "F32_F32_F32"):
+        return f"it multiplies in float32, not as {request.precision}"
+    for array in floats:
+        if array.dtype not in _FLOATS:
+            return f"it takes float32, bfloat16 and float16, not {array.dtype}"
+    return None
+
+
+def _find(instruction_set: str) -> Path | None:
+    name = f"portakern_{instruction_set}.so"
+    candidates = [Path(__file__).with_name(name)]
+    # An editable install, or a checkout that shadows an installed copy, has only the sources here.
+    for installed in importlib.metadata.distributions(name="portakern"):
+        candidates.append(Path(str(installed.locate_file(f"portakern/_backends/cpu/{name}"))))
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def _open(instruction_set: str) -> ctypes.CDLL:
+    if (path := _find(instruction_set)) is None:
+        raise OSError("they were not built; install a C++ compiler and reinstall portakern")
+    return ctypes.CDLL(str(path))
+
+
+def _text(function: Callable[[], bytes]) -> str:
+    function.restype = ctypes.c_char_p  # type: ignore[attr-defined]
+    return function().decode()
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:3]]
+
+
+def _unavailable(reason: str) -> Library:
+    problem = f"the native CPU kernels are not available: {reason}"
+    warnings.warn(f"portakern is using its slower portable forms, as {problem}.", stacklevel=2)
+    return Library(None, problem=problem)
