@@ -57,15 +57,23 @@ class Forward(Computation):
         """The `Axes` of each operand and of each result."""
         named, results = self.op.axes(**self.arguments(types))
         operands: list[Axes] = []
+        # Packing hides some of a weight's dimensions, which then stay whole in every operand.
+        hidden: set[str | None] = set()
         for name, value in self.tree.unflatten(types).items():
             if isinstance(value, QuantizedArray):
-                operands += value._leaf_axes(named.get(name, (None,) * value.ndim))
+                whole = named.get(name, (None,) * value.ndim)
+                operands += value._leaf_axes(whole)
+                hidden |= set(whole) - set(operands[-1])
             else:
                 operands += [
                     named.get(name, (None,) * leaf.ndim) for leaf in jax.tree.leaves(value)
                 ]
-        kept = {name for axes in operands for name in axes}
-        return operands, [tuple(name if name in kept else None for name in r) for r in results]
+        kept = {name for axes in operands for name in axes} - hidden
+
+        def keep(axes: Axes) -> Axes:
+            return tuple(name if name in kept else None for name in axes)
+
+        return list(map(keep, operands)), list(map(keep, results))
 
     def batched_operands(self, types: Types) -> Flags | None:
         operands, results = self.axes(types)

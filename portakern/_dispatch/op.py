@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 # One entry a dimension. The op treats a named dimension's slices independently, so it may be
-# sharded; dimensions of one name go together. A vmapped axis can be folded into BATCH.
+# sharded; dimensions of one name go together. A result that lacks one of the operands' names is a
+# sum over that dimension. A vmapped axis can be folded into BATCH.
 Axes = tuple[str | None, ...]
 BATCH = "batch"
 
@@ -30,7 +31,8 @@ class Op:
       backward: a leaner gradient than autodiff finds. It takes the cotangent, `saved` and the
         names of the arguments to differentiate in, and gives their gradients by name.
       differentiable_options: the options that can have a gradient.
-      residual_option: an option which, when True, makes the op return (result, residual).
+      residual_option: an option which, when True, makes the op return a flat tuple of the result
+        and then its residuals. `result_types` and `axes` then cover those too.
     """
 
     name: str

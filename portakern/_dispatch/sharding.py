@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from portakern._dispatch.computation import Arrays
@@ -30,11 +31,8 @@ def per_shard(
     kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
     explicit = {name for name, kind in kinds if kind == AxisType.Explicit}
 
-    def local(*shards: Any) -> list[Any]:
-        return list(function(*_vary_alike(shards)))
-
     if not explicit:
-        return local(*args)
+        return list(function(*_vary_alike(args)))
 
     operand_axes, result_axes = axes()
     assigned = _assign_mesh_axes(mesh, types, operand_axes)
@@ -42,12 +40,28 @@ def per_shard(
     def spec(names: Axes) -> PartitionSpec:
         return PartitionSpec(*(assigned.get(name) for name in names))
 
+    def local(*shards: Any) -> list[Any]:
+        return summed(function(*_vary_alike(shards)), result_axes, assigned)
+
     in_specs = tuple(map(spec, operand_axes))
     args = [jax.reshard(a, NamedSharding(mesh, s)) for a, s in zip(args, in_specs, strict=True)]
     out_specs = [spec(names) for names in result_axes]
     return jax.shard_map(
         local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=explicit
     )(*args)
+
+
+def summed(results: Arrays, result_axes: Sequence[Axes], assigned: Any) -> list[Any]:
+    """Adds up the shards of each result along the sharded names that it lacks."""
+
+    def total(result: Any, names: Axes) -> Any:
+        over = tuple(axis for name in assigned if name not in names for axis in assigned[name])
+        if not over:
+            return result
+        wide = jnp.promote_types(result.dtype, jnp.float32)
+        return jax.lax.psum(result.astype(wide), over).astype(result.dtype)
+
+    return [total(*pair) for pair in zip(results, result_axes, strict=True)]
 
 
 def _assign_mesh_axes(
