@@ -1,6 +1,6 @@
 """JAX ops, written once and dispatched to the best kernel on each platform.
 
-Importing this starts no XLA backend. `nnx`, `models` and `testing` load on first use.
+Importing this starts no XLA backend. `nnx`, `linen`, `models` and `testing` load on first use.
 """
 
 import importlib
@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING, Any
 from portakern import device
 from portakern._dispatch import explain, register, use
 from portakern._ops.attention import dot_product_attention
+from portakern._ops.cross_entropy import linear_cross_entropy
 from portakern._ops.gated_mlp import gated_mlp
 from portakern._ops.matmul import matmul
 from portakern._ops.norms import layer_norm, rms_norm
+from portakern._ops.ragged_dot import ragged_dot
 from portakern._ops.rope import rope
 from portakern._plugins import Backend, Kernel
 from portakern._precompile import precompile
 from portakern._quant import QuantizedArray, quantize
 
 if TYPE_CHECKING:
+    from portakern import linen as linen
     from portakern import models as models
     from portakern import nnx as nnx
     from portakern import testing as testing
@@ -31,16 +34,18 @@ __all__ = [
     "explain",
     "gated_mlp",
     "layer_norm",
+    "linear_cross_entropy",
     "matmul",
     "precompile",
     "quantize",
+    "ragged_dot",
     "register",
     "rms_norm",
     "rope",
     "use",
 ]
 
-_LAZY_MODULES = ("models", "nnx", "testing")
+_LAZY_MODULES = ("linen", "models", "nnx", "testing")
 
 
 def __getattr__(name: str) -> Any:

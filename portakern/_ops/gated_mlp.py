@@ -1,14 +1,21 @@
 """The gated feed-forward block of Llama and its kin."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 
 from portakern._dispatch import Op, declare, leading_axes
 from portakern._ops import arguments as check
-from portakern._ops.matmul import call_on_rows, check_activations, check_weight, product
+from portakern._ops.matmul import (
+    call_on_rows,
+    check_activations,
+    check_weight,
+    input_gradient,
+    product,
+    weight_gradient,
+)
 from portakern._quant.inputs import check_input_format
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -90,10 +97,59 @@ def _portable(
     x: jax.Array, gate: Any, up: Any, down: Any, activation: str, input_format: str | None
 ) -> jax.Array:
     hidden = ACTIVATIONS[activation](product(x, gate, input_format)) * product(x, up, input_format)
-    # Matrix units want bfloat16 operands; in float16 the hidden values could overflow.
-    if input_format is None and x.dtype == jax.numpy.bfloat16:
-        hidden = hidden.astype(x.dtype)
+    hidden = hidden if input_format else _narrowed(hidden, x)
     return product(hidden, down, input_format).astype(x.dtype)
+
+
+def _narrowed(wide: jax.Array, x: jax.Array) -> jax.Array:
+    # Matrix units want bfloat16 operands; in float16 the hidden values could overflow.
+    return wide.astype(x.dtype) if x.dtype == jax.numpy.bfloat16 else wide
+
+
+def gradients(
+    cotangent: jax.Array,
+    wanted: Collection[str],
+    x: jax.Array,
+    weights: dict[str, Any],
+    activation: str,
+    input_format: str | None,
+    *,
+    multiply: Callable[..., jax.Array] = product,
+    multiply_back: Callable[..., jax.Array] = input_gradient,
+) -> dict[str, jax.Array]:
+    """Computes the hidden values again, so that the forward pass keeps none of them."""
+    gates, ups = (multiply(x, weights[name], input_format) for name in ("gate", "up"))
+    hidden, pull_back = jax.vjp(lambda g, u: ACTIVATIONS[activation](g) * u, gates, ups)
+    d_hidden = multiply_back(cotangent, weights["down"]).astype(hidden.dtype)
+    d_gates, d_ups = (_narrowed(d, x) for d in pull_back(d_hidden))
+    factors = {
+        "gate": (x, d_gates),
+        "up": (x, d_ups),
+        "down": (hidden if input_format else _narrowed(hidden, x), cotangent),
+    }
+    found = {
+        name: weight_gradient(*factors[name], weights[name], input_format)
+        for name in wanted
+        if name != "x"
+    }
+    if "x" in wanted:
+        d_x = multiply_back(d_gates, weights["gate"]) + multiply_back(d_ups, weights["up"])
+        found["x"] = d_x.astype(x.dtype)
+    return found
+
+
+def _backward(
+    cotangent: jax.Array,
+    saved: Any,
+    wanted: Collection[str],
+    x: jax.Array,
+    activation: str,
+    input_format: str | None,
+    **weights: Any,
+) -> dict[str, jax.Array]:
+    # Otherwise XLA sees that the forward pass had these products, and keeps them after all.
+    x, cotangent = jax.lax.optimization_barrier((x, cotangent))
+    return gradients(cotangent, wanted, x, weights, activation, input_format)
 
 
 def _axes(x: Any, **_: Any) -> Any:
@@ -107,6 +163,7 @@ GATED_MLP = declare(
         arrays=("x", "gate", "up", "down"),
         options={"activation": "silu", "input_format": None},
         portable=_portable,
+        backward=_backward,
         result_types=lambda x, down, **_: [
             jax.ShapeDtypeStruct((*x.shape[:-1], down.shape[1]), x.dtype)
         ],

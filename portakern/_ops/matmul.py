@@ -99,6 +99,31 @@ def product(x: jax.Array, w: Any, input_format: str | None, transposed: bool = F
     return wide_dot(x, w.T if transposed else w)
 
 
+def input_gradient(cotangent: jax.Array, w: Any, transposed: bool = False) -> jax.Array:
+    """`cotangent @ w.T`, left in float32 or wider."""
+    if not isinstance(w, QuantizedArray):
+        return wide_dot(cotangent, w if transposed else w.T)
+    cotangent = cotangent.astype(check.accumulator(cotangent))
+    x = jnp.zeros((*cotangent.shape[:-1], w.shape[0]), cotangent.dtype)
+    return jax.vjp(lambda x: _quantized_product(x, w), x)[1](cotangent)[0]
+
+
+def weight_gradient(
+    x: jax.Array, cotangent: jax.Array, w: Any, input_format: str | None, transposed: bool = False
+) -> jax.Array:
+    """`x.T @ cotangent` over all the rows, as the gradient of a float `w`."""
+    x = rounded_for(x, w, input_format)
+    left, right = (cotangent, x) if transposed else (x, cotangent)
+    dtype = left.dtype if left.dtype == right.dtype else check.accumulator(left, right)
+    rows = tuple(range(x.ndim - 1))
+    return jax.lax.dot_general(
+        left.astype(dtype),
+        right.astype(dtype),
+        ((rows, rows), ((), ())),
+        preferred_element_type=check.accumulator(left, right),
+    ).astype(w.dtype)
+
+
 def wide_dot(x: jax.Array, w: jax.Array) -> jax.Array:
     dtype = x.dtype if x.dtype == w.dtype else check.accumulator(x, w)
     return jnp.dot(x.astype(dtype), w.astype(dtype), preferred_element_type=check.accumulator(x, w))

@@ -1,0 +1,223 @@
+"""The cross-entropy of a linear layer's logits, without holding them."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from portakern._dispatch import Op, declare, dispatch, leading_axes
+from portakern._ops import arguments as check
+from portakern._ops.cross_entropy import loss, portable
+from portakern._ops.matmul import check_activations, check_weight
+from portakern._quant import QuantizedArray
+
+_REDUCTIONS = ("mean", "sum", "none")
+_IGNORE_INDEX = -100
+_INT32 = jnp.iinfo(jnp.int32)
+
+
+def linear_cross_entropy(
+    x: Any,
+    w: Any,
+    labels: Any,
+    *,
+    ignore_index: int = _IGNORE_INDEX,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    logits_soft_cap: float | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """The softmax cross-entropy of `x @ w`, a few rows of logits at a time.
+
+    For "mean" and "sum", the loss and its gradients together cost three matrix products.
+
+    >>> loss = pk.linear_cross_entropy(jnp.ones((3, 4)), jnp.ones((4, 2)), jnp.array([0, 1, -100]))
+    >>> round(float(loss), 4)
+    0.6931
+
+    Args:
+      x: floats [..., K].
+      w: [K, V], floats or a `QuantizedArray`.
+      labels: integers [...]. One outside the vocabulary, other than `ignore_index`, gives NaN.
+      ignore_index: a token with this label has no loss and no gradient.
+      reduction: "mean" (over the tokens that are not ignored; 0 if all are), "sum" or "none".
+      label_smoothing: the share of the target that is spread evenly over the vocabulary.
+      z_loss: adds this times the square of each token's log-sum-exp.
+      logits_soft_cap: the logits become `cap * tanh(logits / cap)`.
+      implementation: the kernel that must run, or None for the best one.
+
+    Returns:
+      A scalar, or [...] for "none". It is accumulated in float32 and has the dtype of `x`.
+    """
+    if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
+        raise ValueError(f"reduction must be one of {', '.join(_REDUCTIONS)}; got {reduction!r}.")
+    if not check.is_integer(ignore_index) or not _INT32.min < ignore_index <= _INT32.max:
+        raise ValueError(f"ignore_index must be a 32-bit integer, got {ignore_index!r}.")
+    options = {
+        "ignore_index": int(ignore_index),
+        "label_smoothing": check.as_number("label_smoothing", label_smoothing, minimum=0),
+        "z_loss": check.as_number("z_loss", z_loss, minimum=0),
+    }
+    if options["label_smoothing"] > 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, got {label_smoothing!r}.")
+    if logits_soft_cap is not None:
+        cap = check.as_number("logits_soft_cap", logits_soft_cap, minimum=0, strict=True)
+        options["logits_soft_cap"] = cap
+    return _checked(
+        check.as_array("x", x),
+        check.as_weight("w", w),
+        check.as_array("labels", labels),
+        reduction,
+        tuple(options.items()),
+        check.as_name("implementation", implementation),
+    )
+
+
+def mean_loss(x: Any, w: Any, labels: Any, *, transposed: bool) -> jax.Array:
+    """The mean, left in float32. With `transposed`, `w` is a float table [V, K], not copied."""
+    options = (("ignore_index", _IGNORE_INDEX), ("transposed", transposed))
+    return _checked(x, w, labels, "mean", options, None, False)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6), inline=True)
+def _checked(
+    x: Any,
+    w: Any,
+    labels: Any,
+    reduction: str,
+    settings: tuple[tuple[str, Any], ...],
+    implementation: str | None,
+    narrow: bool = True,
+) -> jax.Array:
+    options = dict(settings)
+    transposed = options.get("transposed", False)
+    check_activations(x)
+    check_weight("w", w, x.shape[-1], f"the last axis of x {x.shape}", transposed=transposed)
+    if w.shape[not transposed] == 0:
+        raise ValueError(f"w must have at least one column, got shape {w.shape}.")
+    check.check_integer("labels", labels)
+    if labels.shape != x.shape[:-1]:
+        raise ValueError(
+            f"labels must have shape {x.shape[:-1]}, one for each row of x {x.shape}; "
+            f"got {labels.shape}."
+        )
+    shape = labels.shape
+    if x.ndim == 1:
+        x, labels = x[None], labels[None]
+    # A label too wide for int32 must not wrap round into the vocabulary.
+    narrowed = labels.astype(jnp.int32)
+    fits = (narrowed.astype(labels.dtype) == labels) & ((narrowed < 0) == (labels < 0))
+    labels = jnp.where(fits, narrowed, _INT32.min)
+
+    if axis := _vocabulary_axis(x, w, transposed):
+        losses = _over_vocabulary_shards(x, w, labels, axis, options, implementation)
+        total = losses if reduction == "none" else losses.sum()
+    else:
+        options["reduction"] = "none" if reduction == "none" else "sum"
+        (total,) = dispatch(CROSS_ENTROPY, implementation, x=x, w=w, labels=labels, **options)
+    if reduction == "mean":
+        total /= jnp.maximum((labels != options["ignore_index"]).sum(), 1).astype(total.dtype)
+    total = total.reshape(shape) if reduction == "none" else total
+    return total.astype(x.dtype) if narrow else total
+
+
+def _mesh_axes(entries: Any) -> set[str]:
+    return set(jax.tree.leaves(tuple(entries)))
+
+
+def _vocabulary_axis(x: Any, w: Any, transposed: bool) -> Any:
+    """The explicit mesh axis along which the vocabulary is sharded and the tokens are not."""
+    if isinstance(w, QuantizedArray):
+        axis = None if w.padding[1] else jax.typeof(w.codes).sharding.spec[0]
+    else:
+        axis = jax.typeof(w).sharding.spec[not transposed]
+    return None if _mesh_axes([axis]) & _mesh_axes(jax.typeof(x).sharding.spec[:-1]) else axis
+
+
+def _over_vocabulary_shards(
+    x: Any, w: Any, labels: Any, axis: Any, options: dict[str, Any], implementation: str | None
+) -> jax.Array:
+    """Each shard reduces its own logits to three numbers a token, and only those are exchanged."""
+    transposed = options.get("transposed", False)
+    vocabulary = w.shape[not transposed]
+    mesh = jax.typeof(jax.tree.leaves(w)[0]).sharding.mesh
+    tokens = PartitionSpec(*jax.typeof(x).sharding.spec[:-1])
+    by_rows = transposed or isinstance(w, QuantizedArray)
+    specs = (tokens, PartitionSpec(axis) if by_rows else PartitionSpec(None, axis), tokens)
+
+    def on_shard(x: Any, w: Any, labels: Any) -> jax.Array:
+        first = jax.lax.axis_index(axis) * w.shape[not transposed]
+        (statistics,) = dispatch(
+            CROSS_ENTROPY,
+            implementation,
+            x=x,
+            w=w,
+            labels=jnp.maximum(labels, -1) - first,
+            logits_soft_cap=options.get("logits_soft_cap"),
+            transposed=transposed,
+            return_statistics=True,
+        )
+        peak = jax.lax.pmax(jax.lax.stop_gradient(statistics[..., 0]), axis)
+        sums = jax.lax.psum(statistics.at[..., 0].set(jnp.exp(statistics[..., 0] - peak)), axis)
+        whole = sums.at[..., 0].set(peak + jnp.log(sums[..., 0]))
+        settings = {name: options.get(name, 0.0) for name in loss.TARGET_OPTIONS}
+        return loss.Target(labels, vocabulary, **settings).losses(whole)
+
+    operands = [
+        jax.reshard(a, NamedSharding(mesh, spec))
+        for a, spec in zip((x, w, labels), specs, strict=True)
+    ]
+    explicit = set(mesh.explicit_axes)
+    return jax.shard_map(
+        on_shard, mesh=mesh, in_specs=specs, out_specs=tokens, axis_names=explicit
+    )(*operands)
+
+
+def _result_types(
+    x: Any, w: Any, reduction: str, return_statistics: bool, return_gradients: bool, **_: Any
+) -> list[jax.ShapeDtypeStruct]:
+    if return_statistics:
+        shapes = [(*x.shape[:-1], 3)]
+    elif reduction == "none":
+        shapes = [x.shape[:-1]]
+    else:
+        gradients = [x.shape] if isinstance(w, QuantizedArray) else [x.shape, w.shape]
+        shapes = [(), *gradients] if return_gradients else [()]
+    return [jax.ShapeDtypeStruct(shape, check.accumulator(x, w)) for shape in shapes]
+
+
+def _axes(x: Any, w: Any, reduction: str, return_statistics: bool, **arguments: Any) -> Any:
+    tokens = leading_axes(x.ndim - 1)
+    if return_statistics or reduction == "none":
+        results = [(*tokens, None) if return_statistics else tokens]
+    else:
+        count = len(_result_types(x, w, reduction, return_statistics, **arguments))
+        results = [(), (*tokens, None), (None, None)][:count]
+    return {"x": (*tokens, None), "labels": tokens}, results
+
+
+CROSS_ENTROPY = declare(
+    Op(
+        "linear_cross_entropy",
+        arrays=("x", "w", "labels"),
+        options={
+            "ignore_index": _IGNORE_INDEX,
+            # "sum" or "none": a mean is divided afterwards, by the count over all the shards.
+            "reduction": "sum",
+            "label_smoothing": 0.0,
+            "z_loss": 0.0,
+            "logits_soft_cap": None,
+            "transposed": False,
+            "return_statistics": False,
+            "return_gradients": False,
+        },
+        portable=functools.partial(loss.forward, portable.sweep),
+        backward=functools.partial(loss.backward, portable.sweep),
+        result_types=_result_types,
+        axes=_axes,
+        residual_option="return_gradients",
+    )
+)

@@ -1,0 +1,100 @@
+"""The loss and its gradients, in terms of one sweep over the logits.
+
+A sweep gives three statistics for each token: the log-sum-exp of its logits, the logit of its
+label (0 if that is not in the vocabulary) and the sum of its logits. Any function of these has, in
+the logits, the gradient `(a + b * log_sum_exp) * softmax + c * one_hot(label) + d`. Given those
+four coefficients for each token, the same sweep also gives the gradients in x and w.
+"""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from portakern._ops import arguments as check
+from portakern._quant import QuantizedArray
+
+# sweep(x, w, labels, coefficients, wanted, soft_cap, transposed) -> (statistics, {name: gradient})
+Sweep = Callable[..., tuple[jax.Array, dict[str, jax.Array]]]
+TARGET_OPTIONS = ("ignore_index", "label_smoothing", "z_loss")
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    labels: jax.Array
+    vocabulary: int
+    ignore_index: int
+    label_smoothing: float
+    z_loss: float
+
+    def losses(self, statistics: jax.Array) -> jax.Array:
+        log_sum_exp, label_logit, logit_sum = jnp.unstack(statistics, axis=-1)
+        losses = log_sum_exp - (1 - self.label_smoothing) * label_logit
+        if self.label_smoothing:
+            losses -= self.label_smoothing / self.vocabulary * logit_sum
+        if self.z_loss:
+            losses += self.z_loss * jnp.square(log_sum_exp)
+        return self._counted(losses)
+
+    def coefficients(self, cotangent: jax.Array) -> jax.Array:
+        smoothing = self.label_smoothing
+        factors = (1, 2 * self.z_loss, smoothing - 1, -smoothing / self.vocabulary)
+        return self._counted(cotangent)[..., None] * jnp.array(factors, cotangent.dtype)
+
+    def _counted(self, values: jax.Array) -> jax.Array:
+        known = (self.labels >= 0) & (self.labels < self.vocabulary)
+        ignored = self.labels == self.ignore_index
+        factor = jnp.where(known | ignored, 1, jnp.nan).astype(values.dtype)
+        return jnp.where(ignored, 0, values * factor)
+
+
+def _prepare(sweep: Sweep, x: Any, w: Any, labels: Any, options: dict[str, Any]) -> Any:
+    vocabulary = w.shape[not options["transposed"]]
+    target = Target(labels, vocabulary, **{name: options[name] for name in TARGET_OPTIONS})
+
+    def run(coefficients: Any = None, wanted: Collection[str] = ()) -> Any:
+        cap, transposed = options["logits_soft_cap"], options["transposed"]
+        return sweep(x, w, labels, coefficients, wanted, cap, transposed)
+
+    return target, run
+
+
+def trainable(w: Any) -> tuple[str, ...]:
+    return ("x",) if isinstance(w, QuantizedArray) else ("x", "w")
+
+
+def forward(sweep: Sweep, x: Any, w: Any, labels: Any, **options: Any) -> Any:
+    target, run = _prepare(sweep, x, w, labels, options)
+    if options["return_statistics"]:
+        return run()[0]
+    if options["reduction"] == "none":
+        return target.losses(run()[0])
+    if not options["return_gradients"]:
+        return target.losses(run()[0]).sum()
+    # A sum's cotangent is one number, so its gradients can be taken while the logits are at hand
+    # and scaled later. That saves computing the logits twice.
+    ones = jnp.ones((), check.accumulator(x, w))
+    statistics, gradients = run(target.coefficients(ones), trainable(w))
+    return target.losses(statistics).sum(), *(gradients[name] for name in trainable(w))
+
+
+def backward(
+    sweep: Sweep,
+    cotangent: jax.Array,
+    saved: tuple[Any, ...],
+    wanted: Collection[str],
+    x: Any,
+    w: Any,
+    labels: Any,
+    **options: Any,
+) -> dict[str, jax.Array]:
+    target, run = _prepare(sweep, x, w, labels, options)
+    if options["return_statistics"]:
+        gradients = run(jnp.insert(cotangent, 1, 0, axis=-1), wanted)[1]
+    elif options["reduction"] == "none":
+        gradients = run(target.coefficients(cotangent), wanted)[1]
+    else:
+        gradients = {n: g * cotangent for n, g in zip(trainable(w), saved[1:], strict=True)}
+    return {name: gradients[name].astype({"x": x, "w": w}[name].dtype) for name in wanted}

@@ -1,0 +1,214 @@
+"""A matmul whose rows come in groups, each with its own weight."""
+
+import dataclasses
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from portakern._dispatch import Op, declare, dispatch
+from portakern._ops import arguments as check
+from portakern._ops.matmul import input_gradient, product, weight_gradient
+from portakern._quant import QuantizedArray
+from portakern._quant.inputs import check_input_format
+
+_USUAL_TILE_ROWS, _MOST_TILE_ROWS = 64, 256
+
+
+def ragged_dot(
+    lhs: Any,
+    rhs: Any,
+    group_sizes: Any,
+    *,
+    input_format: str | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """As `jax.lax.ragged_dot`, doing only its groups' work.
+
+    >>> weights = jnp.stack([jnp.full((2, 1), 1.0), jnp.full((2, 1), 10.0)])
+    >>> pk.ragged_dot(jnp.ones((4, 2)), weights, jnp.array([1, 2])).ravel().tolist()
+    [2.0, 20.0, 20.0, 0.0]
+
+    Args:
+      lhs: floats [M, K].
+      rhs: [E, K, N], floats or a `QuantizedArray`.
+      group_sizes: integers [E]. The first `group_sizes[0]` rows meet `rhs[0]`, and so on. Rows past
+        the last group give 0. A negative size counts as 0, and groups stop at row M.
+      input_format: as in `matmul`.
+      implementation: the kernel that must run, or None for the best one.
+
+    Returns:
+      [M, N], in the dtype of `lhs`.
+    """
+    check_input_format(input_format)
+    return _checked(
+        check.as_array("lhs", lhs),
+        check.as_weight("rhs", rhs),
+        check.as_array("group_sizes", group_sizes),
+        input_format,
+        check.as_name("implementation", implementation),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4), inline=True)
+def _checked(
+    lhs: Any, rhs: Any, group_sizes: Any, input_format: str | None, implementation: str | None
+) -> jax.Array:
+    check.check_float("lhs", lhs)
+    if not isinstance(rhs, QuantizedArray):
+        check.check_float("rhs", rhs)
+    check.check_integer("group_sizes", group_sizes)
+    if lhs.ndim != 2:
+        raise ValueError(f"lhs must have shape (M, K), got {lhs.shape}.")
+    if rhs.ndim != 3 or rhs.shape[1] != lhs.shape[1]:
+        raise ValueError(
+            f"rhs must have shape (E, {lhs.shape[1]}, N) to match lhs {lhs.shape}; got {rhs.shape}."
+        )
+    if group_sizes.shape != rhs.shape[:1]:
+        raise ValueError(
+            f"group_sizes must have shape {rhs.shape[:1]}, one for each weight of rhs {rhs.shape}; "
+            f"got {group_sizes.shape}."
+        )
+    return dispatch(
+        RAGGED_DOT,
+        implementation,
+        lhs=lhs,
+        rhs=rhs,
+        group_sizes=_sizes_within(group_sizes, lhs.shape[0]),
+        input_format=input_format,
+    )[0]
+
+
+def _sizes_within(sizes: jax.Array, rows: Any) -> jax.Array:
+    """int32 sizes that are not negative and sum to at most `rows`, however wild they were."""
+    most = min(jnp.iinfo(sizes.dtype).max, jnp.iinfo(jnp.int32).max)
+    limit = jnp.asarray(rows, jnp.int32)
+    sizes = jnp.minimum(jnp.clip(sizes, 0, most).astype(jnp.int32), limit)
+    ends = jax.lax.associative_scan(lambda a, b: a + jnp.minimum(b, limit - a), sizes)
+    return jnp.diff(ends, prepend=jnp.int32(0)) if sizes.size else sizes
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tiles:
+    """Each group's rows in tiles of one height. How many there are is known only at run time."""
+
+    sizes: jax.Array
+    rows: Any
+
+    @property
+    def height(self) -> int:
+        if not isinstance(self.rows, int):
+            return _USUAL_TILE_ROWS
+        mean = -(-self.rows // self.sizes.size)
+        return min(1 << max(mean - 1, 0).bit_length(), _MOST_TILE_ROWS)
+
+    @property
+    def most(self) -> Any:
+        bound = self.rows // self.height + self.sizes.size
+        return min(bound, self.rows) if isinstance(bound, int) else bound
+
+    @property
+    def count(self) -> jax.Array:
+        return self._per_group.sum()
+
+    @property
+    def _per_group(self) -> jax.Array:
+        return -(-self.sizes // self.height)
+
+    def locate(self, index: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """A tile's group, its first row, and which of its rows [height, 1] are in the group."""
+        before = jnp.cumsum(self._per_group) <= index
+        group = jnp.minimum(before.sum(dtype=jnp.int32), self.sizes.size - 1)
+        offset = (index - (self._per_group * before).sum(dtype=jnp.int32)) * self.height
+        inside = offset + jnp.arange(self.height, dtype=jnp.int32)[:, None] < self.sizes[group]
+        start = (self.sizes * before).sum(dtype=jnp.int32) + offset
+        return group, start, inside & (index < self.count)
+
+    def padded(self, array: jax.Array) -> jax.Array:
+        return jnp.pad(array, ((0, self.height), (0, 0)))
+
+    def take(self, padded: jax.Array, start: jax.Array, inside: jax.Array) -> jax.Array:
+        return jnp.where(inside, jax.lax.dynamic_slice_in_dim(padded, start, self.height), 0)
+
+    def put(self, padded: jax.Array, tile: jax.Array, start: jax.Array, inside: jax.Array) -> Any:
+        old = jax.lax.dynamic_slice_in_dim(padded, start, self.height)
+        tile = jnp.where(inside, tile.astype(padded.dtype), old)
+        return jax.lax.dynamic_update_slice_in_dim(padded, tile, start, 0)
+
+
+def _expert(rhs: Any, group: jax.Array) -> Any:
+    return jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, group, 0, False), rhs)
+
+
+def _portable(lhs: jax.Array, rhs: Any, group_sizes: jax.Array, input_format: str | None) -> Any:
+    rows, columns = lhs.shape[0], rhs.shape[2]
+    if 0 in (rows, group_sizes.size):
+        return jnp.zeros((rows, columns), lhs.dtype)
+    tiles = _Tiles(group_sizes, rows)
+    lhs = tiles.padded(lhs)
+
+    def step(out: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:
+        group, start, inside = tiles.locate(index)
+        tile = jax.lax.cond(
+            index < tiles.count,
+            lambda: product(tiles.take(lhs, start, inside), _expert(rhs, group), input_format),
+            lambda: jnp.zeros((tiles.height, columns), check.accumulator(lhs, rhs)),
+        )
+        return tiles.put(out, tile, start, inside), None
+
+    out = jnp.zeros((lhs.shape[0], columns), lhs.dtype)
+    return jax.lax.scan(step, out, jnp.arange(tiles.most, dtype=jnp.int32))[0][:rows]
+
+
+def _backward(
+    cotangent: jax.Array,
+    saved: Any,
+    wanted: Collection[str],
+    lhs: jax.Array,
+    rhs: Any,
+    group_sizes: jax.Array,
+    input_format: str | None,
+) -> dict[str, jax.Array]:
+    rows = lhs.shape[0]
+    if 0 in (rows, group_sizes.size):
+        return {name: jnp.zeros_like({"lhs": lhs, "rhs": rhs}[name]) for name in wanted}
+    tiles = _Tiles(group_sizes, rows)
+    lhs, cotangent = tiles.padded(lhs), tiles.padded(cotangent)
+
+    def lhs_step(index: jax.Array, total: jax.Array) -> jax.Array:
+        group, start, inside = tiles.locate(index)
+        tile = input_gradient(tiles.take(cotangent, start, inside), _expert(rhs, group))
+        return tiles.put(total, tile, start, inside)
+
+    def rhs_step(index: jax.Array, total: jax.Array) -> jax.Array:
+        group, start, inside = tiles.locate(index)
+        inputs, d_out = (tiles.take(array, start, inside) for array in (lhs, cotangent))
+        part = weight_gradient(inputs, d_out, total, input_format)
+        return jax.lax.dynamic_update_index_in_dim(total, _expert(total, group) + part, group, 0)
+
+    gradients, none = {}, jnp.zeros_like(tiles.count)
+    if "lhs" in wanted:
+        gradients["lhs"] = jax.lax.fori_loop(none, tiles.count, lhs_step, jnp.zeros_like(lhs))[
+            :rows
+        ]
+    if "rhs" in wanted:
+        total = jnp.zeros(rhs.shape, check.accumulator(lhs, rhs))
+        gradients["rhs"] = jax.lax.fori_loop(none, tiles.count, rhs_step, total).astype(rhs.dtype)
+    return gradients
+
+
+RAGGED_DOT = declare(
+    Op(
+        "ragged_dot",
+        arrays=("lhs", "rhs", "group_sizes"),
+        options={"input_format": None},
+        portable=_portable,
+        backward=_backward,
+        result_types=lambda lhs, rhs, **_: [
+            jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[2]), lhs.dtype)
+        ],
+        axes=lambda **_: ({"rhs": (None, None, "columns")}, [(None, "columns")]),
+    )
+)
