@@ -1,0 +1,60 @@
+"""The embedding table."""
+
+import functools
+from typing import Any
+
+import jax
+from flax import nnx
+
+from portakern.device._placement import Placement
+from portakern.nnx import _arguments
+from portakern.nnx._functional import Numerics, attend, look_up, resharded, value_of
+from portakern.nnx._placement import initialising
+
+
+class Embed(nnx.Embed):
+    """`flax.nnx.Embed`, which reads only the rows that it is asked for.
+
+    The value of `embedding` may be the `QuantizedArray` of the transposed table, [features,
+    num_embeddings], so that groups run along the features.
+
+    >>> layer = pk.nnx.Embed(100, 32, rngs=nnx.Rngs(0))
+    >>> layer.embedding.set_value(pk.quantize(layer.embedding[...].T, "int8"))
+    >>> layer.attend(layer(jnp.array([3, 7]))).shape
+    (2, 100)
+
+    Args:
+      num_embeddings: the number of rows.
+      features: the size of each.
+      rngs: as in Flax.
+      input_format: as in `pk.matmul`, for `attend`. It is an attribute, and can be set later.
+      device: where the table is made; None is JAX's default.
+      **options: Flax's other arguments. `promote_dtype` must keep its default.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        features: int,
+        *,
+        rngs: nnx.Rngs,
+        input_format: str | None = None,
+        device: Placement | None = None,
+        **options: Any,
+    ) -> None:
+        _arguments.check(options | {"input_format": input_format})
+        with initialising(self, device, rngs) as keys:
+            super().__init__(num_embeddings, features, rngs=keys, **options)
+        self.input_format = input_format
+
+    def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
+        """The rows for these ids. A negative id counts from the end; one out of range gives NaN."""
+        rows: Any = functools.partial(look_up, Numerics.of(self))
+        if out_sharding is not None:
+            rows = jax.sharding.auto_axes(rows, out_sharding=out_sharding)
+        return rows(value_of(self.embedding), value_of(inputs))
+
+    def attend(self, query: Any, out_sharding: Any = None) -> jax.Array:
+        """The product of `query` with every row: the logits of a tied output head."""
+        logits = attend(Numerics.of(self), value_of(self.embedding), value_of(query))
+        return resharded(logits, out_sharding)

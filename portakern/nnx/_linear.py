@@ -1,0 +1,61 @@
+"""Dense layers."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+
+from portakern.device._placement import Placement
+from portakern.nnx import _arguments
+from portakern.nnx._functional import Numerics, project, resharded, value_of
+from portakern.nnx._placement import initialising
+
+
+class Linear(nnx.Linear):
+    """`flax.nnx.Linear` on `pk.matmul`. The value of `kernel` may be a `QuantizedArray`.
+
+    >>> layer = pk.nnx.Linear(64, 8, rngs=nnx.Rngs(0), device="cpu")
+    >>> layer.kernel.set_value(pk.quantize(layer.kernel[...], "int4"))
+    >>> layer(jnp.ones((2, 64))).shape
+    (2, 8)
+
+    Args:
+      in_features: the size of the input's last axis.
+      out_features: the size of the result's last axis.
+      rngs: as in Flax.
+      input_format: as in `pk.matmul`. It is an attribute, and can be set later.
+      device: where the parameters are made; None is JAX's default.
+      **options: Flax's other arguments. `dot_general` and `promote_dtype` must keep their defaults.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        rngs: nnx.Rngs,
+        input_format: str | None = None,
+        device: Placement | None = None,
+        **options: Any,
+    ) -> None:
+        _arguments.check(options | {"input_format": input_format})
+        with initialising(self, device, rngs) as keys:
+            super().__init__(in_features, out_features, rngs=keys, **options)
+        self.input_format = input_format
+
+    def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
+        operands = map(value_of, (inputs, self.kernel, self.bias))
+        return resharded(project(Numerics.of(self), *operands), out_sharding)
+
+
+class LinearGeneral(nnx.LinearGeneral):
+    """What a Flax layer over its input's last axes becomes. A quantized kernel is 2-D."""
+
+    def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
+        operands = map(value_of, (inputs, self.kernel, self.bias))
+        y = project(Numerics.of(self), *operands, self.in_features, self.out_features)
+        return resharded(y, out_sharding)
+
+
+class LoRALinear(nnx.LoRALinear, Linear):
+    """What Flax's layer becomes: its call to `super()` now reaches our `Linear`."""

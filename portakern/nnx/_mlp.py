@@ -1,0 +1,81 @@
+"""The gated feed-forward layer."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+
+from portakern._ops.gated_mlp import ACTIVATIONS, check_activation
+from portakern._quant.inputs import check_input_format
+from portakern.device._placement import Placement
+from portakern.nnx import _arguments
+from portakern.nnx._functional import Numerics, gated, value_of
+from portakern.nnx._linear import Linear
+
+
+class GatedMLP(nnx.Module):
+    """`down(activation(gate(x)) * up(x))`, as one call of `pk.gated_mlp`.
+
+    If one of the three has a bias or settings of its own, or has been replaced by another module
+    such as `nnx.LoRA`, they are called one by one.
+
+    >>> pk.nnx.GatedMLP(8, 32, rngs=nnx.Rngs(0))(jnp.ones((2, 8))).shape
+    (2, 8)
+
+    Args:
+      features: the size of the last axis of the input and of the result.
+      hidden_features: the size between the products.
+      rngs: as in Flax.
+      activation: as in `pk.gated_mlp`.
+      use_bias: whether each of the three has a bias.
+      input_format: as in `pk.matmul`. Setting the attribute sets it on the three.
+      device: where the parameters are made; None is JAX's default.
+      **options: other arguments of `Linear`, such as `dtype`, for all three.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        hidden_features: int,
+        *,
+        rngs: nnx.Rngs,
+        activation: str = "silu",
+        use_bias: bool = False,
+        input_format: str | None = None,
+        device: Placement | None = None,
+        **options: Any,
+    ) -> None:
+        _arguments.check_sizes(features=features, hidden_features=hidden_features)
+        check_activation(activation)
+        self.features = features
+        self.hidden_features = hidden_features
+        self.activation = activation
+        options.update(rngs=rngs, use_bias=use_bias, input_format=input_format, device=device)
+        self.gate = Linear(features, hidden_features, **options)
+        self.up = Linear(features, hidden_features, **options)
+        self.down = Linear(hidden_features, features, **options)
+
+    @property
+    def input_format(self) -> str | None:
+        """The format that all its `Linear`s share, or None."""
+        formats = {layer.input_format for layer in self._linears()}
+        return formats.pop() if len(formats) == 1 else None
+
+    @input_format.setter
+    def input_format(self, name: str | None) -> None:
+        check_input_format(name)
+        for layer in self._linears():
+            layer.input_format = name
+
+    def _linears(self) -> list[Linear]:
+        return [node for _, node in nnx.iter_graph(self) if isinstance(node, Linear)]
+
+    def __call__(self, x: Any) -> jax.Array:
+        layers = (self.gate, self.up, self.down)
+        if all(type(layer) is Linear and layer.bias is None for layer in layers):
+            numerics, *others = {Numerics.of(layer) for layer in layers}
+            if not others and numerics.preferred_element_type is None:
+                kernels = (value_of(layer.kernel) for layer in layers)
+                return gated(numerics, self.activation, value_of(x), *kernels)
+        check_activation(self.activation)
+        return self.down(jax.jit(ACTIVATIONS[self.activation])(self.gate(x)) * self.up(x))
