@@ -2,7 +2,9 @@
 
 import dataclasses
 import importlib.metadata
+import sys
 import threading
+import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,7 +21,7 @@ _BUILT_IN = (importlib.metadata.EntryPoint("cpu", "portakern._backends.cpu:load"
 class Kernel:
     """One implementation of one op. The fields are the arguments of `portakern.register`."""
 
-    op: str
+    op: Any  # the op or its name
     _: dataclasses.KW_ONLY
     name: str
     forward: Callable[..., Any]
@@ -82,7 +84,12 @@ def _load(entry_point: importlib.metadata.EntryPoint) -> None:
         loaded = entry_point.load()
         if callable(loaded):
             loaded = loaded()
+        _check(loaded)
     except Exception as error:
+        if isinstance(error, AttributeError) and _is_being_imported(entry_point.module):
+            # The program imported the vendor's module first, and that has called portakern.
+            del _loaded[entry_point]
+            return
         if entry_point in _BUILT_IN:
             del _loaded[entry_point]
             raise
@@ -93,6 +100,21 @@ def _load(entry_point: importlib.metadata.EntryPoint) -> None:
             stacklevel=2,
         )
     else:
-        # Anything else is a module or function that has called `register` itself.
         if isinstance(loaded, Backend):
             _loaded[entry_point] = loaded
+
+
+def _check(loaded: Any) -> None:
+    if loaded is None or isinstance(loaded, types.ModuleType):
+        return  # It has called `register` itself.
+    if not isinstance(loaded, Backend):
+        raise TypeError(f"it must give a portakern.Backend, not {type(loaded).__name__}")
+    if not isinstance(loaded.platform, str) or not loaded.platform:
+        raise TypeError(f"platform must be a name, got {loaded.platform!r}")
+    for field in ("kernels", "aliases"):
+        if not isinstance(value := getattr(loaded, field), tuple | list):
+            raise TypeError(f"{field} must be a tuple or a list, got {type(value).__name__}")
+
+
+def _is_being_imported(module: str) -> bool:
+    return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)

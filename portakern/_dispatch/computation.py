@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch.op import Site
+from portakern._dispatch.op import Axes, Site
 from portakern._dispatch.registry import Choice
 
 Arrays = Sequence[Any]
@@ -41,8 +41,19 @@ class Computation(abc.ABC):
     def result_types(self, types: Types) -> Types: ...
 
     @abc.abstractmethod
+    def axes(self, types: Types) -> tuple[list[Axes], list[Axes]]:
+        """The `Axes` of each operand and of each result."""
+
+    @abc.abstractmethod
     def decide(self, site: Site, types: Types) -> Decision:
         """Which kernel `run` uses."""
+
+    def choose(self, site: Site, types: Types) -> Decision:
+        """`decide`, raising if the call requires a kernel that cannot run."""
+        decision = self.decide(site, types)
+        if decision.choice.failure:
+            raise ValueError(decision.choice.failure)
+        return decision
 
     def run(self, site: Site, args: Arrays) -> Arrays:
         """The best way to compute it at the site."""
@@ -98,6 +109,14 @@ class _Derivative(Computation):
         linear = self.operand_count + self.saved_count
         return args[: self.operand_count], args[self.operand_count : linear], args[linear:]
 
+    def _known_axes(self, types: Types) -> tuple[list[Axes], list[Axes], list[Axes]]:
+        """The `Axes` of the operands that are not linear, of `wrt`, and of the results of `of`."""
+        primals = self.split(types)[0]
+        operands, results = self.of.axes(primals)
+        saving = self.of.saving() if self.saved_count else None
+        saved = saving.axes(primals)[1] if saving else []
+        return operands + saved, [operands[i] for i in self.wrt], results
+
 
 class Tangent(_Derivative):
     def define(self, args: Arrays) -> Arrays:
@@ -107,6 +126,10 @@ class Tangent(_Derivative):
 
     def result_types(self, types: Types) -> Types:
         return self.of.result_types(self.split(types)[0])
+
+    def axes(self, types: Types) -> tuple[list[Axes], list[Axes]]:
+        known, varied, results = self._known_axes(types)
+        return known + varied, results
 
     def decide(self, site: Site, types: Types) -> Decision:
         return Decision(self.of.decide(site, self.split(types)[0]).op, "tangent", Choice(None, {}))
@@ -119,6 +142,10 @@ class Backward(_Derivative):
 
     def result_types(self, types: Types) -> Types:
         return [bare(types[i]) for i in self.wrt]
+
+    def axes(self, types: Types) -> tuple[list[Axes], list[Axes]]:
+        known, varied, results = self._known_axes(types)
+        return known + results, varied
 
     def decide(self, site: Site, types: Types) -> Decision:
         return self.of.decide_backward(site, self.split(types)[0])
@@ -151,6 +178,13 @@ class Mapped(Computation):
             jax.ShapeDtypeStruct((self._size(types), *result.shape), result.dtype)
             for result in self.of.result_types(self._example(types))
         ]
+
+    def axes(self, types: Types) -> tuple[list[Axes], list[Axes]]:
+        operands, results = self.of.axes(self._example(types))
+        # Each level of nesting adds a dimension, so the count makes the name unique.
+        name = f"mapped{sum(map(len, operands))}"
+        operands = [(name,) * m + axes for m, axes in zip(self.mapped, operands, strict=True)]
+        return operands, [(name, *axes) for axes in results]
 
     def batched_operands(self, types: Types) -> Flags | None:
         return self.mapped

@@ -2,15 +2,17 @@
 
 import collections
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
+from portakern._compat import jaxprs_in_params
 from portakern._dispatch.primitives import call_p, tangent_p
 from portakern._dispatch.registry import PORTABLE
 from portakern._dispatch.sharding import mesh_of
-from portakern._dispatch.site import leaves_axes_to_xla, site_for
+from portakern._dispatch.site import site_for
 from portakern.device._detection import platform_of, resolve
 
 
@@ -59,50 +61,71 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     'xla'
 
     Args:
-      fn: a function that `jax.jit` can trace.
+      fn: a function that `jax.jit` can trace, or a Flax module or its method. The module is left
+        as it was.
       *args: its arguments; any array may be a `jax.ShapeDtypeStruct`.
       platform: any platform, present on this machine or not. By default, that of the arguments.
 
     Returns:
       A list of records with `.op`, `.kernel` and `.rejected`, which prints as a table.
     """
-    if platform is not None and not isinstance(platform, str):
+    if not callable(fn):
+        raise ValueError(f"fn must be a function, got {type(fn).__name__}.")
+    if platform is not None and not (isinstance(platform, str) and platform):
         raise ValueError(f"platform must be a name such as 'cpu' or 'tpu', got {platform!r}.")
-    # A new function, so that the trace is never one that was cached under other kernels.
-    traced = jax.make_jaxpr(lambda *inputs: fn(*inputs))(*args)
-    arrays = [*jax.tree.leaves(args), *traced.consts]
-    shardings = [s for array in arrays if (s := getattr(array, "sharding", None)) is not None]
-    equations = list(_equations(traced.jaxpr))
-    shardings += [p for e in equations for p in jax.tree.leaves(e.params) if _is_sharding(p)]
-    multi_device = any(s.num_devices > 1 for s in shardings)
+    traced, inputs = _trace(fn, args)
+    placed = [getattr(array, "sharding", None) for array in (*inputs, *traced.consts)]
+    placed += [p for e in _equations(traced.jaxpr) for p in jax.tree.leaves(e.params)]
+    placed += [jax.sharding.get_abstract_mesh()]
+    shardings = [s for s in placed if isinstance(s, jax.sharding.Sharding)]
+    meshes = [m for m in placed if isinstance(m, jax.sharding.Mesh | jax.sharding.AbstractMesh)]
+    devices = max([s.num_devices for s in shardings] + [mesh.size for mesh in meshes])
     platform = {"gpu": "cuda"}.get(name := (platform or _platform(shardings)).lower(), name)
 
     records = Explanation()
-    for equation in equations:
+    for equation in _equations(traced.jaxpr, platform):
         if equation.primitive not in (call_p, tangent_p):
             continue
         types = [variable.aval for variable in equation.invars]
         mesh = mesh_of(types)
-        auto_sharded = multi_device if mesh.empty else leaves_axes_to_xla(mesh, mesh.manual_axes)
-        site = site_for(platform, mesh, auto_sharded=auto_sharded)
-        decision = equation.params["computation"].decide(site, types)
+        site = site_for(platform, mesh, mesh.manual_axes, max(devices, mesh.size))
+        decision = equation.params["computation"].choose(site, types)
         kernel, rejected = decision.choice.kernel, decision.choice.rejected
         name = kernel.name if kernel else PORTABLE
         records.append(Record(decision.op, name, rejected, decision.direction, platform))
     return records
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    from jax.extend.core import jaxprs_in_params  # here, as it imports part of Pallas
+def _trace(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[Any]]:
+    """Traces a module's arrays too: they may be abstract, and the call then updates a copy."""
+    if inspect.ismethod(fn):
+        fn = jax.tree_util.Partial(fn.__func__, fn.__self__)
+    leaves, tree = jax.tree.flatten((fn, args))
+    own = len(jax.tree.leaves(fn))
+    inputs = {
+        i: leaf
+        for i, leaf in enumerate(leaves)
+        if (hasattr(leaf, "shape") and hasattr(leaf, "dtype"))
+        or (i >= own and isinstance(leaf, int | float | complex))
+    }
 
+    def call(traced: dict[int, Any]) -> Any:
+        function, arguments = tree.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+        return function(*arguments)
+
+    return jax.make_jaxpr(call)(inputs), list(inputs.values())
+
+
+def _equations(jaxpr: Any, platform: str | None = None) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
-
-
-def _is_sharding(value: Any) -> bool:
-    return isinstance(value, jax.sharding.Sharding)
+        inner = list(jaxprs_in_params(equation.params))
+        # Only one branch of a `platform_dependent` is lowered. The default one comes last.
+        if platform and (branches := equation.params.get("branches_platforms")):
+            taken = (names is None or platform in names for names in branches)
+            inner = [branch for branch, flag in zip(inner, taken, strict=True) if flag][:1]
+        for nested in inner:
+            yield from _equations(nested, platform)
 
 
 def _platform(shardings: list[Any]) -> str:

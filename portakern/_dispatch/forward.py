@@ -19,12 +19,12 @@ from portakern._dispatch.computation import (
     bare,
 )
 from portakern._dispatch.op import BATCH, Axes, Call, Op, Site
-from portakern._dispatch.registry import Choice
+from portakern._dispatch.registry import PORTABLE, Choice
 from portakern._plugins import Kernel
 from portakern._quant import QuantizedArray
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True)
 class Forward(Computation):
     """Holds copies of the contexts in force at the call: they are gone by lowering time."""
 
@@ -36,9 +36,6 @@ class Forward(Computation):
     preferred: str | None
     precision: str | None
     with_residual: bool = False
-
-    def __repr__(self) -> str:
-        return self.op.name
 
     def arguments(self, args: Arrays) -> dict[str, Any]:
         arguments = {**self.op.options, **dict(self.static), **self.tree.unflatten(args)}
@@ -54,7 +51,6 @@ class Forward(Computation):
         return self.op.result_types(**self.arguments(types))
 
     def axes(self, types: Types) -> tuple[list[Axes], list[Axes]]:
-        """The `Axes` of each operand and of each result."""
         named, results = self.op.axes(**self.arguments(types))
         operands: list[Axes] = []
         # Packing hides some of a weight's dimensions, which then stay whole in every operand.
@@ -76,8 +72,9 @@ class Forward(Computation):
         return list(map(keep, operands)), list(map(keep, results))
 
     def batched_operands(self, types: Types) -> Flags | None:
-        operands, results = self.axes(types)
-        if not all(axes[:1] == (BATCH,) for axes in results):
+        # The residuals count too: one that sums over the batch would mix the folded examples.
+        operands, results = (self.saving() or self).axes(types)
+        if any(axes[:1] != (BATCH,) for axes in results) or any(BATCH in a[1:] for a in operands):
             return None
         return tuple(axes[:1] == (BATCH,) for axes in operands)
 
@@ -97,7 +94,7 @@ class Forward(Computation):
             self.set_options,
             required=self.required,
             preferred=self.preferred,
-            obstacle=_AUTO_SHARDED if site.auto_sharded else None,
+            obstacle=site.obstacle,
         )
         return Decision(self.op.name, "forward", choice)
 
@@ -119,13 +116,25 @@ class Forward(Computation):
 
     def decide_backward(self, site: Site, types: Types) -> Decision:
         choice = self.decide(site, types).choice
-        if choice.kernel and not choice.kernel.backward:
-            choice = Choice(None, {**choice.rejected, choice.kernel.name: "it has no backward"})
+        if choice.kernel and (reason := self._backward_objection(choice.kernel, site, types)):
+            choice = Choice(None, {**choice.rejected, choice.kernel.name: reason})
         return Decision(self.op.name, "backward", choice)
+
+    def _backward_objection(self, kernel: Kernel, site: Site, types: Types) -> str | None:
+        if not kernel.backward:
+            return "it has no backward"
+        if site.auto_sharded:
+            operands, saved = (self.saving() or self).axes(types)
+            names = {name for axes in operands for name in axes} - {None}
+            if not all(names <= set(axes) for axes in saved):
+                return "automatic sharding would give it the sum over the shards, not its own part"
+        return None
 
     def pull_back(
         self, site: Site, wrt: Indices, args: Arrays, saved: Arrays, cotangents: Arrays
     ) -> Arrays:
+        if not saved:
+            return autodiff(self, wrt, args, cotangents)
         # Gradients go by argument; one inside a QuantizedArray is left to autodiff.
         indices = self.tree.unflatten(range(len(args)))
         names = {index: name for name, index in indices.items() if isinstance(index, int)}
@@ -155,7 +164,13 @@ class Forward(Computation):
         returned = self._invoke(kernel, kernel.backward, (cotangent, saved), args)
         gradients = returned if isinstance(returned, tuple | list) else (returned,)
         options = (name for name in kernel.options if name in self.op.differentiable_options)
-        named = zip((*self.op.arrays, *options), gradients, strict=False)
+        names = (*self.op.arrays, *options)
+        if len(gradients) > len(names):
+            raise ValueError(
+                f"backward of the {self.op.name} kernel {kernel.name!r} returned {len(gradients)} "
+                f"gradients, but the op needs those of {', '.join(names)}."
+            )
+        named = zip(names, gradients, strict=False)
         return {name: gradient for name, gradient in named if gradient is not None}
 
     def _invoke(self, kernel: Kernel, function: Any, first: tuple[Any, ...], args: Arrays) -> Any:
@@ -165,9 +180,12 @@ class Forward(Computation):
 
     def _check_types(self, kernel: Kernel, role: str, got: Arrays, expected: Types) -> None:
         def describe(types: Types) -> str:
-            return ", ".join(f"{t.dtype}{list(t.shape)}" for t in map(jax.typeof, types))
+            return ", ".join(
+                f"{t.dtype}{list(t.shape)}" if hasattr(t, "dtype") else type(t).__name__
+                for t in types
+            )
 
-        if describe(got) != (wanted := describe([bare(t) for t in expected])):
+        if describe(got) != (wanted := describe(expected)):
             raise ValueError(
                 f"{role} of the {self.op.name} kernel {kernel.name!r} returned ({describe(got)}), "
                 f"but the op needs ({wanted})."
@@ -175,15 +193,11 @@ class Forward(Computation):
 
     @contextlib.contextmanager
     def _context(self) -> Iterator[None]:
+        """An op that a kernel or a portable form calls inherits this call's contexts."""
         with (
+            registry.preference(PORTABLE if self.required == PORTABLE else self.preferred),
             jax.default_matmul_precision(self.precision),
             jax.numpy_rank_promotion("allow"),
             jax.numpy_dtype_promotion("standard"),
         ):
             yield
-
-
-_AUTO_SHARDED = (
-    "XLA is sharding this program automatically, and would gather the operands of an opaque "
-    "kernel; use explicit sharding or shard_map"
-)

@@ -55,8 +55,10 @@ class Site:
 
     platform: str
     chip: str | None
-    # True where XLA, and not `shard_map`, will split the program among devices.
-    auto_sharded: bool
+    # True where XLA, and not `shard_map`, will split the call among devices.
+    auto_sharded: bool = False
+    # A reason that rules out every kernel.
+    obstacle: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

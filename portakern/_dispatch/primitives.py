@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from portakern._compat import Primitive
-from portakern._dispatch import registry
+from portakern._dispatch import partitioning, registry
 from portakern._dispatch.computation import (
     Arrays,
     Backward,
@@ -26,7 +26,7 @@ from portakern._dispatch.computation import (
 from portakern._dispatch.forward import Forward
 from portakern._dispatch.op import BATCH, Axes, Op
 from portakern._dispatch.sharding import mesh_of, per_shard
-from portakern._dispatch.site import leaves_axes_to_xla, site_for
+from portakern._dispatch.site import site_for
 from portakern._quant import QuantizedArray
 
 call_p = Primitive("portakern")
@@ -87,23 +87,33 @@ def _impl(primitive: Primitive, *args: Any, computation: Computation) -> Arrays:
 
 def _lower(ctx: Any, *args: Any, computation: Computation) -> Any:
     # One generic rule, because a rule for a plugin's platform is refused until that is loaded.
-    axes = ctx.module_context.axis_context
-    if hasattr(axes, "manual_axes"):
-        auto_sharded = leaves_axes_to_xla(axes.mesh, axes.manual_axes)
+    module = ctx.module_context
+    context = module.axis_context
+    if manual_axes := getattr(context, "manual_axes", ()):
+        mesh, devices = context.mesh.abstract_mesh, context.mesh.size
     else:
-        auto_sharded = axes.num_devices > 1
-    mesh = mesh_of(ctx.avals_in)
-    sites = [
-        site_for(platform, mesh, auto_sharded=auto_sharded)
-        for platform in ctx.platforms or ctx.module_context.platforms
-    ]
+        mesh, devices = mesh_of(ctx.avals_in), getattr(context, "num_devices", 1)
+    exporting = module.lowering_parameters.for_export or len(module.platforms) > 1
+    sites = {
+        platform: site_for(platform, mesh, manual_axes, devices, exporting=exporting)
+        for platform in ctx.platforms or module.platforms
+    }
+    for site in sites.values():
+        kernel = computation.choose(site, ctx.avals_in).choice.kernel
+        if (
+            kernel
+            and site.auto_sharded
+            and (split := partitioning.lower(ctx, args, computation, site))
+        ):
+            return split
 
     def run(*operands: Any) -> Arrays:
-        if len(sites) == 1:
-            return computation.run(sites[0], operands)
         branches = {
-            site.platform: lambda site=site: list(computation.run(site, operands)) for site in sites
+            platform: lambda site=site: list(computation.run(site, operands))
+            for platform, site in sites.items()
         }
+        if len(branches) == 1:
+            return branches.popitem()[1]()
         return jax.lax.platform_dependent(**branches)
 
     unvarying = [jax.core.ShapedArray(a.shape, a.dtype, sharding=a.sharding) for a in ctx.avals_in]

@@ -1,7 +1,10 @@
 """The table of ops and kernels, and the rule that picks among them."""
 
 import dataclasses
+import math
+import numbers
 import threading
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -19,7 +22,8 @@ _PLATFORM_FAMILIES = {"gpu": ("cuda", "rocm")}
 
 _ops: dict[str, Op] = {}
 _registered: list[tuple[str, Kernel]] = []
-_lock = threading.Lock()
+_supplied: dict[str, list[tuple[str, Kernel]]] = {}  # the sound kernels of each backend
+_lock = threading.RLock()
 
 # Unlike a ContextVar, this is part of jit's cache key.
 preference = jax.make_user_context(None)
@@ -31,6 +35,12 @@ class Choice:
 
     kernel: Kernel | None
     rejected: dict[str, str]
+    failure: str | None = None  # the error to raise, if the kernel that is required cannot run
+
+
+def members(platform: str) -> tuple[str, ...]:
+    """The platforms that a name stands for."""
+    return _PLATFORM_FAMILIES.get(platform.lower(), (platform.lower(),))
 
 
 def declare(op: Op) -> Op:
@@ -70,7 +80,7 @@ def register(
       ValueError: for an unknown op or option, or a name that the op already has on the platform.
     """
     kernel = Kernel(
-        op if isinstance(op, str) else getattr(op, "__name__", repr(op)),
+        _op_name(op),
         name=name,
         forward=forward,
         backward=backward,
@@ -80,16 +90,28 @@ def register(
     )
     if not isinstance(platform, str) or not platform:
         raise ValueError(f"platform must be a name such as 'cpu' or 'cuda', got {platform!r}.")
-    platform = platform.lower()
-    _check(kernel)
-    supplied = _supplied()
+    _load_backends()
     with _lock:
-        for other_platform, other in (*supplied, *_registered):
-            if (other_platform, other.op, other.name) == (platform, kernel.op, name):
-                raise ValueError(f"{kernel.op} already has a kernel named {name!r} on {platform}.")
-        _registered.append((platform, kernel))
+        _registered.append(_entry(platform, kernel))
     # Programs that are already lowered chose without this kernel.
     jax.clear_caches()
+
+
+def _op_name(op: Any) -> str:
+    return op if isinstance(op, str) else getattr(op, "__name__", repr(op))
+
+
+def _entry(platform: str, kernel: Any) -> tuple[str, Kernel]:
+    """Checks a kernel, and makes its row of the table."""
+    if not isinstance(kernel, Kernel):
+        raise ValueError(f"kernels must hold Kernel records, got {kernel!r}.")
+    kernel = dataclasses.replace(kernel, op=_op_name(kernel.op))
+    _check(kernel)
+    for where, other in _table():
+        shared = set(members(where)) & set(members(platform))
+        if shared and (other.op, other.name) == (kernel.op, kernel.name):
+            raise ValueError(f"{kernel.op} already has a kernel named {kernel.name!r} on {where}.")
+    return platform.lower(), dataclasses.replace(kernel, options=tuple(kernel.options))
 
 
 def _check(kernel: Kernel) -> None:
@@ -104,32 +126,53 @@ def _check(kernel: Kernel) -> None:
         value = getattr(kernel, role)
         if not callable(value) and (value is not None or role == "forward"):
             raise ValueError(f"{role} must be a function, got {value!r}.")
-    known = _ops[kernel.op].options
-    if isinstance(kernel.options, str) or not set(kernel.options) <= set(known):
+    known = tuple(_ops[kernel.op].options)
+    if not isinstance(kernel.options, tuple | list) or any(o not in known for o in kernel.options):
         raise ValueError(
             f"options must be a sequence of {kernel.op}'s options ({', '.join(known)}), "
             f"got {kernel.options!r}."
         )
-    if not isinstance(kernel.priority, int | float):
+    if not isinstance(kernel.priority, numbers.Real) or math.isnan(kernel.priority):
         raise ValueError(f"priority must be a number, got {kernel.priority!r}.")
 
 
-def _supplied() -> list[tuple[str, Kernel]]:
-    return [
-        (backend.platform.lower(), kernel)
-        for backend in _plugins.backends().values()
-        for kernel in backend.kernels
-    ]
+def _load_backends() -> None:
+    # Outside the lock: a backend that is being loaded may call `register`.
+    for source, backend in _plugins.backends().items():
+        problems = []
+        with _lock:
+            if source in _supplied:
+                continue
+            _supplied[source] = []
+            for kernel in backend.kernels:
+                try:
+                    _supplied[source].append(_entry(backend.platform, kernel))
+                except ValueError as error:
+                    problems.append(str(error))
+        if problems:
+            warnings.warn(
+                f"The portakern backend {source!r} has kernels that are ignored. "
+                + " ".join(problems),
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def _table() -> list[tuple[str, Kernel]]:
+    with _lock:
+        return [entry for entries in (*_supplied.values(), _registered) for entry in entries]
 
 
 def kernels(op: Op) -> list[tuple[str, Kernel]]:
     """The op's kernels on every platform, oldest first."""
-    return [entry for entry in (*_supplied(), *_registered) if entry[1].op == op.name]
+    _load_backends()
+    return [entry for entry in _table() if entry[1].op == op.name]
 
 
 def check_name(name: Any, argument: str) -> None:
-    registered = (kernel.name for _, kernel in (*_supplied(), *_registered))
-    known = list(dict.fromkeys((*_RESERVED_NAMES, *registered)))
+    # Now, and not at lowering: a backend that calls `register` clears JAX's caches.
+    _load_backends()
+    known = list(dict.fromkeys((*_RESERVED_NAMES, *(kernel.name for _, kernel in _table()))))
     if name is not None and name not in known:
         raise ValueError(f"Unknown {argument} {name!r}. The known ones are {', '.join(known)}.")
 
@@ -159,14 +202,14 @@ def choose(
     """Picks the kernel for a call. `obstacle` is a reason that rules out every kernel."""
     wanted = required or preferred
     candidates = sorted(
-        reversed(kernels(_ops[call.op])),
+        kernels(_ops[call.op])[::-1],  # the sort is stable, so the later of equals comes first
         key=lambda entry: (entry[1].name != wanted, -entry[1].priority),
     )
     winner: Kernel | None = None
     rejected: dict[str, str] = {}
     elsewhere: dict[str, str] = {}
     for platform, kernel in candidates:
-        if call.platform not in _PLATFORM_FAMILIES.get(platform, (platform,)):
+        if call.platform not in members(platform):
             elsewhere[kernel.name] = f"it runs on {platform}, not {call.platform}"
         elif kernel.name != wanted and (required or wanted == PORTABLE):
             rejected[kernel.name] = f"{wanted} was asked for"
@@ -184,9 +227,8 @@ def choose(
         rejected.pop(winner.name, None)
     elif required not in (None, PORTABLE):
         reason = rejected.get(str(required), f"no such kernel is installed for {call.op}")
-        raise ValueError(
-            f"implementation={required!r} cannot run this {call.op} on {call.platform}: {reason}."
-        )
+        failure = f"implementation={required!r} cannot run this {call.op} on {call.platform}"
+        return Choice(None, rejected, f"{failure}: {reason}.")
     return Choice(winner, rejected)
 
 

@@ -1,5 +1,6 @@
 """Runs a call once a shard when its operands are explicitly sharded or vary under `shard_map`."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from portakern._dispatch.computation import Arrays
 from portakern._dispatch.op import Axes
+
+# The mesh axes that each named dimension is split over.
+Assignment = dict[str | None, tuple[str, ...]]
 
 
 def mesh_of(types: Sequence[Any]) -> Any:
@@ -35,23 +39,24 @@ def per_shard(
         return list(function(*_vary_alike(args)))
 
     operand_axes, result_axes = axes()
-    assigned = _assign_mesh_axes(mesh, types, operand_axes)
-
-    def spec(names: Axes) -> PartitionSpec:
-        return PartitionSpec(*(assigned.get(name) for name in names))
+    assigned = assign_mesh_axes(mesh, types, [t.sharding.spec for t in types], operand_axes)
 
     def local(*shards: Any) -> list[Any]:
         return summed(function(*_vary_alike(shards)), result_axes, assigned)
 
-    in_specs = tuple(map(spec, operand_axes))
+    in_specs = tuple(spec_for(names, assigned) for names in operand_axes)
     args = [jax.reshard(a, NamedSharding(mesh, s)) for a, s in zip(args, in_specs, strict=True)]
-    out_specs = [spec(names) for names in result_axes]
+    out_specs = [spec_for(names, assigned) for names in result_axes]
     return jax.shard_map(
         local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=explicit
     )(*args)
 
 
-def summed(results: Arrays, result_axes: Sequence[Axes], assigned: Any) -> list[Any]:
+def spec_for(names: Axes, assigned: Assignment) -> PartitionSpec:
+    return PartitionSpec(*(assigned.get(name) for name in names))
+
+
+def summed(results: Arrays, result_axes: Sequence[Axes], assigned: Assignment) -> list[Any]:
     """Adds up the shards of each result along the sharded names that it lacks."""
 
     def total(result: Any, names: Axes) -> Any:
@@ -64,19 +69,19 @@ def summed(results: Arrays, result_axes: Sequence[Axes], assigned: Any) -> list[
     return [total(*pair) for pair in zip(results, result_axes, strict=True)]
 
 
-def _assign_mesh_axes(
-    mesh: Any, types: Sequence[Any], operand_axes: Sequence[Axes]
-) -> dict[str | None, tuple[str, ...]]:
+def assign_mesh_axes(
+    mesh: Any, types: Sequence[Any], specs: Sequence[Any], axes: Sequence[Axes]
+) -> Assignment:
     """Each named dimension keeps the first sharding that all dimensions of its name can take."""
     dimensions = [
         (name, size, entry)
-        for t, names in zip(types, operand_axes, strict=True)
-        for name, size, entry in zip(names, t.shape, t.sharding.spec, strict=True)
+        for t, spec, names in zip(types, specs, axes, strict=True)
+        for name, size, entry in itertools.zip_longest(names, t.shape, _entries(spec))
         if name is not None
     ]
-    assigned: dict[str | None, tuple[str, ...]] = {}
+    assigned: Assignment = {}
     for name, _, entry in dimensions:
-        if entry is None or name in assigned:
+        if not entry or name in assigned:
             continue
         mesh_axes = entry if isinstance(entry, tuple) else (entry,)
         shards = math.prod(mesh.shape[axis] for axis in mesh_axes)
@@ -84,6 +89,11 @@ def _assign_mesh_axes(
         if free and all(size % shards == 0 for other, size, _ in dimensions if other == name):
             assigned[name] = mesh_axes
     return assigned
+
+
+def _entries(spec: Any) -> tuple[Any, ...]:
+    # A spec with reduced axes refuses to be iterated.
+    return tuple(getattr(spec, "partitions", spec))
 
 
 def _vary_alike(args: Arrays) -> Arrays:

@@ -1,26 +1,51 @@
 """Works out the platform, the chip and the partitioning that a program is lowered for."""
 
+import contextlib
+from collections.abc import Collection
 from typing import Any
 
 import jax
 
 from portakern._dispatch.op import Site
+from portakern._dispatch.registry import members
 
 
-def site_for(platform: str, mesh: Any, *, auto_sharded: bool) -> Site:
-    return Site(platform, _chip(platform, mesh), auto_sharded)
+def site_for(
+    platform: str, mesh: Any, manual_axes: Collection[Any], devices: int, *, exporting: bool = False
+) -> Site:
+    """`mesh` is the call's own, and `devices` counts those of the whole program."""
+    if manual_axes:
+        auto_sharded = any(n > 1 for name, n in mesh.shape.items() if name not in manual_axes)
+    else:
+        auto_sharded = devices > 1
+    platform = platform.lower()
+    limit = _partitioning_limit(platform, bool(manual_axes), exporting) if auto_sharded else None
+    obstacle = limit and (
+        f"automatic sharding cannot split a kernel {limit}; "
+        "use explicit sharding or shard_map on every mesh axis"
+    )
+    return Site(platform, _chip(platform, mesh), auto_sharded, obstacle)
 
 
-def leaves_axes_to_xla(mesh: Any, manual_axes: Any) -> bool:
-    return any(size > 1 for name, size in mesh.shape.items() if name not in manual_axes)
+def _partitioning_limit(platform: str, partly_manual: bool, exporting: bool) -> str | None:
+    """What keeps XLA from calling back into `partitioning`."""
+    if platform != "cpu":
+        return f"on {platform}"
+    if partly_manual:
+        return "when only some of the mesh's axes are automatic"
+    if exporting:
+        return "in an exported module"
+    if not getattr(jax.config, "jax_use_shardy_partitioner", True):
+        return "without the Shardy partitioner"
+    return None
 
 
 def _chip(platform: str, mesh: Any) -> str | None:
     """Lowering names only the platform, so ask the mesh, and else a local device."""
     device = mesh.abstract_device
-    if device is not None and getattr(device, "platform", platform) in (platform, "gpu"):
+    if device is not None and platform in members(getattr(device, "platform", platform)):
         return str(device.device_kind)
-    try:
-        return str(jax.local_devices(backend=platform)[0].device_kind)
-    except RuntimeError:
-        return None
+    for name in (platform, platform.upper()):  # Apple's is METAL
+        with contextlib.suppress(RuntimeError):
+            return str(jax.local_devices(backend=name)[0].device_kind)
+    return None

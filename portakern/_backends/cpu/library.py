@@ -46,9 +46,12 @@ def load() -> Library:
     name = os.environ.get(ISA_VARIABLE, "").strip().lower() or usable[0]
     if name not in usable:
         raise ValueError(f"{ISA_VARIABLE} is {name!r}, but this machine runs {', '.join(usable)}.")
-    library = _open(name)
-    for handler in _HANDLERS:
-        capsule = jax.ffi.pycapsule(getattr(library, f"portakern_{handler}"))
+    try:
+        library = _open(name)
+        capsules = {h: jax.ffi.pycapsule(getattr(library, f"portakern_{h}")) for h in _HANDLERS}
+    except (OSError, AttributeError) as error:
+        return _unavailable(f"{error}; reinstall portakern")
+    for handler, capsule in capsules.items():
         jax.ffi.register_ffi_target(f"portakern_{handler}", capsule, platform="cpu")
     return Library(name, usable)
 
@@ -71,11 +74,13 @@ def objection(request: Call, floats: Iterable[Any]) -> str | None:
 
 def _find(instruction_set: str) -> Path | None:
     name = f"portakern_{instruction_set}.so"
-    candidates = [Path(__file__).with_name(name)]
+    if (beside := Path(__file__).with_name(name)).is_file():
+        return beside
     # An editable install, or a checkout that shadows an installed copy, has only the sources here.
     for installed in importlib.metadata.distributions(name="portakern"):
-        candidates.append(Path(str(installed.locate_file(f"portakern/_backends/cpu/{name}"))))
-    return next((path for path in candidates if path.is_file()), None)
+        if (path := Path(str(installed.locate_file(f"portakern/_backends/cpu/{name}")))).is_file():
+            return path
+    return None
 
 
 def _open(instruction_set: str) -> ctypes.CDLL:
