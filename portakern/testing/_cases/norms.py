@@ -1,0 +1,55 @@
+"""Cases for `rms_norm` and `layer_norm`."""
+
+from typing import Any
+
+import numpy as np
+
+from portakern._ops.norms import layer_norm, rms_norm
+from portakern.testing._case import Case, edited, normal
+from portakern.testing._oracles import norms as oracles
+
+_OPS: dict[str, Any] = {
+    "rms_norm": (rms_norm, oracles.rms_norm),
+    "layer_norm": (layer_norm, oracles.layer_norm),
+}
+
+
+def case(op: str, name: str, **arguments: Any) -> Case:
+    wrt = tuple(name for name in ("x", "scale", "bias") if name in arguments)
+    function, oracle = _OPS[op]
+    return Case(op, name, function, oracle, arguments, wrt)
+
+
+def _shared(op: str, *weights: str) -> list[Case]:
+    def each(size: int, dtype: str | None = None) -> dict[str, Any]:
+        return dict.fromkeys(weights, normal(size, dtype=dtype))
+
+    zero_row = edited(normal(3, 33, std=0.1), 1, 0)
+    return [
+        *case(op, "odd_sizes", x=normal(2, 5, 77, mean=1), **each(77)).in_dtypes(),
+        *case(op, "wide_weights", x=normal(300, 64), **each(64, "float32")).in_dtypes(["bfloat16"]),
+        # Their squares overflow float16.
+        *case(op, "large_values", x=normal(2, 4099, std=3000)).in_dtypes(["float16"]),
+        case(op, "zero_row_and_epsilon", x=zero_row, epsilon=0.01),
+        case(op, "one_feature", x=normal(1), **each(1)),
+    ]
+
+
+CASES = [
+    *_shared("rms_norm", "scale"),
+    *Case(
+        "rms_norm",
+        "row_of_8000s",
+        rms_norm,
+        oracles.rms_norm,
+        {"x": normal(1, 64, mean=8000, std=0)},
+    ).in_dtypes(["float16"]),
+    *_shared("layer_norm", "scale", "bias"),
+    case("layer_norm", "bias_alone", x=normal(4, 24), bias=normal(24)),
+    case(
+        "layer_norm",
+        "large_mean",
+        x=lambda draw: (100 + np.arange(16) / 1000).astype(draw.dtype),
+        epsilon=1e-5,
+    ),
+]

@@ -1,0 +1,91 @@
+"""The test case that a kernel's author inherits."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from absl.testing import parameterized
+
+from portakern._dispatch import registry
+from portakern.testing._case import Case
+from portakern.testing._cases import CASES
+from portakern.testing._run import Outcome, run_case
+
+
+class ConformanceTest(parameterized.TestCase):
+    """Checks a kernel's values and gradients against NumPy in float64, with one test a case.
+
+    A subclass runs under pytest, unittest or absltest:
+
+    >>> class NativeTest(pk.testing.ConformanceTest):
+    ...     kernel = "native"
+    ...     device = "cpu"
+    ...     ops = ("matmul",)
+    ...     declines = ("groups of a multiple of 32 rows",)
+
+    Attributes:
+      kernel: the kernel's name, as `implementation=` takes it.
+      device: where to run it; anything that `portakern.device.resolve` takes.
+      ops: the names of the ops to check. None is each op that has a kernel of that name when the
+        subclass is defined.
+      declines: regular expressions for the reasons that the kernel may give for declining a case.
+        A case that is declined for any other reason fails.
+    """
+
+    kernel: ClassVar[str]
+    device: ClassVar[Any]
+    ops: ClassVar[Sequence[str] | None] = None
+    declines: ClassVar[Sequence[str]] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not hasattr(cls, "kernel"):
+            return  # a base for other suites
+        if not hasattr(cls, "device"):
+            raise ValueError(f"{cls.__name__} needs a device, such as device = 'cpu'.")
+        if isinstance(cls.declines, str):
+            raise ValueError(f"declines must be a sequence of patterns, got {cls.declines!r}.")
+        ops = _ops_with(cls.kernel) if cls.ops is None else cls.ops
+        if not ops or not set(ops) <= set(CASES):
+            raise ValueError(
+                f"{cls.__name__}.ops must be a sequence of some of {', '.join(CASES)}, or None if "
+                f"a kernel named {cls.kernel!r} is already registered; got {cls.ops!r}."
+            )
+        for op, cases in CASES.items():
+            tests = {f"test_{case}": _test_of(case) for case in cases}
+            tests[f"test_{op}_takes_some_case"] = _test_that_one_runs(cases)
+            for name, test in tests.items():
+                # None hides a test that is inherited from a wider suite.
+                if op in ops or hasattr(cls, name):
+                    setattr(cls, name, test if op in ops else None)
+
+    def _judge(self, outcome: Outcome) -> None:
+        if outcome.declined is None:
+            if not outcome.passed:
+                self.fail(repr(outcome))
+        elif not any(re.search(pattern, outcome.declined) for pattern in self.declines):
+            self.fail(f"{outcome}. If that is intended, add the reason to `declines`.")
+
+
+def _test_of(case: Case) -> Callable[[ConformanceTest], None]:
+    def test(self: ConformanceTest) -> None:
+        self._judge(run_case(case, self.kernel, self.device))
+
+    return test
+
+
+def _test_that_one_runs(cases: Sequence[Case]) -> Callable[[ConformanceTest], None]:
+    """Without this, a kernel that declined everything for an expected reason would pass."""
+
+    def test(self: ConformanceTest) -> None:
+        if all(run_case(case, self.kernel, self.device).declined for case in cases):
+            self.fail(f"{self.kernel} declined every case of {cases[0].op}.")
+
+    return test
+
+
+def _ops_with(kernel: str) -> list[str]:
+    def names(op: str) -> list[str]:
+        return [registry.PORTABLE, *(k.name for _, k in registry.kernels(registry._ops[op]))]
+
+    return [op for op in CASES if kernel in names(op)]
