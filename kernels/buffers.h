@@ -31,6 +31,10 @@ struct Floats {
 
   int64_t ElementBytes() const { return type == FloatType::kFloat32 ? 4 : 2; }
 
+  Floats From(int64_t offset) const {
+    return {static_cast<char*>(data) + offset * ElementBytes(), type};
+  }
+
   // Writes `count` values to `to`, then zeros up to a whole number of vectors.
   void Read(int64_t offset, int64_t count, float* to) const {
     Visit([&](const auto* from) {
@@ -48,6 +52,18 @@ struct Floats {
       if (i < count) StoreFirst(to + offset + i, Load(from + i), count - i);
     });
   }
+};
+
+// Element (row, column) is at row * stride + column, or the other way round if it is transposed.
+struct Matrix {
+  Floats floats;
+  int64_t stride = 0;
+  bool transposed = false;
+
+  Matrix FromRow(int64_t row) const {
+    return {floats.From(transposed ? row : row * stride), stride, transposed};
+  }
+  Matrix Transposed() const { return {floats, stride, !transposed}; }
 };
 
 // Uninitialised memory, aligned to a cache line, that grows on demand.

@@ -1,87 +1,109 @@
+// The handlers of the kernels that multiply by weights.
+
+#include "cross_entropy.h"
 #include "handlers.h"
 #include "matmul.h"
+#include "ragged_dot.h"
 
 namespace portakern {
 namespace {
 
-// Reads the weights that follow x. Each is one operand of floats, or two of codes and scales, and
-// has three numbers in the attribute `weights`: its columns, its bits (0 for floats), and its
-// group size or, for floats, whether it is transposed.
-class WeightReader {
- public:
-  WeightReader(const ffi::RemainingArgs& operands, const ffi::Dictionary& attributes)
-      : operands_(operands),
-        numbers_(AttributeOf<ffi::Span<const int64_t>>(attributes, "weights")) {}
+using Result = ffi::Result<ffi::AnyBuffer>;
 
-  Weight Next(int64_t rows) {
-    Require(number_ + 3 <= numbers_.size(), "a weight is not described");
+// Reads x, then the weights. Each is one operand of floats, or two of codes and scales, and has
+// four numbers in the attribute `weights`: its columns, whether it is transposed, its bits (0 for
+// floats) and its group size. Operands that are never read only make the call wait for them.
+class OperandReader {
+ public:
+  OperandReader(const ffi::RemainingArgs& operands, const ffi::Dictionary& attributes)
+      : operands_(operands),
+        attributes_(attributes),
+        numbers_(AttributeOf<ffi::Span<const int64_t>>(attributes, "weights")),
+        x_(OperandOf(operands, 0)) {
+    Require(x_.dimensions().size() >= 1, "x must not be a scalar");
+    for (size_t i = 0; i + 1 < x_.dimensions().size(); ++i) rows_ *= x_.dimensions()[i];
+  }
+
+  int64_t Rows() const { return rows_; }
+  int64_t Depth() const { return x_.dimensions().back(); }
+  Matrix X() const { return {FloatsOf(x_), Depth()}; }
+
+  // A buffer with a row for each of x's.
+  Matrix PerRow(const ffi::AnyBuffer& buffer, int64_t columns) const {
+    Require(static_cast<int64_t>(buffer.element_count()) == rows_ * columns,
+            "a buffer's shape does not match x");
+    return {FloatsOf(buffer), columns};
+  }
+
+  ffi::AnyBuffer Next() { return OperandOf(operands_, operand_++); }
+
+  std::vector<Range> NextGroups() {
+    const ffi::AnyBuffer sizes = Next();
+    const auto count = static_cast<int64_t>(sizes.element_count());
+    return GroupRanges(DataOf<int32_t>(sizes, ffi::S32, count), count, rows_);
+  }
+
+  Weight NextWeight(int64_t rows, int64_t experts = 1) {
+    Require(number_ + 4 <= numbers_.size(), "a weight is not described");
     Weight weight;
     weight.rows = rows;
     weight.columns = numbers_[number_++];
+    weight.transposed = numbers_[number_++] != 0;
     weight.bits = numbers_[number_++];
-    const int64_t detail = numbers_[number_++];
-    const ffi::AnyBuffer data = OperandOf(operands_, operand_++);
+    weight.group_size = numbers_[number_++];
+    Require(weight.columns >= 0, "a weight's columns must not be negative");
+    const ffi::AnyBuffer data = Next();
     if (!weight.IsQuantized()) {
       weight.floats = FloatsOf(data);
-      weight.transposed = detail != 0;
-      Require(weight.transposed ? HasShape(data, {weight.columns, rows})
-                                : HasShape(data, {rows, weight.columns}),
+      weight.stride = weight.StoredColumns();
+      Require(static_cast<int64_t>(data.element_count()) == experts * rows * weight.columns,
               "a weight's shape does not match its input");
       return weight;
     }
-    const ffi::AnyBuffer scales = OperandOf(operands_, operand_++);
     Require(weight.bits == 4 || weight.bits == 8, "codes must have 4 or 8 bits");
-    Require(detail > 0 && detail % kRowBlock == 0, "groups must be whole blocks");
-    Require(data.element_type() == ffi::U32 && data.dimensions().size() == 3 &&
-                scales.element_type() == ffi::BF16,
-            "codes must be uint32 tiles, and scales bfloat16");
-    const int64_t width = weight.tile_width = data.dimensions()[2];
+    Require(weight.group_size > 0 && weight.group_size % kRowBlock == 0,
+            "groups must be whole blocks");
+    Require(data.dimensions().size() >= 3, "codes must be in tiles");
+    const int64_t width = weight.tile_width = data.dimensions().back();
     Require(width >= 16 && (width & (width - 1)) == 0, "a tile's width must be a power of two");
-    weight.group_size = detail;
-    const int64_t tiles = CeilDiv(weight.columns, width);
-    Require(weight.columns >= 0 && HasShape(data, {tiles, weight.Blocks() * weight.bits, width}) &&
-                HasShape(scales, {tiles, weight.Groups(), width}),
-            "a quantized weight's codes or scales do not match its shape");
-    weight.codes = static_cast<const uint32_t*>(data.untyped_data());
-    weight.scales = static_cast<const BFloat16*>(scales.untyped_data());
+    const int64_t columns = experts * RoundUp(weight.StoredColumns(), width);
+    weight.codes = DataOf<uint32_t>(data, ffi::U32, columns * weight.Blocks() * weight.bits);
+    weight.scales = DataOf<BFloat16>(Next(), ffi::BF16, columns * weight.Groups());
     return weight;
+  }
+
+  bool WantsInt8(std::initializer_list<Weight> weights) const {
+    const bool as_int8 = AttributeOf<bool>(attributes_, "as_int8");
+    for (const Weight& weight : weights) {
+      Require(!as_int8 || (weight.IsQuantized() && !weight.transposed),
+              "int8 inputs need quantized weights");
+    }
+    return as_int8;
+  }
+
+  template <class T>
+  static T* DataOf(const ffi::AnyBuffer& buffer, ffi::DataType type, int64_t count) {
+    Require(buffer.element_type() == type && static_cast<int64_t>(buffer.element_count()) == count,
+            "a buffer has the wrong type or size");
+    return static_cast<T*>(buffer.untyped_data());
   }
 
  private:
   const ffi::RemainingArgs& operands_;
+  const ffi::Dictionary& attributes_;
   ffi::Span<const int64_t> numbers_;
+  ffi::AnyBuffer x_;
+  int64_t rows_ = 1;
   size_t operand_ = 1, number_ = 0;
 };
 
-// The rows of x [..., K] and of out [..., N].
-int64_t RowsOf(const ffi::AnyBuffer& x, const ffi::AnyBuffer& out, int64_t columns) {
-  const auto in = x.dimensions(), result = out.dimensions();
-  Require(in.size() == result.size() && result.back() == columns &&
-              std::equal(in.begin(), in.end() - 1, result.begin()),
-          "the result's shape does not match the operands");
-  return columns == 0 ? 0 : static_cast<int64_t>(out.element_count()) / columns;
-}
-
-int64_t DepthOf(const ffi::AnyBuffer& x) {
-  Require(x.dimensions().size() >= 1, "x must not be a scalar");
-  return x.dimensions().back();
-}
-
-bool WantsInt8(const ffi::Dictionary& attributes, std::initializer_list<Weight> weights) {
-  const bool as_int8 = AttributeOf<bool>(attributes, "as_int8");
-  for (const Weight& weight : weights) {
-    Require(!as_int8 || weight.IsQuantized(), "int8 inputs need quantized weights");
-  }
-  return as_int8;
-}
-
 ffi::Error MatmulHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                         ffi::Dictionary attributes, ffi::Result<ffi::AnyBuffer> out) {
+                         ffi::Dictionary attributes, Result out) {
   return RunKernel(pool, [&](const Workers& workers) {
-    const ffi::AnyBuffer x = OperandOf(operands, 0);
-    const Weight weight = WeightReader(operands, attributes).Next(DepthOf(x));
-    Matmul(workers, FloatsOf(x), RowsOf(x, *out, weight.columns), weight,
-           WantsInt8(attributes, {weight}), FloatsOf(*out));
+    OperandReader reader(operands, attributes);
+    const Weight weight = reader.NextWeight(reader.Depth());
+    Matmul(workers, reader.X(), reader.Rows(), weight, reader.WantsInt8({weight}),
+           reader.PerRow(*out, weight.columns));
   });
 }
 
@@ -94,17 +116,62 @@ Activation ActivationOf(std::string_view name) {
 }
 
 ffi::Error GatedMlpHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                           ffi::Dictionary attributes, ffi::Result<ffi::AnyBuffer> out) {
+                           ffi::Dictionary attributes, Result out) {
   return RunKernel(pool, [&](const Workers& workers) {
-    const ffi::AnyBuffer x = OperandOf(operands, 0);
-    WeightReader reader(operands, attributes);
-    const Weight gate = reader.Next(DepthOf(x)), up = reader.Next(DepthOf(x));
+    OperandReader reader(operands, attributes);
+    const Weight gate = reader.NextWeight(reader.Depth()), up = reader.NextWeight(reader.Depth());
     Require(gate.columns == up.columns, "gate and up must have one shape");
-    const Weight down = reader.Next(gate.columns);
-    const Activation activation =
-        ActivationOf(AttributeOf<std::string_view>(attributes, "activation"));
-    GatedMlp(workers, FloatsOf(x), RowsOf(x, *out, down.columns), {gate, up, down, activation},
-             WantsInt8(attributes, {gate, up, down}), FloatsOf(*out));
+    const Weight down = reader.NextWeight(gate.columns);
+    const auto activation = ActivationOf(AttributeOf<std::string_view>(attributes, "activation"));
+    GatedMlp(workers, reader.X(), reader.Rows(), {gate, up, down, activation},
+             reader.WantsInt8({gate, up, down}), reader.PerRow(*out, down.columns));
+  });
+}
+
+// x, the group sizes, the weights.
+ffi::Error RaggedDotHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                            ffi::Dictionary attributes, Result out) {
+  return RunKernel(pool, [&](const Workers& workers) {
+    OperandReader reader(operands, attributes);
+    const std::vector<Range> groups = reader.NextGroups();
+    const Weight weights = reader.NextWeight(reader.Depth(), static_cast<int64_t>(groups.size()));
+    RaggedDot(workers, reader.X(), reader.Rows(), groups, weights, reader.WantsInt8({weights}),
+              reader.PerRow(*out, weights.columns));
+  });
+}
+
+// x, the group sizes, the result's cotangent.
+ffi::Error RaggedWeightGradientHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                                       ffi::Dictionary attributes, Result out) {
+  return RunKernel(pool, [&](const Workers& workers) {
+    OperandReader reader(operands, attributes);
+    const std::vector<Range> groups = reader.NextGroups();
+    const int64_t columns = out->dimensions().size() == 3 ? out->dimensions().back() : 0;
+    Require(HasShape(*out, {static_cast<int64_t>(groups.size()), reader.Depth(), columns}),
+            "the gradient must have the weights' shape");
+    RaggedWeightGradient(workers, reader.X(), reader.PerRow(reader.Next(), columns), groups,
+                         FloatsOf(*out));
+  });
+}
+
+// x, the weight, the labels and, unless both gradients are empty, the coefficients.
+ffi::Error CrossEntropyHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                               ffi::Dictionary attributes, Result statistics, Result d_x,
+                               Result d_weight) {
+  return RunKernel(pool, [&](const Workers& workers) {
+    OperandReader reader(operands, attributes);
+    const auto floats = [](const ffi::AnyBuffer& buffer, int64_t count) {
+      return OperandReader::DataOf<float>(buffer, ffi::F32, count);
+    };
+    const int64_t tokens = reader.Rows(), depth = reader.Depth();
+    LogitSweep sweep{reader.X(), tokens, reader.NextWeight(depth)};
+    sweep.labels = OperandReader::DataOf<int32_t>(reader.Next(), ffi::S32, tokens);
+    sweep.soft_cap = AttributeOf<float>(attributes, "soft_cap");
+    sweep.statistics = floats(*statistics, 3 * tokens);
+    if (d_x->element_count()) sweep.d_x = floats(*d_x, tokens * depth);
+    if (d_weight->element_count()) sweep.d_weight = floats(*d_weight, depth * sweep.weight.columns);
+    if (sweep.d_x || sweep.d_weight) sweep.coefficients = floats(reader.Next(), 4 * tokens);
+    SweepLogits(workers, sweep);
   });
 }
 
@@ -112,5 +179,10 @@ ffi::Error GatedMlpHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
 
 PK_HANDLER(portakern_matmul, MatmulHandler, Binding().Ret<ffi::AnyBuffer>())
 PK_HANDLER(portakern_gated_mlp, GatedMlpHandler, Binding().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_ragged_dot, RaggedDotHandler, Binding().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_ragged_weight_gradient, RaggedWeightGradientHandler,
+           Binding().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_cross_entropy, CrossEntropyHandler,
+           Binding().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>())
 
 }  // namespace portakern

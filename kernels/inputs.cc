@@ -3,9 +3,23 @@
 namespace portakern {
 namespace {
 
-void ReadPadded(Floats x, int64_t offset, const Weight& weight, float* to) {
-  x.Read(offset, weight.rows, to);
-  std::fill(to + weight.rows, to + weight.Blocks() * kRowBlock, 0.0F);
+void ReadPadded(Matrix x, int64_t row, int64_t depth, float* to) {
+  x.floats.Read(row * x.stride, depth, to);
+  std::fill(to + depth, to + RoundUp(depth, kRowBlock), 0.0F);
+}
+
+// Reads up to kLanes rows of a transposed matrix, and writes kLanes padded ones.
+void ReadTransposed(Matrix x, Range rows, int64_t depth, Rows<float> to) {
+  x.floats.Visit([&](const auto* data) {
+    for (int64_t k = 0; k < RoundUp(depth, kRowBlock); k += kLanes) {
+      F32 square[kLanes] = {};
+      for (int64_t i = 0; i < std::min(kLanes, depth - k); ++i) {
+        square[i] = LoadFirst(data + (k + i) * x.stride + rows.begin, rows.size());
+      }
+      Transpose(square);
+      PK_UNROLL for (int i = 0; i < kLanes; ++i) Store(to[rows.begin + i] + k, square[i]);
+    }
+  });
 }
 
 // Compares bit patterns, so that a NaN wins and then reaches the result through the scale.
@@ -42,27 +56,40 @@ void QuantizeRow(const float* row, const Weight& weight, Int8Block* to, int64_t 
 
 }  // namespace
 
-void Inputs::Prepare(const Workers& workers, Floats x, int64_t stride, Range rows,
-                     const Weight& weight, bool as_int8) {
+void Inputs::Prepare(const Workers& workers, Matrix x, int64_t rows, const Weight& weight,
+                     bool as_int8) {
+  const int64_t depth = weight.rows;
   as_int8_ = as_int8;
-  blocks_ = weight.Blocks();
-  const int64_t padded = PaddedStride(blocks_ * kRowBlock);
+  blocks_ = CeilDiv(depth, kRowBlock);
+  const int64_t stride = PaddedStride(blocks_ * kRowBlock);
+  const int64_t threads = workers.ThreadsFor(double(rows * depth) / 2);
+  const auto for_each_piece = [&](int64_t step, auto task) {
+    workers.Run(threads, CeilDiv(rows, step),
+                [&](int64_t i) { task(Range{0, rows}.Piece(i, step)); });
+  };
+
   if (as_int8) {
-    int8_.Reserve(rows.size() * blocks_);
-  } else {
-    values_.Reserve(rows.size() * padded);
+    int8_.Reserve(rows * blocks_);
+    for_each_piece(kPanelRows, [&](Range panel) {
+      thread_local Scratch<float> scratch;
+      float* values = scratch.Reserve(stride);
+      for (int64_t row = 0; row < panel.size(); ++row) {
+        ReadPadded(x, panel.begin + row, depth, values);
+        QuantizeRow(values, weight, int8_.data() + panel.begin * blocks_ + row, panel.size());
+      }
+    });
+    return;
   }
-  const int64_t threads = workers.ThreadsFor(double(rows.size() * weight.rows) / 2);
-  workers.Run(threads, CeilDiv(rows.size(), kPanelRows), [&](int64_t index) {
-    const Range panel = Range{0, rows.size()}.Piece(index, kPanelRows);
-    thread_local Scratch<float> scratch;
-    for (int64_t row = panel.begin; row < panel.end; ++row) {
-      float* values = as_int8 ? scratch.Reserve(padded) : values_.data() + row * padded;
-      ReadPadded(x, (rows.begin + row) * stride, weight, values);
-      if (!as_int8) continue;
-      Int8Block* blocks = int8_.data() + panel.begin * blocks_ + (row - panel.begin);
-      QuantizeRow(values, weight, blocks, panel.size());
-    }
+  if (x.floats.type == FloatType::kFloat32 && !x.transposed && x.stride == stride &&
+      depth % kRowBlock == 0) {
+    values_ = {static_cast<const float*>(x.floats.data), stride};
+    return;
+  }
+  const Rows<float> copy{copy_.Reserve(RoundUp(rows, kLanes) * stride), stride};
+  values_ = copy;
+  for_each_piece(kLanes, [&](Range piece) {
+    if (x.transposed) return ReadTransposed(x, piece, depth, copy);
+    for (int64_t row = piece.begin; row < piece.end; ++row) ReadPadded(x, row, depth, copy[row]);
   });
 }
 

@@ -28,9 +28,8 @@ constexpr int kPanelRows = ByteDot<4>::kAccumulators >= 12 ? 6 : 4;
 
 class Inputs {
  public:
-  // Takes `rows` of x, whose rows are `stride` apart. `as_int8` needs a quantized weight.
-  void Prepare(const Workers& workers, Floats x, int64_t stride, Range rows, const Weight& weight,
-               bool as_int8);
+  // Takes the first `rows` of x. `as_int8` needs a quantized weight, and neither transposed.
+  void Prepare(const Workers& workers, Matrix x, int64_t rows, const Weight& weight, bool as_int8);
 
   // Whether what was prepared for `weight` serves `other` too.
   static bool Serves(const Weight& weight, const Weight& other, bool as_int8) {
@@ -40,7 +39,7 @@ class Inputs {
   bool IsInt8() const { return as_int8_; }
 
   // Padded with zeros to whole blocks.
-  Rows<const float> Values() const { return {values_.data(), PaddedStride(blocks_ * kRowBlock)}; }
+  Rows<const float> Values() const { return values_; }
 
   // [blocks][the panel's rows]. `first_row` is a multiple of kPanelRows.
   const Int8Block* Panel(int64_t first_row) const { return int8_.data() + first_row * blocks_; }
@@ -48,7 +47,8 @@ class Inputs {
  private:
   bool as_int8_ = false;
   int64_t blocks_ = 0;
-  Scratch<float> values_;
+  Rows<const float> values_{};
+  Scratch<float> copy_;
   Scratch<Int8Block> int8_;
 };
 

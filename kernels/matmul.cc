@@ -49,23 +49,28 @@ Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Ran
   const int64_t stride = PaddedStride(RoundUp(columns.size(), kColumnUnit));
   const Rows<float> out{scratch.ReserveZeros(rows.size() * stride), stride};
   const bool few = rows.size() <= kFewRows;
-  if (inputs.IsInt8() || (few && weight.IsQuantized())) {
+  if (inputs.IsInt8() || (few && weight.IsQuantized() && !weight.transposed)) {
     AddPackedProduct(inputs, rows, weight, columns, out);
   } else {
-    const auto add = few ? AddStreamedProduct : AddPanelProduct;
+    const auto add = few && !weight.IsQuantized() ? AddStreamedProduct : AddPanelProduct;
     add(inputs.Values().From(rows.begin, 0), rows.size(), weight, columns, out);
   }
   return out;
 }
 
-void MultiplyBatch(const Workers& workers, const Inputs& inputs, Range batch, const Weight& weight,
-                   Floats out) {
-  ForEachShare(workers, batch.size(), weight, [&](Range rows, Range columns) {
+void MultiplyBatch(const Workers& workers, const Inputs& inputs, int64_t height,
+                   const Weight& weight, Matrix out, Into into) {
+  ForEachShare(workers, height, weight, [&](Range rows, Range columns) {
     thread_local Scratch<float> scratch;
     const Rows<float> share = Multiply(inputs, rows, weight, columns, scratch);
     for (int64_t r = 0; r < rows.size(); ++r) {
-      const int64_t row = batch.begin + rows.begin + r;
-      out.Write(row * weight.columns + columns.begin, columns.size(), share[r]);
+      const Floats to = out.FromRow(rows.begin + r).floats.From(columns.begin);
+      if (into == Into::kAdd) {
+        auto* sums = static_cast<float*>(to.data);
+        for (int64_t n = 0; n < columns.size(); ++n) sums[n] += share[r][n];
+      } else {
+        to.Write(0, columns.size(), share[r]);
+      }
     }
   });
 }
@@ -87,25 +92,26 @@ PK_INLINE F32 Activate(Activation activation, F32 x) {
 
 }  // namespace
 
-void Matmul(const Workers& workers, Floats x, int64_t rows, const Weight& weight, bool as_int8,
-            Floats out) {
+void Matmul(const Workers& workers, Matrix x, int64_t rows, const Weight& weight, bool as_int8,
+            Matrix out, Into into) {
   Inputs inputs;
   ForEachBatch(rows, [&](Range batch) {
-    inputs.Prepare(workers, x, weight.rows, batch, weight, as_int8);
-    MultiplyBatch(workers, inputs, batch, weight, out);
+    inputs.Prepare(workers, x.FromRow(batch.begin), batch.size(), weight, as_int8);
+    MultiplyBatch(workers, inputs, batch.size(), weight, out.FromRow(batch.begin), into);
   });
 }
 
-void GatedMlp(const Workers& workers, Floats x, int64_t rows, const GatedWeights& weights,
-              bool as_int8, Floats out) {
+void GatedMlp(const Workers& workers, Matrix x, int64_t rows, const GatedWeights& weights,
+              bool as_int8, Matrix out) {
   const Weight &gate = weights.gate, &up = weights.up;
   const bool shared_inputs = Inputs::Serves(gate, up, as_int8);
   const int64_t stride = PaddedStride(gate.columns);
   Inputs inputs, up_inputs;
   Scratch<float> scratch;
   ForEachBatch(rows, [&](Range batch) {
-    inputs.Prepare(workers, x, gate.rows, batch, gate, as_int8);
-    if (!shared_inputs) up_inputs.Prepare(workers, x, up.rows, batch, up, as_int8);
+    inputs.Prepare(workers, x.FromRow(batch.begin), batch.size(), gate, as_int8);
+    if (!shared_inputs)
+      up_inputs.Prepare(workers, x.FromRow(batch.begin), batch.size(), up, as_int8);
     const Rows<float> hidden{scratch.Reserve(batch.size() * stride), stride};
     ForEachShare(workers, batch.size(), gate, [&](Range part, Range columns) {
       thread_local Scratch<float> gate_scratch, up_scratch;
@@ -119,8 +125,9 @@ void GatedMlp(const Workers& workers, Floats x, int64_t rows, const GatedWeights
         }
       }
     });
-    inputs.Prepare(workers, {hidden.data}, stride, {0, batch.size()}, weights.down, as_int8);
-    MultiplyBatch(workers, inputs, batch, weights.down, out);
+    inputs.Prepare(workers, {{hidden.data}, stride}, batch.size(), weights.down, as_int8);
+    MultiplyBatch(workers, inputs, batch.size(), weights.down, out.FromRow(batch.begin),
+                  Into::kOverwrite);
   });
 }
 

@@ -1,6 +1,7 @@
 // Matmul and the gated MLP, over all the threads.
 #pragma once
 
+#include "gemm.h"
 #include "parallel.h"
 #include "weight.h"
 
@@ -8,16 +9,17 @@ namespace portakern {
 
 enum class Activation { kSilu, kGelu, kGeluExact, kRelu };
 
-// out[rows, columns] = x[rows, weight.rows] * weight. `as_int8` needs a quantized weight.
-void Matmul(const Workers& workers, Floats x, int64_t rows, const Weight& weight, bool as_int8,
-            Floats out);
+// out[rows, weight.columns] = x[rows, weight.rows] * weight. `as_int8` needs a quantized weight,
+// and neither operand transposed. `out` is never transposed, and is float32 for Into::kAdd.
+void Matmul(const Workers& workers, Matrix x, int64_t rows, const Weight& weight, bool as_int8,
+            Matrix out, Into into = Into::kOverwrite);
 
 struct GatedWeights {
   Weight gate, up, down;
   Activation activation;
 };
 
-void GatedMlp(const Workers& workers, Floats x, int64_t rows, const GatedWeights& weights,
-              bool as_int8, Floats out);
+void GatedMlp(const Workers& workers, Matrix x, int64_t rows, const GatedWeights& weights,
+              bool as_int8, Matrix out);
 
 }  // namespace portakern

@@ -12,6 +12,9 @@ class Workers {
 
   Workers(int64_t pool_threads, Schedule schedule);
 
+  // For work that is already one task among others.
+  static Workers Alone() { return {1, nullptr}; }
+
   // How many threads are worth using on work of about `cycles` processor cycles.
   int64_t ThreadsFor(double cycles) const;
 

@@ -45,21 +45,36 @@ void ExpandColumns(Rows<const T> from, int64_t depth, int64_t columns, Panel pan
   }
 }
 
+// Writes a block of stored rows, for a vector of stored columns.
 template <int kBits>
-void ExpandCodes(const Weight& weight, Range depth, Range columns, Panel panel) {
+PK_INLINE void ExpandBlock(const Weight& weight, int64_t row, int64_t column, Rows<float> to) {
   constexpr int kWordRows = 32 / kBits;
   const int64_t stride = weight.tile_width;
-  for (int64_t n = columns.begin; n < columns.end; n += kLanes) {
-    const uint32_t* codes = weight.CodesOf(n) + depth.begin / kWordRows * stride;
-    const BFloat16* scales = weight.ScalesOf(n);
-    const Rows<float> to = panel.At(n - columns.begin);
-    for (int64_t k = 0; k < depth.size(); k += kRowBlock) {
-      const F32 scale = Load(scales + (depth.begin + k) / weight.group_size * stride);
-      for (int64_t row = k; row < k + kRowBlock; row += kWordRows, codes += stride) {
-        Prefetch(codes, kPanelDepth / kWordRows * stride * 4);
-        const U32 word = Read<U32>(codes);
-        PK_UNROLL for (int i = 0; i < kWordRows; ++i)
-            Store(to[row + i], LevelOf<kBits>(word, i) * scale);
+  const uint32_t* codes = weight.CodesOf(column) + row / kWordRows * stride;
+  const F32 scale = Load(weight.ScalesOf(column) + row / weight.group_size * stride);
+  for (int64_t k = 0; k < kRowBlock; k += kWordRows, codes += stride) {
+    Prefetch(codes, kPanelDepth / kWordRows * stride * 4);
+    const U32 word = Read<U32>(codes);
+    PK_UNROLL for (int i = 0; i < kWordRows; ++i) Store(to[k + i], LevelOf<kBits>(word, i) * scale);
+  }
+}
+
+template <int kBits>
+void ExpandCodes(const Weight& weight, Range depth, Range columns, Panel panel) {
+  if (!weight.transposed) {
+    for (int64_t n = 0; n < columns.size(); n += kLanes) {
+      for (int64_t k = 0; k < depth.size(); k += kRowBlock) {
+        ExpandBlock<kBits>(weight, depth.begin + k, columns.begin + n, panel.At(n).From(k, 0));
+      }
+    }
+    return;
+  }
+  alignas(kCacheLine) float block[kRowBlock][kLanes];
+  for (int64_t k = 0; k < depth.size(); k += kLanes) {
+    for (int64_t n = 0; n < columns.size(); n += kRowBlock) {
+      ExpandBlock<kBits>(weight, columns.begin + n, depth.begin + k, {block[0], kLanes});
+      for (int64_t i = 0; i < kRowBlock; i += kLanes) {
+        TransposeBlock({block[i], kLanes}, panel.At(n + i).From(k, 0), kLanes, kLanes);
       }
     }
   }
@@ -74,10 +89,10 @@ void Expand(const Weight& weight, Range depth, Range columns, Panel panel) {
   weight.floats.Visit([&](const auto* data) {
     using Stored = Rows<std::remove_pointer_t<decltype(data)>>;
     if (weight.transposed) {
-      const Stored from = Stored{data, weight.rows}.From(columns.begin, depth.begin);
+      const Stored from = Stored{data, weight.stride}.From(columns.begin, depth.begin);
       ExpandColumns(from, depth.size(), columns.size(), panel);
     } else {
-      const Stored from = Stored{data, weight.columns}.From(depth.begin, columns.begin);
+      const Stored from = Stored{data, weight.stride}.From(depth.begin, columns.begin);
       ExpandRows(from, depth.size(), columns.size(), panel);
     }
   });

@@ -58,12 +58,13 @@ void AddProduct(Rows<const float> x, const T* data, const Weight& weight, Range 
                 Rows<float> out) {
   if (weight.transposed) {
     for (int64_t n = columns.begin; n < columns.end; ++n) {
-      AddColumnDots<kRows>(x, data + n * weight.rows, weight.rows, out.From(0, n - columns.begin));
+      AddColumnDots<kRows>(x, data + n * weight.stride, weight.rows,
+                           out.From(0, n - columns.begin));
     }
     return;
   }
   constexpr int kDepth = 8;
-  const Rows<const T> rows{data + columns.begin, weight.columns};
+  const Rows<const T> rows{data + columns.begin, weight.stride};
   int64_t k = 0;
   for (; k + kDepth <= weight.rows; k += kDepth) {
     AddWeightRows<kRows, kDepth>(x.From(0, k), rows.From(k, 0), columns.size(), out);

@@ -11,9 +11,10 @@ constexpr int64_t kRowBlock = 32;
 struct Weight {
   int64_t rows = 0;
   int64_t columns = 0;
+  bool transposed = false;  // it is stored as [columns, rows]
 
   Floats floats;
-  bool transposed = false;  // the floats are stored as [columns, rows]
+  int64_t stride = 0;  // between stored rows of floats
 
   int64_t bits = 0;  // 0 for floats
   const uint32_t* codes = nullptr;
@@ -21,15 +22,40 @@ struct Weight {
   int64_t tile_width = 0;
   int64_t group_size = 0;  // a multiple of kRowBlock
 
+  static Weight Of(Matrix matrix, int64_t rows, int64_t columns) {
+    return {rows, columns, matrix.transposed, matrix.floats, matrix.stride};
+  }
+
   bool IsQuantized() const { return bits != 0; }
-  int64_t Blocks() const { return CeilDiv(rows, kRowBlock); }
-  int64_t Groups() const { return CeilDiv(rows, group_size); }
+  int64_t StoredRows() const { return transposed ? columns : rows; }
+  int64_t StoredColumns() const { return transposed ? rows : columns; }
+  int64_t Blocks() const { return CeilDiv(StoredRows(), kRowBlock); }
+  int64_t Groups() const { return CeilDiv(StoredRows(), group_size); }
 
   double Bytes() const {
     return double(rows) * double(columns) * double(bits ? bits : 8 * floats.ElementBytes()) / 8;
   }
 
-  // Where a column's words and scales begin. The next of each is tile_width further on.
+  Weight Transposed() const {
+    Weight other = *this;
+    std::swap(other.rows, other.columns);
+    other.transposed = !transposed;
+    return other;
+  }
+
+  // Of a stack of weights that begins with this one.
+  Weight Expert(int64_t index) const {
+    Weight other = *this;
+    if (IsQuantized()) {
+      other.codes = CodesOf(index * RoundUp(StoredColumns(), tile_width));
+      other.scales = ScalesOf(index * RoundUp(StoredColumns(), tile_width));
+    } else {
+      other.floats = floats.From(index * rows * columns);
+    }
+    return other;
+  }
+
+  // Where a stored column's words and scales begin. The next of each is tile_width further on.
   const uint32_t* CodesOf(int64_t column) const { return codes + Start(column, Blocks() * bits); }
   const BFloat16* ScalesOf(int64_t column) const { return scales + Start(column, Groups()); }
 

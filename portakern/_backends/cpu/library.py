@@ -18,7 +18,16 @@ import jaxlib
 from portakern._dispatch import Call
 
 ISA_VARIABLE = "PORTAKERN_CPU_ISA"
-_HANDLERS = ("matmul", "gated_mlp", "attention", "attention_backward", "attention_bias_backward")
+_HANDLERS = (
+    "matmul",
+    "gated_mlp",
+    "attention",
+    "attention_backward",
+    "attention_bias_backward",
+    "cross_entropy",
+    "ragged_dot",
+    "ragged_weight_gradient",
+)
 _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 # These allow float32 products; the others name an algorithm that rounds in a given way.
 _PRECISIONS = (None, "default", "high", "highest", "bfloat16", "tensorfloat32", "float32")

@@ -1,0 +1,86 @@
+#include "cross_entropy.h"
+
+#include <cmath>
+
+#include "simd_math.h"
+
+namespace portakern {
+namespace {
+
+// Each chunk of tokens rereads the weight and its gradient, so it is as large as these allow.
+constexpr int64_t kChunkLogits = int64_t{16} << 20;
+constexpr int64_t kLeastChunkTokens = 24, kMostChunkTokens = 264;
+
+// Takes a token's statistics, and then turns its logits into their gradient.
+void SweepToken(const LogitSweep& sweep, int64_t token, float* logits) {
+  const int64_t count = sweep.weight.columns, padded = RoundUp(count, kLanes);
+  const float cap = sweep.soft_cap;
+  F32 largest = Splat(-kInfinity), sum = {};
+  std::fill(logits + count, logits + padded, 0.0F);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    if (cap != 0) Store(logits + i, cap * Tanh(Load(logits + i) * (1 / cap)));
+    sum += Load(logits + i);
+  }
+  std::fill(logits + count, logits + padded, -kInfinity);
+  for (int64_t i = 0; i < count; i += kLanes) largest = Max(largest, Load(logits + i));
+  const float peak = MaxLane(largest);
+  double total = 0;
+  ForEachPiece({0, count}, 64 * kLanes, [&](Range piece) {
+    F32 part = {};
+    for (int64_t i = piece.begin; i < piece.end; i += kLanes) part += Exp(Load(logits + i) - peak);
+    total += SumLanes(part);
+  });
+
+  const int64_t label = sweep.labels[token];
+  const bool known = label >= 0 && label < count;
+  float* statistics = sweep.statistics + 3 * token;
+  statistics[0] = peak + static_cast<float>(std::log(total));
+  statistics[1] = known ? logits[label] : 0;
+  statistics[2] = SumLanes(sum);
+  if (!sweep.coefficients) return;
+
+  const float* c = sweep.coefficients + 4 * token;
+  const float softmax_factor = (c[0] + c[1] * statistics[0]) / static_cast<float>(total);
+  const auto slope = [cap](auto capped) { return 1.0F - capped * capped * (1 / (cap * cap)); };
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const F32 capped = Load(logits + i), gradient = Exp(capped - peak) * softmax_factor + c[3];
+    Store(logits + i, cap == 0 ? gradient : gradient * slope(capped));
+  }
+  if (known) logits[label] += cap == 0 ? c[2] : c[2] * slope(statistics[1]);
+}
+
+}  // namespace
+
+void SweepLogits(const Workers& workers, const LogitSweep& sweep) {
+  const Weight& weight = sweep.weight;
+  const int64_t depth = weight.rows, vocabulary = weight.columns, stride = PaddedStride(vocabulary);
+  if (sweep.tokens == 0) {
+    if (sweep.d_weight) std::fill_n(sweep.d_weight, depth * vocabulary, 0.0F);
+    return;
+  }
+  const int64_t most = std::clamp(kChunkLogits / stride, kLeastChunkTokens, kMostChunkTokens);
+  const int64_t step = CeilDiv(sweep.tokens, CeilDiv(sweep.tokens, most));
+  Scratch<float> scratch;
+  const Matrix logits{{scratch.Reserve(step * stride)}, stride};
+
+  ForEachPiece({0, sweep.tokens}, step, [&](Range chunk) {
+    const int64_t count = chunk.size();
+    const Matrix x = sweep.x.FromRow(chunk.begin);
+    Matmul(workers, x, count, weight, false, logits);
+    workers.Run(workers.ThreadsFor(2 * double(count * vocabulary)), count, [&](int64_t row) {
+      SweepToken(sweep, chunk.begin + row, scratch.data() + row * stride);
+    });
+    if (sweep.d_x) {
+      const Matrix d_x = Matrix{{sweep.d_x}, depth}.FromRow(chunk.begin);
+      Matmul(workers, logits, count, weight.Transposed(), false, d_x);
+    }
+    if (sweep.d_weight) {
+      const Matrix left = weight.transposed ? logits : x, right = weight.transposed ? x : logits;
+      const int64_t columns = weight.StoredColumns();
+      Matmul(workers, left.Transposed(), weight.StoredRows(), Weight::Of(right, count, columns),
+             false, {{sweep.d_weight}, columns}, chunk.begin == 0 ? Into::kOverwrite : Into::kAdd);
+    }
+  });
+}
+
+}  // namespace portakern

@@ -1,0 +1,23 @@
+// The sweep over a linear layer's logits that portakern/_ops/cross_entropy/loss.py describes.
+#pragma once
+
+#include "matmul.h"
+
+namespace portakern {
+
+struct LogitSweep {
+  Matrix x;
+  int64_t tokens = 0;
+  Weight weight;
+  const int32_t* labels = nullptr;
+  float soft_cap = 0;                   // 0 is none
+  const float* coefficients = nullptr;  // [tokens, 4]; null if no gradient is wanted
+
+  float* statistics = nullptr;  // [tokens, 3]
+  float* d_x = nullptr;         // null if it is not wanted
+  float* d_weight = nullptr;    // likewise; laid out as the weight is stored
+};
+
+void SweepLogits(const Workers& workers, const LogitSweep& sweep);
+
+}  // namespace portakern

@@ -1,0 +1,62 @@
+"""`linear_cross_entropy` on the CPU."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from portakern._backends.cpu import library, weights
+from portakern._ops.cross_entropy import loss
+from portakern._plugins import Kernel
+
+
+def _sweep(
+    x: Any,
+    w: Any,
+    labels: Any,
+    coefficients: Any,
+    wanted: Collection[str],
+    soft_cap: float | None,
+    transposed: bool,
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    shapes = {"x": x.shape, "w": w.shape}
+    results = [(*labels.shape, 3), *(s if name in wanted else (0,) for name, s in shapes.items())]
+    operands, numbers = weights.pack([w], transposed)
+    statistics, *gradients = library.call(
+        "cross_entropy",
+        [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in results],
+        x,
+        *operands,
+        labels,
+        *(() if coefficients is None else (coefficients,)),
+        weights=numbers,
+        soft_cap=np.float32(soft_cap or 0),
+    )
+    return statistics, dict(zip(shapes, gradients, strict=True))
+
+
+def _backward(cotangent: Any, saved: Any, x: Any, w: Any, labels: Any, **options: Any) -> Any:
+    found = loss.backward(_sweep, cotangent, saved, loss.trainable(w), x, w, labels, **options)
+    return found["x"], found.get("w")
+
+
+KERNEL = Kernel(
+    "linear_cross_entropy",
+    name="native",
+    forward=functools.partial(loss.forward, _sweep),
+    backward=_backward,
+    options=(
+        "ignore_index",
+        "reduction",
+        "label_smoothing",
+        "z_loss",
+        "logits_soft_cap",
+        "transposed",
+        "return_statistics",
+        "return_gradients",
+    ),
+    supports=lambda call: weights.objection(call, call.arrays[0], call.arrays[1:2]),
+)
