@@ -1,8 +1,23 @@
 """Flax NNX layers on portakern's kernels, and tools that move an existing model onto them."""
 
+from portakern.nnx._accelerate import accelerate
+from portakern.nnx._attention import MultiHeadAttention, attention_fn
 from portakern.nnx._embed import Embed
 from portakern.nnx._linear import Linear
 from portakern.nnx._mlp import GatedMLP
+from portakern.nnx._moe import MoE
 from portakern.nnx._norms import LayerNorm, RMSNorm
+from portakern.nnx._quantize import quantize
 
-__all__ = ["Embed", "GatedMLP", "LayerNorm", "Linear", "RMSNorm"]
+__all__ = [
+    "Embed",
+    "GatedMLP",
+    "LayerNorm",
+    "Linear",
+    "MoE",
+    "MultiHeadAttention",
+    "RMSNorm",
+    "accelerate",
+    "attention_fn",
+    "quantize",
+]

@@ -35,11 +35,12 @@ def default_to(sharding: Sharding | None) -> Any:
     return jax.default_device(min(sharding.addressable_devices, key=lambda device: device.id))
 
 
-def home_of(variable: nnx.Variable) -> Sharding | None:
-    """Replicated over the devices that hold `variable`, or None if it is not committed to any."""
-    leaf = jax.tree.leaves(variable)[0]
-    concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
-    return replicated(leaf.sharding) if concrete and leaf.committed else None
+def home_of(layer: nnx.Module) -> Sharding | None:
+    """Replicated over the devices that hold `layer`, or None if it is not committed to any."""
+    leaf = next(iter(jax.tree.leaves(layer)), None)
+    if isinstance(leaf, jax.core.Tracer) or not isinstance(leaf, jax.Array):
+        return None
+    return replicated(leaf.sharding) if leaf.committed else None
 
 
 def replicated(sharding: Sharding) -> Sharding:

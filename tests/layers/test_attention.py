@@ -1,0 +1,131 @@
+"""MultiHeadAttention and the two attention_fns against Flax's own."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+
+import portakern as pk
+from layers.support import (
+    assert_close,
+    build,
+    kernels,
+    layer_with_gradients,
+    normal,
+    run,
+    with_gradients,
+)
+
+X = normal(2, 5, 16)
+
+
+def pair(**options):
+    return [
+        build(lambda rngs, lib=lib: lib.MultiHeadAttention(4, 16, rngs=rngs, **options))
+        for lib in (pk.nnx, nnx)
+    ]
+
+
+def float_mask(*shape):
+    mask = np.where(normal(*shape) > 0, -2.5, 0).astype(np.float32)
+    mask[..., 0] = 1
+    return mask
+
+
+def test_grouped_cross_attention_and_its_gradients_are_flaxs():
+    def call(layer, x, memory):
+        return layer(x, memory, mask=float_mask(2, 1, 5, 7), decode=False)
+
+    ours, theirs = pair(num_kv_heads=2, in_kv_features=6, out_features=3, normalize_qk=True)
+    inputs = X, normal(2, 7, 6)
+    assert_close(
+        layer_with_gradients(ours, call, *inputs), layer_with_gradients(theirs, call, *inputs)
+    )
+
+
+def test_projections_and_attention_are_native():
+    layer, _ = pair(param_dtype=jnp.bfloat16, decode=False)
+    expected = [("matmul", "native")] * 3 + [("dot_product_attention", "native")]
+    assert kernels(lambda layer, x: layer(x), layer, X) == [*expected, ("matmul", "native")]
+
+
+def test_decoding_gives_the_causal_result():
+    ours, theirs = pair(num_kv_heads=2)
+    ours.init_cache(X.shape)
+    step = nnx.jit(lambda layer, x: layer(x, decode=True, is_causal=True))
+    steps = np.concatenate([step(ours, X[:, i : i + 1]) for i in range(5)], 1)
+    assert_close(steps, run(theirs, X, decode=False, is_causal=True))
+    assert ours.cache_index[...] == 5
+
+
+def test_linen_decoding_gives_the_causal_result():
+    theirs = linen.MultiHeadDotProductAttention(4)
+    ours = pk.linen.MultiHeadDotProductAttention(4, decode=True)
+    variables = jax.jit(ours.init)(jax.random.key(0), X)
+    step = jax.jit(functools.partial(ours.apply, mutable="cache"))
+    expected = jax.jit(theirs.apply)(variables, X, mask=np.tri(5))
+    for i in range(5):
+        out, cache = step(variables, X[:, i : i + 1])
+        variables |= cache
+        assert_close(out, expected[:, i : i + 1])
+
+
+@pytest.mark.parametrize(
+    ("function", "batch", "mask_batch"),
+    [(pk.nnx.attention_fn, (), ()), (pk.linen.attention_fn, (2, 3), (3,))],
+)
+def test_any_batch_dimensions_with_a_bias_and_a_float_mask(function, batch, mask_batch):
+    inputs = normal(*batch, 5, 2, 8), normal(*batch, 7, 2, 8), normal(*batch, 7, 2, 4), normal(5, 7)
+    mask = float_mask(*mask_batch, 1, 5, 7)
+    assert_close(
+        with_gradients(functools.partial(function, mask=mask, is_causal=True), *inputs),
+        with_gradients(
+            functools.partial(linen.dot_product_attention, mask=mask * np.tri(5, 7)), *inputs
+        ),
+    )
+
+
+def test_dtype_and_precision():
+    x = normal(5, 2, 8)
+    assert jax.eval_shape(pk.nnx.attention_fn, x.astype(jnp.bfloat16), x, x).dtype == jnp.float32
+    narrow = functools.partial(pk.nnx.attention_fn, dtype=jnp.bfloat16, precision="BF16_BF16_F32")
+    assert jax.eval_shape(narrow, x, x, x).dtype == jnp.bfloat16
+    assert "BF16_BF16_F32" in pk.explain(narrow, x, x, x)[0].rejected["native"]
+
+
+def test_a_query_that_sees_nothing_gives_zeros():
+    x = normal(2, 1, 4)
+    out = pk.nnx.attention_fn(x, x, x, mask=np.array([[1.0, 0.0], [0.0, 0.0]]))
+    np.testing.assert_allclose(out, [x[0], np.zeros((1, 4))], atol=1e-6)
+
+
+@pytest.mark.parametrize("kernel", ["native", "xla"])
+@pytest.mark.parametrize("broadcast", [True, False])
+def test_dropout_has_flaxs_rate_and_broadcasting(broadcast, kernel):
+    # With equal logits and one-hot values, the result is the matrix of weights.
+    zeros = np.zeros((2, 32, 2, 32), np.float32)
+    value = zeros + np.eye(32, dtype=np.float32)[:, None]
+
+    def attend(value):
+        options = {"dropout_rng": jax.random.key(0), "broadcast_dropout": broadcast}
+        return pk.nnx.attention_fn(zeros, zeros, value, dropout_rate=0.25, **options)
+
+    with pk.use(kernel):
+        weights, (gradient,) = with_gradients(attend, value)
+    kept = np.asarray(weights) > 0
+    np.testing.assert_allclose(weights, kept / 32 / 0.75, rtol=1e-5)
+    assert kept.mean() == pytest.approx(0.75, abs=0.05)
+    assert np.array_equal(kept[0], kept[1]) == broadcast
+    assert np.array_equal(kept[:, :, 0], kept[:, :, 1]) == broadcast
+    assert_close(gradient, np.einsum("btns,btnv->bsnv", weights, normal(*zeros.shape, seed=9)))
+
+
+def test_a_layer_applies_dropout_unless_deterministic():
+    layer, plain = pair(dropout_rate=0.5, keep_rngs=False, decode=False)
+    expected = run(plain, X, deterministic=True)
+    assert_close(run(layer, X, deterministic=True), expected)
+    dropped = jax.jit(lambda layer: layer(X, deterministic=False, rngs=nnx.Rngs(1)))(layer)
+    assert np.abs(dropped - expected).max() > 0.1
