@@ -61,7 +61,7 @@ def dot_product_attention(
       logits_soft_cap: `cap * tanh(logits / cap)`, applied before the bias and the masks.
       dropout_rate: the share of the attention weights to drop.
       dropout_key: a random key. The pattern depends only on it and on the position.
-      segment_ids: integers [B, T], or a (query, key) pair. Only equal ids attend.
+      segment_ids: int32 values [B, T], or a (query, key) pair. Only equal ids attend.
       sinks: floats [N]: one more logit for each head, which has no value.
       implementation: the kernel that must run, or None for the best one.
 

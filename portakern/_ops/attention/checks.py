@@ -45,7 +45,19 @@ def as_segment_pair(ids: Any) -> tuple[Any, Any] | None:
             f"segment_ids must be an array or a (query, key) pair, got {len(ids)} items."
         )
     first, second = ids if is_pair else (ids, ids)
-    return check.as_array("segment_ids", first), check.as_array("segment_ids", second)
+    return _as_segments(first), _as_segments(second)
+
+
+def _as_segments(ids: Any) -> Any:
+    array = check.as_array("segment_ids", ids)
+    # Narrowing drops the high bits, which would join segments without a word.
+    is_wide = isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.itemsize > 4
+    if is_wide and array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
+        raise ValueError(
+            f"segment_ids must fit in int32, got {array.min()} to {array.max()}. Renumber them, "
+            "as np.unique does with return_inverse=True."
+        )
+    return array
 
 
 def as_dropout_rate(rate: Any, key: Any) -> float:

@@ -15,7 +15,8 @@ _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 def head_seeds(key: Any, batch: int, heads: int) -> jax.Array:
     """uint32 [B, N]. A head's seed does not depend on how many others there are."""
     typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if key.ndim != (0 if typed else 1) or not (typed or key.dtype == jnp.uint32):
+    raw = jax.eval_shape(lambda: jax.random.PRNGKey(0))  # its size depends on the generator
+    if not (key.ndim == 0 if typed else (key.shape, key.dtype) == (raw.shape, raw.dtype)):
         raise ValueError(f"dropout_key must be one random key, got {key.dtype}{list(key.shape)}.")
     first, second = jax.random.bits(key, (2,), jnp.uint32)
     sequences = _combine(first, jnp.arange(batch, dtype=jnp.uint32)) ^ second

@@ -1,0 +1,120 @@
+"""Wrong arguments raise when tracing, with the argument's name and what would work."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import portakern as pk
+
+
+def ones(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+def ints(*shape):
+    return np.ones(shape, np.int32)
+
+
+KEY = ones(2, 7, 2, 8)
+GOOD = {
+    pk.dot_product_attention: {"query": ones(2, 5, 4, 8), "key": KEY, "value": KEY},
+    pk.rms_norm: {"x": ones(3, 8)},
+    pk.layer_norm: {"x": ones(3, 8)},
+    pk.rope: {"x": ones(2, 5, 4, 8), "positions": ints(5)},
+    pk.matmul: {"x": ones(3, 8), "w": ones(8, 4)},
+    pk.gated_mlp: {"x": ones(3, 8), "gate": ones(8, 6), "up": ones(8, 6), "down": ones(6, 4)},
+    pk.quantize: {"w": ones(8, 4), "format": "int4"},
+}
+BAD = {
+    pk.dot_product_attention: [
+        ({"query": "text"}, "query must be an array, got str"),
+        ({"query": ints(2, 5, 4, 8)}, "query must be float32, bfloat16, float16 or float64"),
+        ({"query": ones(1, 2, 5, 4, 8)}, "query must have up to 4 dimensions"),
+        ({"key": ones(2, 7, 3, 8)}, "key has 3 heads, which does not divide query's 4"),
+        ({"key": ones(2, 7, 2, 9)}, "key must have query's batch size and head size"),
+        ({"key": KEY.astype(np.float16)}, "key must have query's dtype, float32"),
+        ({"value": ones(2, 6, 2, 8)}, "value must have key's batch size, length and heads"),
+        ({"bias": ones(2, 5, 7)}, "bias must broadcast to (2, 4, 5, 7)"),
+        ({"mask": ones(5, 7)}, "mask must hold booleans"),
+        ({"scale": np.nan}, "scale must be a finite Python number"),
+        ({"is_causal": "yes"}, "is_causal must be True or False"),
+        ({"query_seq_lengths": ints(3)}, "query_seq_lengths must have shape (2,)"),
+        ({"key_value_seq_lengths": ones(2)}, "key_value_seq_lengths must hold integers"),
+        ({"query_offset": 1.5}, "query_offset must hold integers"),
+        ({"local_window_size": (1, 2, 3)}, "local_window_size must be an integer, a (left, right)"),
+        ({"logits_soft_cap": 0}, "logits_soft_cap must be a finite Python number above 0"),
+        ({"dropout_rate": 1}, "dropout_rate must be at least 0 and below 1"),
+        ({"dropout_rate": 0.1}, "needs a dropout_key"),
+        ({"dropout_rate": 0.1, "dropout_key": ones(2)}, "dropout_key must be one random key"),
+        (
+            {"dropout_rate": 0.1, "dropout_key": ones(3, dtype=np.uint32)},
+            "dropout_key must be one random key",
+        ),
+        ({"segment_ids": ints(2, 5)}, "pass a pair if lengths differ"),
+        ({"segment_ids": np.int64([[0, 2**32]])}, "segment_ids must fit in int32"),
+        ({"sinks": ones(2)}, "sinks must have shape (4,)"),
+        ({"implementation": "fast"}, "The known ones are xla, native"),
+    ],
+    pk.rms_norm: [
+        ({"x": 1.0}, "x must have shape [..., D]"),
+        ({"scale": ones(3)}, "scale must have shape (8,)"),
+        ({"epsilon": -1}, "epsilon must be a finite Python number of at least 0"),
+    ],
+    pk.layer_norm: [
+        ({"x": ints(3, 8)}, "x must be float32"),
+        ({"bias": ones(1, 8)}, "bias must have shape (8,)"),
+    ],
+    pk.rope: [
+        ({"x": ones(5, 4, 8)}, "x must be (batch, length, heads, head_dim)"),
+        ({"x": ones(2, 5, 4, 7)}, "rotary_dim must be even"),
+        ({"positions": ints(3, 5)}, "positions must have shape (5,) or (2, 5)"),
+        ({"rotary_dim": 10}, "at most the head size, 8"),
+        ({"base": 1}, "base must be a finite Python number above 1"),
+        ({"base": 500, "scaling": {"rope_theta": 100}}, "give only one of them"),
+        ({"scaling": "yarn"}, "scaling must be a mapping"),
+        ({"scaling": {"rope_type": "dynamic"}}, "supported are default, linear, llama3, yarn"),
+        ({"scaling": {"rope_type": "linear"}}, "needs factor"),
+        ({"scaling": {"factor": 2}}, "cannot honour factor"),
+        ({"scaling": {"type": "linear", "factor": 0}}, "scaling['factor'] must be"),
+    ],
+    pk.matmul: [
+        ({"x": 2.0}, "x must have shape [..., K]"),
+        ({"w": ones(4, 8)}, "w must have shape (8, N)"),
+        ({"w": ones(8, 4, dtype=np.int8)}, "w must be float32"),
+        ({"w": None}, "w must be an array"),
+        ({"input_format": "int4"}, "input_format must be None or one of int8, fp8"),
+    ],
+    pk.gated_mlp: [
+        ({"gate": ones(7, 6)}, "gate must have shape (8, N)"),
+        ({"up": ones(8, 5)}, "up must have the shape of gate"),
+        ({"down": ones(4, 6)}, "down must have shape (6, N)"),
+        ({"activation": jax.nn.silu}, "activation must be one of silu, gelu, gelu_exact, relu"),
+    ],
+    pk.quantize: [
+        ({"format": "int3"}, "format must be one of int4, int8"),
+        ({"w": ones(8)}, "w must be floats of shape [..., K, N]"),
+        ({"w": ints(8, 4)}, "w must be floats"),
+        ({"group_size": 0}, "group_size must be a positive integer"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("op", "changes", "message"),
+    [
+        pytest.param(op, changes, message, id=f"{op.__name__}-{'-'.join(changes)}")
+        for op, cases in BAD.items()
+        for changes, message in cases
+    ],
+)
+def test_a_wrong_argument_is_named(op, changes, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        jax.eval_shape(lambda: op(**GOOD[op] | changes))
+
+
+def test_a_strict_implementation_raises_with_the_kernels_reason():
+    w = pk.quantize(ones(48, 4), "int8", group_size=24)
+    with pytest.raises(ValueError, match=r"implementation='native' cannot run.*not 24"):
+        pk.matmul(ones(3, 48), w, implementation="native")
