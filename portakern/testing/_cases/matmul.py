@@ -71,7 +71,9 @@ def _sweep() -> list[Case]:
         for j, (weight, inputs) in enumerate((w, x) for w in BITS for x in (None, "int8")):
             name = "{}x{}x{}".format(*shape) + f"_{weight}_by_{size}_{inputs or 'float'}_input"
             dtype = (*FLOATS, "float32")[(i + j) % 4]
-            cases += case(name, tuple(shape), weight, inputs, group_size=size).in_dtypes([dtype])
+            gradients = j == 2 * (i % 2)  # one a shape, in each format by turns
+            made = case(name, tuple(shape), weight, inputs, group_size=size, gradients=gradients)
+            cases += made.in_dtypes([dtype])
     for i, sizes in enumerate(_FLOAT_SHAPES):
         for j, (weight, flip) in enumerate((w, t) for w in FLOATS for t in (False, True)):
             name = "{}x{}x{}".format(*sizes) + f"_{weight}_weight" + "_transposed" * flip
@@ -83,7 +85,7 @@ def _sweep() -> list[Case]:
 def _extremes(weight: str, code: int, rows: int) -> Case:
     """The largest integer products, all of one sign, which overflow a narrow sum."""
     w = quantized(weight, 2048, 16, group_size=2048, code=code)
-    x = np.resize(np.float32([[1], [-1]]), (rows, 1)).repeat(2048, 1)
+    x = np.outer((-1) ** np.arange(rows), np.ones(2048)).astype(np.float32)
     return case(f"{weight}_all_codes_{code}", (rows, 2048, 16), weight, "int8", w=w, x=x)
 
 

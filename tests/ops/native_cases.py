@@ -1,0 +1,25 @@
+"""Runs the table on the native kernels of the instruction set that the environment names."""
+
+import sys
+
+from portakern._backends import cpu
+from portakern.testing._cases import CASES
+from portakern.testing._run import run_case
+
+
+def main():
+    ops = {kernel.op for kernel in cpu.load().kernels}
+    cases = [case for op in CASES if op in ops for case in CASES[op]]
+    passed = 0
+    for case in cases:
+        outcome = run_case(case, "native", "cpu")
+        if outcome.passed or (outcome.declined and "groups_of_24" in case.name):
+            passed += 1
+        else:
+            print(outcome)
+    print(f"{cpu.library.load().instruction_set} passed {passed} of {len(cases)}")
+    return 0 if 0 < passed == len(cases) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

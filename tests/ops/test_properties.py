@@ -1,0 +1,143 @@
+"""Random shapes and options, against the oracles. The examples are the same in every run."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from portakern.testing._case import FLOATS, normal
+from portakern.testing._cases import attention, gated_mlp, matmul, norms, rope
+from portakern.testing._run import run_case
+
+WEIGHTS = st.sampled_from(["int4", "int8", None, "float32", "bfloat16", "float16"])
+GROUP_SIZES = st.sampled_from([32, 64, 96, 128, 4096])
+
+
+def sizes(*edges, most):
+    """Any size, but often one beside the edge of a block."""
+    return st.sampled_from([e + d for e in edges for d in (0, 1, -1)]) | st.integers(1, most)
+
+
+def integers(draw, count, low, high):
+    values = st.lists(st.integers(low, high), min_size=count, max_size=count)
+    return np.array(draw(values), np.int32)
+
+
+@st.composite
+def attention_cases(draw):
+    batch, key_heads, group = (draw(st.integers(1, 3)) for _ in range(3))
+    queries, keys = draw(sizes(2, 64, 128, most=140)), draw(sizes(96, 192, 256, most=600))
+    heads = key_heads * group
+
+    def broadcast():
+        return [size if draw(st.booleans()) else 1 for size in (batch, heads, queries, keys)]
+
+    def segments(length):
+        return np.sort(np.random.default_rng(length).integers(0, 3, (batch, length), np.int32))
+
+    makers = {
+        "bias": lambda: normal(*broadcast()),
+        "mask": lambda: attention._mask(*broadcast()),
+        "scale": lambda: draw(st.sampled_from([0.05, -0.1, 0.0])),
+        "is_causal": lambda: True,
+        "query_seq_lengths": lambda: queries - integers(draw, batch, -2, queries + 2),
+        "key_value_seq_lengths": lambda: keys - integers(draw, batch, -2, keys + 2),
+        "local_window_size": lambda: (draw(st.integers(0, keys)), draw(st.integers(-2, 100))),
+        "return_residual": lambda: True,
+        "query_offset": lambda: integers(draw, batch, -queries, keys),
+        "logits_soft_cap": lambda: draw(st.sampled_from([0.5, 50.0])),
+        "dropout_rate": lambda: draw(st.sampled_from([0.1, 0.9])),
+        "segment_ids": lambda: (segments(queries), segments(keys)),
+        "sinks": lambda: normal(heads),
+        "value_size": lambda: draw(st.integers(1, 70)),
+    }
+    options = {name: make() for name, make in makers.items() if draw(st.integers(0, 2)) == 2}
+    shape = (batch, queries, keys, heads, key_heads, draw(st.integers(1, 70)))
+    return attention.case("random", shape, dropout_key=np.uint32([1, keys]), **options)
+
+
+@st.composite
+def matmul_cases(draw):
+    rows, weight = draw(sizes(2, 5, 12, 264, most=40)), draw(WEIGHTS)
+    return matmul.case(
+        "random",
+        (rows, draw(sizes(32, 256, most=400)), draw(sizes(16, 256, 512, 1024, most=300))),
+        weight,
+        draw(st.sampled_from([None, "int8", "fp8"])),
+        group_size=draw(GROUP_SIZES),
+        transposed=weight not in ("int4", "int8") and draw(st.booleans()),
+        gradients=draw(st.booleans()),
+    )
+
+
+@st.composite
+def gated_mlp_cases(draw):
+    return gated_mlp.case(
+        "random",
+        (draw(sizes(2, 5, most=30)), *(draw(sizes(32, 256, most=150)) for _ in range(3))),
+        draw(st.tuples(*[st.sampled_from(["int4", "int8"])] * 3) | st.tuples(*[WEIGHTS] * 3)),
+        draw(st.sampled_from([None, "int8"])),
+        activation=draw(st.sampled_from(["silu", "gelu", "gelu_exact", "relu"])),
+        group_sizes=tuple(draw(GROUP_SIZES) for _ in range(3)),
+    )
+
+
+@st.composite
+def norm_cases(draw):
+    op, size = draw(st.sampled_from(["rms_norm", "layer_norm"])), draw(st.integers(1, 300))
+    names = ("scale", "bias") if op == "layer_norm" else ("scale",)
+    leading = draw(st.lists(st.integers(1, 5), max_size=3))
+    return norms.case(
+        op,
+        "random",
+        x=normal(*leading, size, mean=draw(st.sampled_from([0, 30]))),
+        epsilon=draw(st.sampled_from([1e-6, 0.1])),
+        **{name: normal(size) for name in names if draw(st.booleans())},
+    )
+
+
+@st.composite
+def rope_cases(draw):
+    batch, length, heads = (draw(st.integers(1, 4)) for _ in range(3))
+    size = draw(st.integers(2, 70))
+    positions = integers(draw, batch * length, -1000, 2**21).reshape(batch, length)
+    return rope.case(
+        "random",
+        (batch, length, heads, size),
+        positions if draw(st.booleans()) else positions[0],
+        interleaved=draw(st.booleans()),
+        rotary_dim=2 * draw(st.integers(0, size // 2)),
+        scaling=draw(st.sampled_from([None, *rope._SCALINGS.values()])),
+    )
+
+
+# Each example is compiled, and a native call compiles much sooner than a portable form.
+@pytest.mark.parametrize(
+    ("cases", "kernel", "examples"),
+    [
+        pytest.param(attention_cases, "native", 30, id="attention-native"),
+        pytest.param(attention_cases, "xla", 6, id="attention-xla"),
+        pytest.param(matmul_cases, "native", 30, id="matmul-native"),
+        pytest.param(matmul_cases, "xla", 10, id="matmul-xla"),
+        pytest.param(gated_mlp_cases, "native", 12, id="gated_mlp-native"),
+        pytest.param(gated_mlp_cases, "xla", 5, id="gated_mlp-xla"),
+        pytest.param(norm_cases, "xla", 10, id="norms-xla"),
+        pytest.param(rope_cases, "xla", 8, id="rope-xla"),
+    ],
+)
+def test_random_calls_match_the_oracle(cases, kernel, examples):
+    @settings(
+        max_examples=examples,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],  # shrinking would compile hundreds of programs
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(cases(), st.sampled_from(FLOATS))
+    def check(case, dtype):
+        outcome = run_case(*case.in_dtypes([dtype]), kernel, "cpu")
+        assert outcome.passed, (outcome, jax.tree.map(np.shape, outcome.case.draw().made))
+
+    check()
