@@ -1,6 +1,7 @@
 """What differs between jax versions, or has no public home."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -13,6 +14,16 @@ Primitive: Any = core.Primitive
 jaxprs_in_params = core.jaxprs_in_params
 
 custom_call = mlir.custom_call
+
+
+def vmapped_mesh_axes() -> frozenset[Any]:
+    """The explicit mesh axes that enclosing vmaps map over, which `shard_map` refuses."""
+    return frozenset(core.get_axis_env().explicit_mesh_axis_names)
+
+
+def outside_vmap(axis_data: Any) -> AbstractContextManager[Any]:
+    """Gives a batching rule back the explicit mesh axes that its vmap maps over."""
+    return core.remove_explicit_mesh_axis_names(axis_data.explicit_mesh_axis)
 
 
 def register_partitioner(target: str, partition: Callable[..., Any]) -> None:

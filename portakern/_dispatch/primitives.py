@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from portakern._compat import Primitive
+from portakern._compat import Primitive, outside_vmap
 from portakern._dispatch import partitioning, registry
 from portakern._dispatch.computation import (
     Arrays,
@@ -154,7 +154,7 @@ def _transpose(cotangents: Arrays, *args: Any, computation: Computation) -> Arra
 
 
 def _batch(
-    primitive: Primitive, _: Any, args: Arrays, dims: Arrays, *, computation: Computation
+    primitive: Primitive, axis_data: Any, args: Arrays, dims: Arrays, *, computation: Computation
 ) -> tuple[Arrays, Arrays]:
     mapped = tuple(dim is not None for dim in dims)
     if not any(mapped):
@@ -171,7 +171,8 @@ def _batch(
 
         return list(map(names, args, mapped)), list(map(names, computation.result_types(args)))
 
-    results = per_shard(functools.partial(primitive.bind, computation=computation), args, axes)
+    with outside_vmap(axis_data):
+        results = per_shard(functools.partial(primitive.bind, computation=computation), args, axes)
     return results, [0] * len(results)
 
 

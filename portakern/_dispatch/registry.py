@@ -244,3 +244,8 @@ def _objection(kernel: Kernel, call: Call, set_options: Collection[str]) -> str 
             f"got {reason!r}."
         )
     return reason
+
+
+def fingerprint() -> tuple[int, ...]:
+    """Changes when a kernel is registered, for caches that `jax.clear_caches` does not reach."""
+    return tuple(id(kernel) for _, kernel in _registered)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from portakern._compat import vmapped_mesh_axes
 from portakern._dispatch.computation import Arrays
 from portakern._dispatch.op import Axes
 
@@ -34,6 +35,10 @@ def per_shard(
     mesh = mesh_of(types)
     kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
     explicit = {name for name, kind in kinds if kind == AxisType.Explicit}
+    if vmapped := vmapped_mesh_axes():
+        # The batching rule splits the call over these, and over all if nothing else is sharded.
+        sharded = any(entry for t in types for entry in _entries(t.sharding.spec))
+        explicit = explicit - vmapped if sharded else set()
 
     if not explicit:
         return list(function(*_vary_alike(args)))

@@ -1,0 +1,139 @@
+"""The ops that meet every transformation, one row each, with the same function in plain JAX."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import portakern as pk
+
+BATCH = 4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Row:
+    """`batch`, `model` and `inner` give each argument's dimension of that kind, or None.
+
+    Attributes:
+      makers: one function an argument, of a NumPy generator.
+      model: the heads or the columns. A quantized weight's columns are dimension 0 of its leaves.
+      inner: a dimension that the op sums over.
+      native: how many native calls the value and its gradients take at least; 0 if it has none.
+      gathers: what the op is documented to gather: "batch", or "vocabulary", which only a kernel
+        under automatic sharding does.
+    """
+
+    name: str
+    op: Callable
+    plain: Callable
+    makers: tuple
+    batch: tuple
+    model: tuple
+    inner: tuple
+    native: int = 0
+    gathers: tuple = ()
+
+    @functools.cache  # noqa: B019
+    def arguments(self, seed=0):
+        rng = np.random.default_rng(seed)
+        return tuple(make(rng) for make in self.makers)
+
+
+def floats(*shape, scale=1.0):
+    return lambda rng: (scale * rng.normal(size=shape)).astype(np.float32)
+
+
+def integers(low, high, *shape):
+    return lambda rng: rng.integers(low, high, shape).astype(np.int32)
+
+
+def weight(*shape):
+    return floats(*shape, scale=shape[-2] ** -0.5)
+
+
+def quantized(format, *shape):
+    return lambda rng: jax.device_get(pk.quantize(weight(*shape)(rng), format))
+
+
+def dense(w):
+    return w.dequantize() if isinstance(w, pk.QuantizedArray) else w
+
+
+def attention(query, key, value, bias, lengths, **options):
+    return pk.dot_product_attention(
+        query, key, value, bias, is_causal=True, key_value_seq_lengths=lengths, **options
+    )
+
+
+def plain_attention(query, key, value, bias, lengths):
+    return jax.nn.dot_product_attention(
+        query, key, value, bias, is_causal=True, key_value_seq_lengths=lengths
+    )
+
+
+def plain_matmul(x, w):
+    return x @ dense(w)
+
+
+def plain_gated_mlp(x, gate, up, down):
+    return (jax.nn.silu(x @ dense(gate)) * (x @ dense(up))) @ dense(down)
+
+
+def plain_ragged_dot(lhs, rhs, sizes):
+    group = (jnp.arange(lhs.shape[0])[:, None] >= jnp.cumsum(sizes)).sum(1)
+    return jnp.einsum("me,mk,ekn->mn", jax.nn.one_hot(group, sizes.size), lhs, dense(rhs))
+
+
+def plain_losses(x, w, labels):
+    return -(jax.nn.log_softmax(x @ w) * jax.nn.one_hot(labels, w.shape[1])).sum(-1)
+
+
+def plain_rms_norm(x, scale):
+    return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * scale
+
+
+def plain_layer_norm(x, scale, bias):
+    return plain_rms_norm(x - x.mean(-1, keepdims=True), scale) + bias
+
+
+def plain_rope(x, positions):
+    half = x.shape[-1] // 2
+    angles = positions[..., None, None] * 10_000.0 ** (-np.arange(half, dtype=np.float32) / half)
+    cos, sin, first, second = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+N = None
+X, KEYS = floats(BATCH, 3, 32), floats(BATCH, 5, 2, 8)
+LOSS_ARGUMENTS = X, weight(32, 12), integers(0, 12, BATCH, 3)
+
+# fmt: off
+ROWS = [
+    Row("attention", attention, plain_attention,
+        (floats(BATCH, 5, 4, 8), KEYS, KEYS, floats(1, 4, 5, 5), integers(2, 6, BATCH)),
+        (0, 0, 0, N, 0), (2, 2, 2, 1, N), (3, 3, N, N, N), native=3),
+    Row("matmul", pk.matmul, plain_matmul, (X, weight(32, 6)),
+        (0, N), (N, 1), (2, 0), native=1),
+    Row("matmul_int4", pk.matmul, plain_matmul, (X, quantized("int4", 32, 32)),
+        (0, N), (N, 0), (2, N), native=2),
+    Row("gated_mlp", pk.gated_mlp, plain_gated_mlp,
+        (X, weight(32, 32), quantized("int8", 32, 32), weight(32, 6)),
+        (0, N, N, N), (N, N, N, 1), (N, 1, 0, 0), native=2),
+    Row("ragged_dot", pk.ragged_dot, plain_ragged_dot,
+        (floats(8, 8), weight(3, 8, 6), integers(0, 4, 3)),
+        (0, N, N), (N, 2, N), (1, 1, N), native=3, gathers=("batch",)),
+    Row("mean_loss", pk.linear_cross_entropy, lambda *args: plain_losses(*args).mean(),
+        LOSS_ARGUMENTS, (0, N, 0), (N, 1, N), (2, 0, N), native=1, gathers=("vocabulary",)),
+    Row("token_losses", functools.partial(pk.linear_cross_entropy, reduction="none"), plain_losses,
+        LOSS_ARGUMENTS, (0, N, 0), (N, 1, N), (2, 0, N), native=2, gathers=("vocabulary",)),
+    Row("rms_norm", pk.rms_norm, plain_rms_norm, (X, floats(32)),
+        (0, N), (N, N), (2, 0)),
+    Row("layer_norm", pk.layer_norm, plain_layer_norm, (X, floats(32), floats(32)),
+        (0, N, N), (N, N, N), (2, 0, 0)),
+    Row("rope", pk.rope, plain_rope, (KEYS, integers(0, 9, BATCH, 5)),
+        (0, 0), (2, N), (3, N)),
+]
+# fmt: on
