@@ -1,0 +1,274 @@
+"""Reads a decoder's config.json, as Transformers 4 and 5 write it."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+from portakern._checkpoints.source import Source, read_json
+from portakern._ops.rope_scaling import Scaling
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu_exact",
+    "gelu_new": "gelu",
+    "gelu_pytorch_tanh": "gelu",
+    "relu": "relu",
+}
+_MOST_LAYERS = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class _Family:
+    """`defaults` are Transformers' for keys that a file leaves out; `fixed` overrules the file."""
+
+    architecture: str
+    defaults: dict[str, Any]
+    fixed: dict[str, Any]
+    query_key_norm: bool = False
+
+
+_NO_BIAS = {"attention_bias": False, "mlp_bias": False}
+_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
+_FAMILIES = {
+    "llama": _Family(
+        "LlamaForCausalLM",
+        {"max_position_embeddings": 2048},
+        {"use_sliding_window": False, "layer_types": None},
+    ),
+    "mistral": _Family(
+        "MistralForCausalLM",
+        _MISTRAL | {"sliding_window": 4096},
+        _NO_BIAS | {"use_sliding_window": True, "max_window_layers": 0},
+    ),
+    "mixtral": _Family(
+        "MixtralForCausalLM",
+        _MISTRAL
+        | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts": 8, "num_experts_per_tok": 2},
+        _NO_BIAS | {"use_sliding_window": True, "max_window_layers": 0, "norm_topk_prob": True},
+    ),
+    "qwen2": _Family("Qwen2ForCausalLM", _QWEN, _NO_BIAS | {"query_key_value_bias": True}),
+    "qwen3": _Family("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}, {"mlp_bias": False}, True),
+    "qwen3_moe": _Family(
+        "Qwen3MoeForCausalLM",
+        _QWEN
+        | {"num_key_value_heads": 4, "moe_intermediate_size": 768}
+        | {"num_experts": 128, "num_experts_per_tok": 8},
+        {"mlp_bias": False, "max_window_layers": 0},
+        True,
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    count: int
+    top_k: int
+    hidden_features: int
+    normalize_weights: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    window: int | None  # how many keys a query sees, its own included
+    experts: Experts | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    vocabulary_size: int
+    context_length: int
+    stop_tokens: tuple[int, ...]
+    features: int
+    hidden_features: int
+    heads: int
+    key_heads: int
+    head_dim: int
+    layers: tuple[Layer, ...]
+    activation: str
+    epsilon: float
+    rope: Scaling
+    query_key_value_bias: bool
+    out_bias: bool
+    mlp_bias: bool
+    query_key_norm: bool
+    tied_embeddings: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    """A file's values, with errors that name the file and the key."""
+
+    path: Path | None
+    values: dict[str, Any]
+
+    def error(self, message: str) -> ValueError:
+        return ValueError(f"{self.path}: {message}")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def expect(self, key: str, default: Any, is_valid: Any, meaning: str) -> Any:
+        value = self.get(key, default)
+        if not is_valid(value):
+            got = "it is missing" if value is None else f"got {value!r}"
+            raise self.error(f"{key} must be {meaning}; {got}.")
+        return value
+
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
+        def is_valid(value: Any) -> bool:
+            return type(value) is int and least <= value < 2**31
+
+        return int(self.expect(key, default, is_valid, f"a whole number of at least {least}"))
+
+    def number(self, key: str, default: float, above: float) -> float:
+        def is_valid(value: Any) -> bool:
+            return type(value) in (int, float) and above < value < math.inf
+
+        return float(self.expect(key, default, is_valid, f"a number above {above:g}"))
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        return bool(self.expect(key, default, lambda value: value in (0, 1), "true or false"))
+
+    def one_of(self, key: str, default: str | None, choices: Any) -> str:
+        def is_valid(value: Any) -> bool:
+            return isinstance(value, str) and value in choices
+
+        return str(self.expect(key, default, is_valid, f"one of {', '.join(choices)}"))
+
+    def integers(self, key: str) -> tuple[int, ...]:
+        def listed(value: Any) -> list[Any]:
+            return value if isinstance(value, list) else [value]
+
+        def is_valid(value: Any) -> bool:
+            return all(type(item) is int and abs(item) < 2**31 for item in listed(value))
+
+        return tuple(listed(self.expect(key, [], is_valid, "a whole number or a list of them")))
+
+
+def read_config(source: Source) -> Config:
+    path = source.require("config.json")
+    given = _Settings(path, read_json(path))
+    family = _family(given)
+    if given.get("num_local_experts") is not None:
+        given.values["num_experts"] = given.get("num_local_experts")
+    settings = _Settings(path, family.defaults | given.values | family.fixed)
+
+    features, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
+    key_heads = settings.count("num_key_value_heads", heads)
+    if heads % key_heads:
+        raise settings.error(
+            f"num_key_value_heads, {key_heads}, must divide num_attention_heads, {heads}."
+        )
+    head_dim = settings.count("head_dim", features // heads)
+    if head_dim % 2:
+        raise settings.error(f"head_dim must be even for RoPE; got {head_dim}.")
+    rope = _rope(settings)
+    context = settings.count("max_position_embeddings")
+    if rope["rope_type"] == "yarn":
+        context = max(context, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    generation_path = source.find("generation_config.json")
+    generation = _Settings(generation_path, read_json(generation_path))
+    attention_bias = settings.flag("attention_bias")
+    return Config(
+        vocabulary_size=settings.count("vocab_size"),
+        context_length=context,
+        stop_tokens=generation.integers("eos_token_id") or settings.integers("eos_token_id"),
+        features=features,
+        hidden_features=settings.count("intermediate_size"),
+        heads=heads,
+        key_heads=key_heads,
+        head_dim=head_dim,
+        layers=_layers(settings, has_experts="num_experts" in family.defaults),
+        activation=_ACTIVATIONS[settings.one_of("hidden_act", "silu", _ACTIVATIONS)],
+        epsilon=settings.number("rms_norm_eps", 1e-6, above=0),
+        rope=rope,
+        query_key_value_bias=family.fixed.get("query_key_value_bias", attention_bias),
+        out_bias=attention_bias,
+        mlp_bias=settings.flag("mlp_bias"),
+        query_key_norm=family.query_key_norm,
+        tied_embeddings=settings.flag("tie_word_embeddings"),
+    )
+
+
+def _family(settings: _Settings) -> _Family:
+    family = _FAMILIES[settings.one_of("model_type", None, _FAMILIES)]
+    expected = [family.architecture]
+    settings.expect("architectures", expected, lambda value: value in (expected, []), str(expected))
+    if method := settings.get("quantization_config"):
+        method = method.get("quant_method") if isinstance(method, dict) else method
+        raise settings.error(
+            f"quantization_config (method {method!r}) is not supported. Load the float checkpoint, "
+            "and quantize it while loading."
+        )
+    for key in ("rope_interleaved", "attn_logit_softcapping", "final_logit_softcapping"):
+        if settings.get(key):
+            raise settings.error(f"{key} is not supported for {family.architecture}.")
+    return family
+
+
+def _rope(settings: _Settings) -> Scaling:
+    key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    given = settings.expect(key, {}, lambda value: isinstance(value, dict), "an object or null")
+    newer = settings.get("rope_parameters")
+    inherited = newer if isinstance(newer, dict) else {}
+    base = _Settings(settings.path, settings.values | inherited | given).number(
+        "rope_theta", 1e4, above=1
+    )
+    parameters = given | {"rope_theta": base}
+    if parameters.get("partial_rotary_factor", settings.get("partial_rotary_factor")) not in (
+        None,
+        1,
+    ):
+        raise settings.error("partial_rotary_factor is not supported for this architecture.")
+    if parameters.get("rope_type", parameters.get("type")) in ("yarn", "llama3"):
+        context = settings.count("max_position_embeddings")
+        original = settings.count("original_max_position_embeddings", context)
+        parameters.setdefault("original_max_position_embeddings", original)
+    try:
+        return Scaling(parameters)
+    except ValueError as error:
+        raise settings.error(f"{key} is not supported: {error}") from None
+
+
+def _layers(settings: _Settings, *, has_experts: bool) -> tuple[Layer, ...]:
+    count = settings.count("num_hidden_layers")
+    if count > _MOST_LAYERS:
+        raise settings.error(f"num_hidden_layers must be at most {_MOST_LAYERS}; got {count}.")
+    window = None
+    if settings.flag("use_sliding_window") and settings.get("sliding_window") is not None:
+        window = settings.count("sliding_window")
+    first = settings.count("max_window_layers", 28, least=0)
+    full, sliding = "full_attention", "sliding_attention"
+
+    def is_valid(kinds: Any) -> bool:
+        known = (full, sliding) if window else (full,)
+        return isinstance(kinds, list) and len(kinds) == count and all(k in known for k in kinds)
+
+    kinds = settings.expect(
+        "layer_types",
+        [sliding if window and i >= first else full for i in range(count)],
+        is_valid,
+        f"a list of {count} of {full} or, with a sliding_window, {sliding}",
+    )
+    experts = _experts(settings) if has_experts else None
+    dense, step = settings.integers("mlp_only_layers"), settings.count("decoder_sparse_step", 1)
+    return tuple(
+        Layer(
+            window if kind == sliding else None, None if i in dense or (i + 1) % step else experts
+        )
+        for i, kind in enumerate(kinds)
+    )
+
+
+def _experts(settings: _Settings) -> Experts | None:
+    count, top_k = settings.count("num_experts", least=0), settings.count("num_experts_per_tok")
+    if count == 0:
+        return None
+    if top_k > count:
+        raise settings.error(f"num_experts_per_tok, {top_k}, is more than the {count} experts.")
+    hidden = settings.count("moe_intermediate_size", settings.count("intermediate_size"))
+    return Experts(count, top_k, hidden, settings.flag("norm_topk_prob"))

@@ -1,0 +1,118 @@
+"""Show the versions, the devices and their memory, and the kernel that each op gets."""
+
+import argparse
+import dataclasses
+import functools
+import importlib.metadata
+import json
+import platform as python_platform
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from portakern import _plugins, device
+from portakern._backends.cpu import library
+from portakern._checkpoints.source import one_line
+from portakern._dispatch import explain
+from portakern._ops.attention import dot_product_attention
+from portakern._ops.cross_entropy import linear_cross_entropy
+from portakern._ops.gated_mlp import gated_mlp
+from portakern._ops.matmul import matmul
+from portakern._ops.norms import layer_norm, rms_norm
+from portakern._ops.ragged_dot import ragged_dot
+from portakern._ops.rope import rope
+from portakern._quant import quantize
+from portakern.device._detection import platforms
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with warnings.catch_warnings():
+        # Whatever failed to load is part of the report.
+        warnings.simplefilter("ignore")
+        report = _report()
+    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
+
+
+def _report() -> dict[str, Any]:
+    native = library.load()
+    found, failed = platforms()
+    versions = {"python": python_platform.python_version()}
+    versions |= {name: _version(name) for name in ("portakern", "jax", "jaxlib", "flax", "numpy")}
+    return {
+        "versions": versions,
+        "default_platform": device.get_device(),
+        "devices": [_describe(each) for devices in found.values() for each in devices],
+        "cpu_kernels": dataclasses.asdict(native),
+        "kernels": {platform: _kernels(platform) for platform in found},
+        "failed_platforms": failed,
+        "failed_backends": _plugins.failures(),
+    }
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _describe(each: jax.Device) -> dict[str, Any]:
+    info = device.DeviceInfo(each)
+    memory = {"free": device.get_memory_info(each)[0], **device.memory_stats(each)}
+    return {"name": str(info), **dataclasses.asdict(info), "memory": memory}
+
+
+def _kernels(platform: str) -> dict[str, Any]:
+    """For a typical call of each op: a small model's shapes, in the platform's usual dtype."""
+    floats = functools.partial(
+        jax.ShapeDtypeStruct, dtype=jnp.float32 if platform == "cpu" else jnp.bfloat16
+    )
+    integers = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.int32)
+    x, heads = floats((256, 1024)), floats((1, 256, 8, 128))
+    weight, experts = (
+        jax.eval_shape(lambda w: quantize(w, "int4"), floats((*leading, 1024, 1024)))
+        for leading in ((), (8,))
+    )
+
+    def every_op(x: Any, heads: Any, weight: Any, experts: Any, labels: Any, sizes: Any) -> None:
+        dot_product_attention(heads, heads, heads, is_causal=True)
+        gated_mlp(x, weight, weight, weight)
+        layer_norm(x)
+        linear_cross_entropy(x, weight, labels)
+        matmul(x, weight)
+        ragged_dot(x, experts, sizes)
+        rms_norm(x)
+        rope(heads, labels)
+
+    arrays = (x, heads, weight, experts, integers((256,)), integers((8,)))
+    records = explain(every_op, *arrays, platform=platform)
+    return {record.op: {"kernel": record.kernel, "rejected": record.rejected} for record in records}
+
+
+def _size(count: int | None) -> str:
+    return "unknown" if count is None else f"{count / 2**30:.1f} GiB"
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    yield ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    yield f"\nDevices (JAX runs on {report['default_platform']} by default)"
+    for each in report["devices"]:
+        cores = f", {each['core_count']} cores" if each["core_count"] else ""
+        memory = f"{_size(each['memory']['free'])} free of {_size(each['total_memory'])}"
+        yield f"  {each['name']}  {each['kind']}{cores}; memory: {memory}"
+    for heading in ("failed_platforms", "failed_backends"):
+        for name, reason in report[heading].items():
+            yield f"  {name}: not available. {one_line(reason)}"
+    native = report["cpu_kernels"]
+    usable = f"{native['instruction_set']} (this machine runs {', '.join(native['usable'])})"
+    yield f"\nCPU instruction set: {native['problem'] or usable}"
+    for platform, ops in report["kernels"].items():
+        yield f"\nKernels on {platform}, for a typical call"
+        yield from (f"  {op:<22} {choice['kernel']}" for op, choice in ops.items())

@@ -1,0 +1,160 @@
+"""Generates tokens from prompts."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from portakern._ops import arguments as check
+from portakern.models._decoder import Decoder, check_vocabulary
+from portakern.models._sampling import Sampling, checked_sampling, pick
+from portakern.models._session import Session, home_of
+
+
+def generate(
+    model: Decoder,
+    tokens: Any,
+    *,
+    max_new_tokens: int,
+    prompt_lengths: Any = None,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    key: Any = None,
+    stop_tokens: Iterable[int] | None = None,
+) -> jax.Array:
+    """Continues each prompt.
+
+    Args:
+      model: from `load`.
+      tokens: integers [B, T], padded on the right with anything.
+      max_new_tokens: with the longest prompt, it must fit the model's context.
+      prompt_lengths: integers [B], or None if no row is padded.
+      temperature: 0 picks the likeliest token. Above that, tokens are sampled, which needs `key`.
+      top_k: sample among only this many of the likeliest tokens.
+      top_p: then, among only the likeliest that together hold this probability.
+      key: a random key.
+      stop_tokens: a row ends at any of these. None is the model's own, and `()` never stops early.
+
+    Returns:
+      The new tokens, int32 [B, max_new_tokens], on the model's device; -1 after a row's stop token.
+    """
+    request = _Request.of(
+        model, tokens, max_new_tokens, prompt_lengths, (temperature, top_k, top_p, key), stop_tokens
+    )
+    new = np.full((len(request.lengths), max_new_tokens), -1, np.int32)
+    for index, step in enumerate(list(request.run())):
+        new[:, index] = step
+    return jax.device_put(new, home_of(model))
+
+
+def stream(
+    model: Decoder,
+    tokens: Any,
+    *,
+    max_new_tokens: int,
+    prompt_lengths: Any = None,
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    key: Any = None,
+    stop_tokens: Iterable[int] | None = None,
+) -> Iterator[jax.Array]:
+    """As `generate`, but yields each step's tokens [B], and ends when every row has stopped."""
+    return _Request.of(
+        model, tokens, max_new_tokens, prompt_lengths, (temperature, top_k, top_p, key), stop_tokens
+    ).run()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    model: Decoder
+    tokens: np.ndarray
+    lengths: np.ndarray
+    steps: int
+    sampling: Sampling | None
+    stops: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        tokens: Any,
+        steps: Any,
+        lengths: Any,
+        sampling: tuple[Any, ...],
+        stops: Any,
+    ) -> "_Request":
+        if not isinstance(model, Decoder):
+            raise ValueError(f"model must come from pk.models.load, got {type(model).__name__}.")
+        config = model._config
+        if not check.is_integer(steps) or steps < 0:
+            raise ValueError(f"max_new_tokens must be an integer of at least 0, got {steps!r}.")
+        tokens = _integers("tokens", tokens)
+        if tokens.ndim != 2 or tokens.shape[1] == 0:
+            raise ValueError(
+                f"tokens must be [batch, length] with at least one token a row; got {tokens.shape}."
+            )
+        batch, width = tokens.shape
+        lengths = np.full(batch, width) if lengths is None else _integers("prompt_lengths", lengths)
+        if lengths.shape != (batch,) or ((lengths < 1) | (lengths > width)).any():
+            raise ValueError(
+                f"prompt_lengths must be {batch} lengths from 1 to {width}; got {lengths.tolist()}."
+            )
+        tokens = np.where(np.arange(width) < lengths[:, None], tokens, 0)
+        check_vocabulary(tokens, config)
+        if (longest := int(lengths.max(initial=0))) + steps > config.context_length:
+            raise ValueError(
+                f"A prompt of {longest} tokens and max_new_tokens={steps} do not fit the model's "
+                f"context of {config.context_length} tokens."
+            )
+        stops = config.stop_tokens if stops is None else stops
+        stops = _integers("stop_tokens", list(stops) if isinstance(stops, Iterable) else [stops])
+        return cls(
+            model,
+            tokens.astype(np.int32),
+            lengths.astype(np.int32),
+            int(steps),
+            checked_sampling(*sampling),
+            stops[(stops >= 0) & (stops < config.vocabulary_size)].astype(np.int32),
+        )
+
+    def run(self) -> Iterator[jax.Array]:
+        if self.steps == 0 or self.lengths.size == 0:
+            return
+        session = Session(self.model, len(self.lengths), int(self.lengths.max()) + self.steps)
+        sampling, stops = jax.device_put((self.sampling, self.stops), session.home)
+        stopped = jax.device_put(np.zeros(len(self.lengths), bool), session.home)
+        logits = session.prefill(self.tokens, self.lengths)
+        for step in range(self.steps):
+            fed, shown, stopped = _advance(logits, sampling, np.int32(step), stops, stopped)
+            yield shown
+            if step + 1 == self.steps or (self.stops.size and np.asarray(stopped).all()):
+                return
+            logits = session.extend(fed, self.lengths + step, np.zeros_like(self.lengths))
+
+
+def _integers(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} is traced. Generation compiles itself; call it outside jax.jit.")
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError(
+            f"{name} has rows of unequal lengths. Pad them on the right, and pass prompt_lengths."
+        ) from None
+    if array.size and array.dtype.kind not in "iu":
+        raise ValueError(f"{name} must hold integers, got {check.describe(array)}.")
+    return array.astype(np.int64)
+
+
+@jax.jit
+def _advance(
+    logits: Any, sampling: Any, step: Any, stops: Any, stopped: Any
+) -> tuple[Any, Any, Any]:
+    tokens = pick(logits, sampling, step)
+    shown = jnp.where(stopped, -1, tokens)
+    return tokens[None], shown, stopped | (tokens[:, None] == stops).any(-1)

@@ -1,0 +1,72 @@
+"""Where a decoder's weights go: on one device, or sharded over a mesh."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from portakern._checkpoints.config import Config
+from portakern._quant import QuantizedArray
+from portakern.device._placement import Placement, placement
+from portakern.models._plan import Role
+
+_SHARDED = "sharded"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Heads, hidden features and the vocabulary are split along `axes`, wherever they divide."""
+
+    whole: Sharding
+    axes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, device: Placement) -> "Layout":
+        sharding = placement(device)
+        if not isinstance(sharding, NamedSharding):
+            return cls(sharding, ())
+        if isinstance(device, Mesh):
+            axes = ("model",) if "model" in device.axis_names else device.axis_names[-1:]
+        else:
+            axes = tuple(jax.tree.leaves(tuple(sharding.spec)))
+        return cls(sharding.update(spec=PartitionSpec()), axes)
+
+    @property
+    def local_device(self) -> jax.Device:
+        return min(self.whole.addressable_devices, key=lambda device: device.id)
+
+    def place(self, value: Any, role: Role, config: Config) -> Any:
+        """Sends each device its own part of a host array or a `QuantizedArray`."""
+        if not isinstance(self.whole, NamedSharding):
+            return jax.device_put(value, self.whole)
+        mesh = self.whole.mesh
+        shards = math.prod(mesh.shape[axis] for axis in self.axes)
+        quantized = isinstance(value, QuantizedArray)
+        names: list[str | None] = [None] * value.ndim
+        if role in (Role.INTO_HEADS, Role.FROM_HEADS) and config.key_heads % shards:
+            pass  # A head must stay whole, and with the heads that share its keys.
+        elif role in (Role.FROM_HEADS, Role.FROM_HIDDEN) or (
+            role is Role.EMBEDDING and not quantized
+        ):
+            names[-2] = _SHARDED
+        elif role not in (Role.VECTOR, Role.ROUTER):
+            names[-1] = _SHARDED
+
+        leaves, tree = jax.tree.flatten(value)
+        leaf_names = value._leaf_axes(tuple(names)) if quantized else [tuple(names)]
+        pairs = list(zip(leaves, leaf_names, strict=True))
+        even = all(
+            leaf.shape[n.index(_SHARDED)] % shards == 0 for leaf, n in pairs if _SHARDED in n
+        )
+
+        def send(leaf: Any, names: tuple[str | None, ...]) -> jax.Array:
+            spec = PartitionSpec(
+                *(self.axes if name and even and self.axes else None for name in names)
+            )
+            sharding = NamedSharding(mesh, spec)
+            return jax.make_array_from_callback(leaf.shape, sharding, np.asarray(leaf).__getitem__)
+
+        return tree.unflatten([send(leaf, names) for leaf, names in pairs])

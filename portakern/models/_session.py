@@ -1,0 +1,137 @@
+"""A batch of sequences being extended: their cache, and the compiled programs that update it."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+
+from portakern._dispatch import registry
+from portakern._precompile import precompile
+from portakern.models._decoder import Decoder, LayerCache
+
+# A prompt goes through in chunks of these lengths, so no more programs than these are compiled.
+_CHUNK_LENGTHS = (512, 128, 32)
+
+
+def _chunks(length: int) -> Iterator[tuple[int, int]]:
+    """The start and length of each chunk. One is padded only if it is three quarters full."""
+    start = 0
+    while start < length:
+        size = next((s for s in _CHUNK_LENGTHS if 4 * (length - start) > 3 * s), _CHUNK_LENGTHS[-1])
+        yield start, size
+        start += size
+
+
+def _type_of(array: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Signature:
+    """All that a program depends on. It holds no weights, so caching it keeps no model alive."""
+
+    structure: Any
+    weights: tuple[jax.ShapeDtypeStruct, ...]
+    cache: jax.ShapeDtypeStruct
+    layers: int
+    home: Sharding
+    kernels: Any  # a later `register` must reach generation too
+
+    def step(self, weights: Any, caches: Any, tokens: Any, starts: Any, last: Any) -> Any:
+        """`tokens` is [length, batch], so that the length is what `precompile` varies."""
+        logits, caches = self.structure.unflatten(weights)._extend(caches, tokens.T, starts, last)
+        return self._pinned(logits, self.home), self._pinned(caches, self.cache.sharding)
+
+    def examples(self, length: int) -> tuple[Any, ...]:
+        def integers(*shape: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.home)
+
+        batch, caches = self.cache.shape[0], [LayerCache(self.cache, self.cache)] * self.layers
+        return list(self.weights), caches, integers(length, batch), integers(batch), integers(batch)
+
+    @staticmethod
+    def _pinned(value: Any, sharding: Any) -> Any:
+        if not isinstance(sharding, NamedSharding):
+            return value
+        pin = jax.reshard if sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
+        return pin(value, sharding)
+
+
+@functools.lru_cache(maxsize=16)
+def _program(signature: _Signature) -> Any:
+    return precompile(
+        signature.step,
+        *signature.examples(1),
+        batch_sizes=(1, *_CHUNK_LENGTHS),
+        batch_argnums=2,
+        donate_argnums=1,
+        on_load=False,
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _allocator(cache: jax.ShapeDtypeStruct) -> Any:
+    return jax.jit(lambda: jnp.zeros(cache.shape, cache.dtype), out_shardings=cache.sharding)
+
+
+def home_of(model: Decoder) -> Any:
+    """The model's device, or all of its mesh."""
+    sharding = model.norm.scale.get_value().sharding
+    return (
+        sharding.update(spec=PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
+    )
+
+
+def signature_of(model: Decoder, batch: int, positions: int) -> _Signature:
+    weights, structure = jax.tree.flatten(model)
+    config, home = model._config, home_of(model)
+    sharding = home
+    if isinstance(home, NamedSharding):
+        key_leaves = jax.tree.leaves(model.layers[0].attention.key)
+        axes = next((axes for leaf in key_leaves for axes in leaf.sharding.spec if axes), None)
+        sharding = home.update(spec=PartitionSpec(None, None, axes))
+    # A power of two, so that few capacities are ever compiled for and every chunk fits.
+    capacity = max(1 << (positions - 1).bit_length(), _CHUNK_LENGTHS[0])
+    shape = (batch, capacity, config.key_heads, config.head_dim)
+    cache = jax.ShapeDtypeStruct(shape, model.dtype, sharding=sharding)
+    types = tuple(map(_type_of, weights))
+    return _Signature(structure, types, cache, len(model.layers), home, registry.fingerprint())
+
+
+class Session:
+    """The cache is updated in place, and attention reads only the part that is filled."""
+
+    def __init__(self, model: Decoder, batch: int, positions: int) -> None:
+        signature = signature_of(model, batch, positions)
+        self.home = signature.home
+        self._weights, self._step = jax.tree.leaves(model), _program(signature)
+        zeros = _allocator(signature.cache)
+        self._caches = [LayerCache(zeros(), zeros()) for _ in model.layers]
+
+    def prefill(self, tokens: np.ndarray, lengths: np.ndarray) -> jax.Array:
+        """The logits after each row's prompt.
+
+        Padding is cached too, but each decode step overwrites a place before it can be seen.
+        """
+        logits = None
+        for start, size in _chunks(int(lengths.max())):
+            chunk = tokens[:, start : start + size]
+            chunk = np.pad(chunk, ((0, 0), (0, size - chunk.shape[1])))
+            latest = self.extend(chunk.T, np.full_like(lengths, start), lengths - 1 - start)
+            logits = latest if logits is None else _select(lengths > start, latest, logits)
+        assert logits is not None
+        return logits
+
+    def extend(self, tokens: Any, starts: np.ndarray, last: np.ndarray) -> jax.Array:
+        logits, self._caches = self._step(self._weights, self._caches, tokens, starts, last)
+        return logits  # type: ignore[no-any-return]
+
+
+@jax.jit
+def _select(rows: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:
+    return jnp.where(rows[:, None], chosen, other)
