@@ -110,7 +110,8 @@ def _trace(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[Any
     }
 
     def call(traced: dict[int, Any]) -> Any:
-        function, arguments = tree.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+        filled = [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
+        function, arguments = jax.tree.unflatten(tree, filled)
         return function(*arguments)
 
     return jax.make_jaxpr(call)(inputs), list(inputs.values())

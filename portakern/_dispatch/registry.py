@@ -201,14 +201,12 @@ def choose(
 ) -> Choice:
     """Picks the kernel for a call. `obstacle` is a reason that rules out every kernel."""
     wanted = required or preferred
-    candidates = sorted(
-        kernels(_ops[call.op])[::-1],  # the sort is stable, so the later of equals comes first
-        key=lambda entry: (entry[1].name != wanted, -entry[1].priority),
-    )
+    candidates = kernels(_ops[call.op])
+    candidates.sort(key=lambda entry: (entry[1].name == wanted, entry[1].priority))
     winner: Kernel | None = None
     rejected: dict[str, str] = {}
     elsewhere: dict[str, str] = {}
-    for platform, kernel in candidates:
+    for platform, kernel in reversed(candidates):  # The later of equals comes first.
         if call.platform not in members(platform):
             elsewhere[kernel.name] = f"it runs on {platform}, not {call.platform}"
         elif kernel.name != wanted and (required or wanted == PORTABLE):
