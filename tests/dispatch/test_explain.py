@@ -137,7 +137,7 @@ def test_it_agrees_with_lowering_on_every_kind_of_mesh(f, kinds, kernel):
 @pytest.mark.usefixtures("restored_registry")
 def test_automatic_sharding_is_the_reason_on_other_platforms():
     pk.register("rms_norm", platform="tpu", name="vendor", forward=lambda x: -x)
-    mesh = jax.sharding.AbstractMesh((8,), ("a",))
+    mesh = jax.sharding.AbstractMesh((8,), ("a",), (AxisType.Auto,))
     x = jax.ShapeDtypeStruct((8, 4), jnp.float32, sharding=NamedSharding(mesh, P("a")))
     (record,) = pk.explain(pk.rms_norm, x, platform="tpu")
     assert "automatic sharding cannot split a kernel on tpu" in record.rejected["vendor"]
