@@ -1,7 +1,7 @@
 """Which of Flax's arguments the kernels can honour. NNX and Linen give them the same names."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -51,11 +51,12 @@ def _objections(arguments: dict[str, Any]) -> Iterator[str]:
     for name in ("reduction_axes", "feature_axes"):
         if as_tuple(arguments.get(name, -1)) != (-1,):
             yield f"{name} must be -1, got {arguments[name]!r}"
-    axes = as_tuple(arguments.get("axis", -1))
-    if axes != tuple(range(-len(axes), 0)):
-        yield f"axis must be the last axes in order, as -1 or (-2, -1); got {axes}"
-    if arguments.get("batch_axis"):
-        yield f"batch_axis must be empty, got {dict(arguments['batch_axis'])}"
+    if "batch_axis" in arguments:  # elsewhere, `axis` is an attribute of the user's
+        axes = as_tuple(arguments.get("axis", -1))
+        if axes != tuple(range(-len(axes), 0)):
+            yield f"axis must be the last axes in order, as -1 or (-2, -1); got {axes}"
+        if arguments["batch_axis"]:
+            yield f"batch_axis must be empty, got {arguments['batch_axis']!r}"
     if not arguments.get("force_float32_reductions", True):
         yield "force_float32_reductions must be True, got False"
     for name in ("dtype", "param_dtype", "preferred_element_type"):
@@ -69,7 +70,7 @@ def _objections(arguments: dict[str, Any]) -> Iterator[str]:
 
 
 def as_tuple(value: Any) -> tuple[int, ...]:
-    return (value,) if is_integer(value) else tuple(value)
+    return tuple(value) if isinstance(value, Iterable) else (value,)
 
 
 def precision_name(precision: Any) -> str | None:

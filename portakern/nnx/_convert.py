@@ -13,7 +13,7 @@ def convert(layer: Any, ours: type) -> None:
         return
     if isinstance(layer, _WITH_PRODUCTS) and not hasattr(layer, "input_format"):
         layer.input_format = None  # type: ignore[union-attr]
-    theirs = type(layer)
+    theirs: Any = type(layer)
     object.__setattr__(layer, "__class__", ours if issubclass(ours, theirs) else _mix(theirs, ours))
 
 

@@ -1,6 +1,5 @@
 """The embedding table."""
 
-import functools
 from typing import Any
 
 import jax
@@ -49,10 +48,7 @@ class Embed(nnx.Embed):
 
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
         """The rows for these ids. A negative id counts from the end; one out of range gives NaN."""
-        rows: Any = functools.partial(look_up, Numerics.of(self))
-        if out_sharding is not None:
-            rows = jax.sharding.auto_axes(rows, out_sharding=out_sharding)
-        return rows(value_of(self.embedding), value_of(inputs))
+        return look_up(Numerics.of(self), value_of(self.embedding), value_of(inputs), out_sharding)
 
     def attend(self, query: Any, out_sharding: Any = None) -> jax.Array:
         """The product of `query` with every row: the logits of a tied output head."""

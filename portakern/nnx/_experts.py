@@ -47,7 +47,7 @@ def mix(
         weights, chosen = jax.lax.top_k(scores, top_k)
         if normalize:
             weights = weights / weights.sum(-1, keepdims=True)
-        outputs = _run(tokens, chosen, structure.unflatten(leaves), activation, numerics)
+        outputs = _run(tokens, chosen, jax.tree.unflatten(structure, leaves), activation, numerics)
         return [(outputs * weights[..., None]).sum(1).astype(dtype).reshape(x.shape)]
 
     # Tokens do not interact, so each shard of the batch sorts its own and none are gathered.

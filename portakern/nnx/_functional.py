@@ -11,7 +11,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
+from portakern._dispatch.sharding import mesh_of
 from portakern._ops.gated_mlp import gated_mlp
 from portakern._ops.matmul import matmul, matmul_transposed
 from portakern._ops.norms import layer_norm, rms_norm
@@ -102,8 +104,19 @@ def gated(numerics: Numerics, activation: str, x: Any, *kernels: Any) -> jax.Arr
         )
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
-def look_up(numerics: Numerics, table: Any, ids: Any) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(0, 3), inline=True)
+def look_up(numerics: Numerics, table: Any, ids: Any, out_sharding: Any = None) -> jax.Array:
+    """Under explicit sharding a gather must be told its result's. By default it is the ids'."""
+    mesh = mesh_of([jax.typeof(array) for array in jax.tree.leaves((ids, table))])
+    if out_sharding is None and mesh.are_all_axes_explicit:
+        out_sharding = NamedSharding(mesh, PartitionSpec(*jax.typeof(ids).sharding.spec, None))
+    rows: Any = functools.partial(_rows, numerics)
+    if out_sharding is not None:
+        rows = jax.sharding.auto_axes(rows, out_sharding=out_sharding)
+    return rows(table, ids)
+
+
+def _rows(numerics: Numerics, table: Any, ids: Any) -> jax.Array:
     """As `jnp.take`: a negative id counts from the end, and one out of range gives NaN."""
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError(f"inputs must hold integer ids, got {ids.dtype}{list(ids.shape)}.")

@@ -1,6 +1,7 @@
 """Makes a layer's variables on the device that was asked for."""
 
 import contextlib
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,7 +33,7 @@ def default_to(sharding: Sharding | None) -> Any:
     """A context in which arrays that are made from nothing start on a device of `sharding`."""
     if sharding is None:
         return contextlib.nullcontext()
-    return jax.default_device(min(sharding.addressable_devices, key=lambda device: device.id))
+    return jax.default_device(min(sharding.addressable_devices, key=operator.attrgetter("id")))
 
 
 def home_of(layer: nnx.Module) -> Sharding | None:

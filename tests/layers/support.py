@@ -1,11 +1,16 @@
 """Comparisons and a small model that the layers' tests share."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 import portakern as pk
+
+# These programs are tiny and run once, so optimising their machine code would be most of the time.
+jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -38,7 +43,7 @@ def with_gradients(function, *args):
         out, pull = jax.vjp(function, *args)
         return out, pull(normal(*out.shape, seed=9).astype(out.dtype))
 
-    return jax.jit(both)(*args)
+    return jit(both)(*args)
 
 
 def layer_with_gradients(layer, call, *inputs):
@@ -47,7 +52,7 @@ def layer_with_gradients(layer, call, *inputs):
 
 
 def run(model, *inputs, **options):
-    return jax.jit(lambda model, *inputs: model(*inputs, **options))(model, *inputs)
+    return jit(lambda model, *inputs: model(*inputs, **options))(model, *inputs)
 
 
 def kernels(function, *args):

@@ -9,18 +9,19 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
-
-import portakern as pk
 from layers.support import (
     TOKENS,
     Transformer,
     assert_close,
     build,
+    jit,
     kernels,
     layer_with_gradients,
     normal,
     run,
 )
+
+import portakern as pk
 
 
 def test_outputs_gradients_and_variables_stay():
@@ -62,7 +63,7 @@ def test_training_follows_plain_flax():
             updates, state = optimizer.update(gradient, carry[1])
             return (optax.apply_updates(carry[0], updates), state), value
 
-        return jax.jit(lambda m: jax.lax.scan(step, (m, optimizer.init(m)), length=50)[1])(model)
+        return jit(lambda m: jax.lax.scan(step, (m, optimizer.init(m)), length=50)[1])(model)
 
     ours = np.asarray(curve(pk.nnx))
     np.testing.assert_allclose(ours, curve(nnx), rtol=2e-3)
@@ -82,6 +83,7 @@ class Silent(nnx.MultiHeadAttention):
 class Square(nnx.Linear):
     def __init__(self, size, rngs):
         super().__init__(size, size, rngs=rngs)
+        self.axis = "the user's own attribute"
 
 
 @pytest.mark.parametrize(

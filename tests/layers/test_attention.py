@@ -7,17 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-
-import portakern as pk
 from layers.support import (
     assert_close,
     build,
+    jit,
     kernels,
     layer_with_gradients,
     normal,
     run,
     with_gradients,
 )
+
+import portakern as pk
 
 X = normal(2, 5, 16)
 
@@ -64,9 +65,9 @@ def test_decoding_gives_the_causal_result():
 def test_linen_decoding_gives_the_causal_result():
     theirs = linen.MultiHeadDotProductAttention(4)
     ours = pk.linen.MultiHeadDotProductAttention(4, decode=True)
-    variables = jax.jit(ours.init)(jax.random.key(0), X)
-    step = jax.jit(functools.partial(ours.apply, mutable="cache"))
-    expected = jax.jit(theirs.apply)(variables, X, mask=np.tri(5))
+    variables = jit(ours.init)(jax.random.key(0), X)
+    step = jit(functools.partial(ours.apply, mutable="cache"))
+    expected = jit(theirs.apply)(variables, X, mask=np.tri(5))
     for i in range(5):
         out, cache = step(variables, X[:, i : i + 1])
         variables |= cache
@@ -127,5 +128,5 @@ def test_a_layer_applies_dropout_unless_deterministic():
     layer, plain = pair(dropout_rate=0.5, keep_rngs=False, decode=False)
     expected = run(plain, X, deterministic=True)
     assert_close(run(layer, X, deterministic=True), expected)
-    dropped = jax.jit(lambda layer: layer(X, deterministic=False, rngs=nnx.Rngs(1)))(layer)
+    dropped = jit(lambda layer: layer(X, deterministic=False, rngs=nnx.Rngs(1)))(layer)
     assert np.abs(dropped - expected).max() > 0.1

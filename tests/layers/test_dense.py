@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.sharding import AxisType
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from layers.support import assert_close, build, kernels, layer_with_gradients, normal, run
 
 import portakern as pk
-from layers.support import assert_close, build, kernels, layer_with_gradients, normal, run
 
 X = normal(2, 3, 32)
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
@@ -151,6 +151,17 @@ def test_out_sharding():
         out = linear(rows, out_sharding=P(None, "x"))
     assert (rows.sharding.spec, out.sharding.spec) == (P("x", None), P(None, "x"))
     assert_close(out, expected)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_rows_are_sharded_as_their_ids(quantized):
+    embed, _ = pair("Embed", 8, 32)
+    if quantized:
+        pk.nnx.quantize(embed, "int8")
+    mesh, ids = jax.make_mesh((4,), ("x",), (AxisType.Explicit,)), np.arange(4)
+    rows = run(embed, jax.device_put(ids, NamedSharding(mesh, P("x"))))
+    assert rows.sharding.spec == P("x", None)
+    assert_close(rows, run(embed, ids), 0)
 
 
 def unfused(mlp, x):

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
+from layers.support import TOKENS, assert_close, build, jit, kernels, normal, run, with_gradients
 
 import portakern as pk
-from layers.support import TOKENS, assert_close, build, kernels, normal, run, with_gradients
 
 X = normal(2, 3, 32)
 KEY = np.zeros(2, np.uint32)
@@ -55,7 +55,7 @@ def test_narrow_and_partitioned_weights_reach_the_native_kernels():
 def test_dropout_is_applied():
     layer = pk.linen.MultiHeadAttention(4, dropout_rate=0.5)
     variables = random_variables(pk.linen.MultiHeadAttention(4), X)
-    kept, dropped = jax.jit(
+    kept, dropped = jit(
         lambda: [layer.apply(variables, X, deterministic=d, rngs=KEY) for d in (True, False)]
     )()
     assert np.abs(kept - dropped).max() > 0.1
@@ -80,7 +80,7 @@ def test_the_parameters_of_an_nnx_layer_give_its_output(name, sizes, options, qu
     assert jax.tree.map(np.shape, random_variables(layer, X)) == jax.tree.map(np.shape, variables())
     if quantized:
         pk.nnx.quantize(stateful, "int8")
-    assert_close(jax.jit(layer.apply)(variables(), X), run(stateful, X))
+    assert_close(jit(layer.apply)(variables(), X), run(stateful, X))
     if name == "MoE":
         assert_close(layer.apply(variables(), X, method="balance_loss"), stateful.balance_loss(X))
 

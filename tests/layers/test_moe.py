@@ -7,9 +7,9 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from layers.support import assert_close, build, jit, layer_with_gradients, normal, run
 
 import portakern as pk
-from layers.support import assert_close, build, layer_with_gradients, normal, run
 
 X = normal(4, 3, 32)
 
@@ -96,7 +96,7 @@ def test_a_sharded_batch(kind, dense_gradients):
 
     batch = jax.device_put((X, normal(*X.shape, seed=9)), NamedSharding(mesh, P("b")))
     arguments = jax.device_put(state, NamedSharding(mesh, P())), *batch
-    compiled = jax.jit(both).lower(*arguments).compile()
+    compiled = jit(both).lower(*arguments).compile()
     assert_close(compiled(*arguments), dense_gradients)
     assert kind == "automatic" or "all-gather" not in compiled.as_text()
 
@@ -130,7 +130,7 @@ def test_the_balance_loss_counts_unmasked_tokens():
     layer, mask = experts(), np.arange(12).reshape(4, 3) % 3 > 0
     scores, chosen = routes(layer, X[mask])
     expected = 5 * np.bincount(chosen.ravel(), minlength=5) / len(chosen) @ scores.mean(0)
-    loss_and_gradient = jax.jit(jax.value_and_grad(pk.nnx.MoE.balance_loss))
+    loss_and_gradient = jit(jax.value_and_grad(pk.nnx.MoE.balance_loss))
     loss, gradient = loss_and_gradient(layer, X, mask)
     assert loss == pytest.approx(expected, rel=1e-5)
     assert floats(gradient.router.kernel).any()

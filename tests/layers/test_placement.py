@@ -8,9 +8,9 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from layers.support import normal
 
 import portakern as pk
-from layers.support import normal
 
 X = normal(2, 1, 8)
 

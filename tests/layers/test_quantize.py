@@ -6,9 +6,9 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from layers.support import TOKENS, Transformer, assert_close, build, jit, kernels, normal, run
 
 import portakern as pk
-from layers.support import TOKENS, Transformer, assert_close, build, kernels, normal, run
 
 X = normal(6, 32)
 
@@ -86,7 +86,7 @@ def test_results_keep_their_dtype():
 
 def test_stacked_layers_can_be_scanned():
     stack = build(lambda rngs: nnx.vmap(two_layers)(rngs.split(3)))
-    through = jax.jit(lambda stack: jax.lax.scan(lambda x, block: (block(x), None), X, stack)[0])
+    through = jit(lambda stack: jax.lax.scan(lambda x, block: (block(x), None), X, stack)[0])
     expected = through(stack)
     pk.nnx.quantize(stack, "int8")
     assert_close(through(stack), expected, 0.03)

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
+from layers.support import build, normal
 
 import portakern as pk
-from layers.support import build, normal
 
 X = normal(2, 3, 4)
 SIZES = {
