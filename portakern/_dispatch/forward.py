@@ -43,9 +43,12 @@ class Forward(Computation):
             arguments[self.op.residual_option] = True
         return arguments
 
+    def _values(self, args: Arrays) -> dict[str, Any]:
+        return self.op.localise(**self.arguments(args))
+
     def define(self, args: Arrays) -> Arrays:
         with self._context():
-            return jax.tree.leaves(self.op.portable(**self.arguments(args)))
+            return jax.tree.leaves(self.op.portable(**self._values(args)))
 
     def result_types(self, types: Types) -> Types:
         return self.op.result_types(**self.arguments(types))
@@ -89,12 +92,13 @@ class Forward(Computation):
             site.chip,
             self.precision,
         )
+        objection = None if self.required else self.op.auto_sharding_objection
         choice = registry.choose(
             call,
             self.set_options,
             required=self.required,
             preferred=self.preferred,
-            obstacle=site.obstacle,
+            obstacle=site.obstacle or (objection if site.auto_sharded else None),
         )
         return Decision(self.op.name, "forward", choice)
 
@@ -116,25 +120,28 @@ class Forward(Computation):
 
     def decide_backward(self, site: Site, types: Types) -> Decision:
         choice = self.decide(site, types).choice
-        if choice.kernel and (reason := self._backward_objection(choice.kernel, site, types)):
-            choice = Choice(None, {**choice.rejected, choice.kernel.name: reason})
+        if choice.kernel and not choice.kernel.backward:
+            choice = Choice(None, {**choice.rejected, choice.kernel.name: "it has no backward"})
         return Decision(self.op.name, "backward", choice)
 
-    def _backward_objection(self, kernel: Kernel, site: Site, types: Types) -> str | None:
-        if not kernel.backward:
-            return "it has no backward"
-        if site.auto_sharded:
-            operands, saved = (self.saving() or self).axes(types)
-            names = {name for axes in operands for name in axes} - {None}
-            if not all(names <= set(axes) for axes in saved):
-                return "automatic sharding would give it the sum over the shards, not its own part"
-        return None
+    def _own_saved(self, site: Site, args: Arrays, saved: Arrays) -> Arrays:
+        """XLA hands a shard the sum over all of them, so it computes its own part again.
+
+        XLA then drops that work unless the backward kernel reads it.
+        """
+        saving = self.saving() or self
+        operands, results = saving.axes(args)
+        names = {name for axes in operands for name in axes} - {None}
+        if site.is_auto_shard and not all(names <= set(axes) for axes in results):
+            return saving.run(site, args)
+        return saved
 
     def pull_back(
         self, site: Site, wrt: Indices, args: Arrays, saved: Arrays, cotangents: Arrays
     ) -> Arrays:
         if not saved:
             return autodiff(self, wrt, args, cotangents)
+        saved = self._own_saved(site, args, saved)
         # Gradients go by argument; one inside a QuantizedArray is left to autodiff.
         indices = self.tree.unflatten(range(len(args)))
         names = {index: name for name, index in indices.items() if isinstance(index, int)}
@@ -145,7 +152,7 @@ class Forward(Computation):
             if kernel is not None:
                 found = self._kernel_gradients(kernel, args, tuple(saved), cotangents[0])
             if self.op.backward and (rest := wanted - found.keys()):
-                arguments = self.arguments(args)
+                arguments = self._values(args)
                 found = {
                     **self.op.backward(cotangents[0], tuple(saved), rest, **arguments),
                     **found,
@@ -174,7 +181,7 @@ class Forward(Computation):
         return {name: gradient for name, gradient in named if gradient is not None}
 
     def _invoke(self, kernel: Kernel, function: Any, first: tuple[Any, ...], args: Arrays) -> Any:
-        arguments: Mapping[str, Any] = self.arguments(args)
+        arguments: Mapping[str, Any] = self._values(args)
         arrays = (arguments[name] for name in self.op.arrays)
         return function(*first, *arrays, **{name: arguments[name] for name in kernel.options})
 

@@ -33,6 +33,10 @@ class Op:
       differentiable_options: the options that can have a gradient.
       residual_option: an option which, when True, makes the op return a flat tuple of the result
         and then its residuals. `result_types` and `axes` then cover those too.
+      localise: turns the arguments into those of one shard's own call. It takes out any array
+        that the op passed only to tell a shard where it lies.
+      auto_sharding_objection: why the portable form, which XLA can split in more ways than `axes`
+        names, is preferred under automatic sharding.
     """
 
     name: str
@@ -44,6 +48,8 @@ class Op:
     backward: Callable[..., Mapping[str, Any]] | None = None
     differentiable_options: tuple[str, ...] = ()
     residual_option: str | None = None
+    localise: Callable[..., dict[str, Any]] = dict
+    auto_sharding_objection: str | None = None
 
     def __repr__(self) -> str:
         return self.name
@@ -59,6 +65,8 @@ class Site:
     auto_sharded: bool = False
     # A reason that rules out every kernel.
     obstacle: str | None = None
+    # True for the shard that XLA has then given to one device.
+    is_auto_shard: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

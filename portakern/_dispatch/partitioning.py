@@ -48,7 +48,7 @@ def lower(ctx: Any, args: Sequence[Any], computation: Computation, site: Site) -
     module = ctx.module_context
     placeholder = _Placeholder(
         computation,
-        dataclasses.replace(site, auto_sharded=False),
+        dataclasses.replace(site, auto_sharded=False, is_auto_shard=True),
         [bare(aval) for aval in ctx.avals_in],
         _finest_mesh(module.axis_context),
         module.backend,
@@ -126,7 +126,7 @@ def _partition(_: Any, shardings: Any, result_shape: Any, result_sharding: Any, 
     proposed = [*shardings, *(result_sharding.tuple_elements() or [result_sharding])]
     specs = [_compat.partition_spec(sharding, mesh) for sharding in proposed]
     specs += [()] * (len(every_type) - len(specs))
-    assigned = assign_mesh_axes(mesh, every_type, specs, [*operand_axes, *result_axes])
+    assigned = assign_mesh_axes(mesh, every_type, specs, operand_axes, result_axes)
 
     def sharding(names: Axes) -> jax.NamedSharding:
         return jax.NamedSharding(mesh, spec_for(names, assigned))

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from portakern._compat import vmapped_mesh_axes
 from portakern._dispatch.computation import Arrays
-from portakern._dispatch.op import Axes
+from portakern._dispatch.op import BATCH, Axes
 
 # The mesh axes that each named dimension is split over.
 Assignment = dict[str | None, tuple[str, ...]]
@@ -44,7 +44,7 @@ def per_shard(
         return list(function(*_vary_alike(args)))
 
     operand_axes, result_axes = axes()
-    assigned = assign_mesh_axes(mesh, types, [t.sharding.spec for t in types], operand_axes)
+    assigned = assign_mesh_axes(mesh, types, [t.sharding.spec for t in types], operand_axes, result_axes)
 
     def local(*shards: Any) -> list[Any]:
         return summed(function(*_vary_alike(shards)), result_axes, assigned)
@@ -75,15 +75,21 @@ def summed(results: Arrays, result_axes: Sequence[Axes], assigned: Assignment) -
 
 
 def assign_mesh_axes(
-    mesh: Any, types: Sequence[Any], specs: Sequence[Any], axes: Sequence[Axes]
+    mesh: Any, types: Sequence[Any], specs: Sequence[Any], operand_axes: Sequence[Axes], result_axes: Sequence[Axes]
 ) -> Assignment:
-    """Each named dimension keeps the first sharding that all dimensions of its name can take."""
+    """Each named dimension keeps the first sharding that all dimensions of its name can take.
+
+    `types` and `specs` are the operands', and may go on with the results'.
+    """
+    axes = [*operand_axes, *result_axes][: len(types)]
     dimensions = [
         (name, size, entry)
         for t, spec, names in zip(types, specs, axes, strict=True)
         for name, size, entry in itertools.zip_longest(names, t.shape, _entries(spec))
         if name is not None
     ]
+    # Where two want one mesh axis, it is the weight that is gathered, and not the batch.
+    dimensions.sort(key=lambda dimension: not dimension[0].startswith(BATCH))
     assigned: Assignment = {}
     for name, _, entry in dimensions:
         if not entry or name in assigned:

@@ -12,6 +12,7 @@ from portakern._ops.matmul import (
     call_on_rows,
     check_activations,
     check_weight,
+    depth_axis,
     input_gradient,
     product,
     weight_gradient,
@@ -152,9 +153,10 @@ def _backward(
     return gradients(cotangent, wanted, x, weights, activation, input_format)
 
 
-def _axes(x: Any, **_: Any) -> Any:
-    leading = leading_axes(x.ndim - 1)
-    return {"x": (*leading, None), "down": (None, "columns")}, [(*leading, "columns")]
+def _axes(x: Any, down: Any, input_format: str | None, **_: Any) -> Any:
+    leading, hidden = leading_axes(x.ndim - 1), depth_axis("hidden", down, input_format)
+    weights = {"gate": (None, hidden), "up": (None, hidden), "down": (hidden, "columns")}
+    return {"x": (*leading, None), **weights}, [(*leading, "columns")]
 
 
 GATED_MLP = declare(

@@ -168,10 +168,15 @@ def _result_types(x: Any, w: Any, transposed: bool, **_: Any) -> list[jax.ShapeD
     return [jax.ShapeDtypeStruct((*x.shape[:-1], w.shape[not transposed]), x.dtype)]
 
 
-def _axes(x: Any, transposed: bool, **_: Any) -> Any:
-    leading = leading_axes(x.ndim - 1)
-    weight = ("columns", None) if transposed else (None, "columns")
-    return {"x": (*leading, None), "w": weight}, [(*leading, "columns")]
+def depth_axis(name: str, w: Any, input_format: str | None) -> str | None:
+    """Rounding for a float weight takes its scale from the whole row, which must then stay whole."""
+    return name if input_format is None or isinstance(w, QuantizedArray) else None
+
+
+def _axes(x: Any, w: Any, input_format: str | None, transposed: bool) -> Any:
+    leading, depth = leading_axes(x.ndim - 1), depth_axis("depth", w, input_format)
+    weight = ("columns", depth) if transposed else (depth, "columns")
+    return {"x": (*leading, depth), "w": weight}, [(*leading, "columns")]
 
 
 MATMUL = declare(

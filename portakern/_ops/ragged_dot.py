@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from portakern._dispatch import Op, declare, dispatch
+from portakern._dispatch.op import BATCH
 from portakern._ops import arguments as check
 from portakern._ops.matmul import input_gradient, product, weight_gradient
 from portakern._quant import QuantizedArray
 from portakern._quant.inputs import check_input_format
 
 _USUAL_TILE_ROWS, _MOST_TILE_ROWS = 64, 256
+_ROWS = f"{BATCH} rows"
 
 
 def ragged_dot(
@@ -78,7 +80,21 @@ def _checked(
         rhs=rhs,
         group_sizes=_sizes_within(group_sizes, lhs.shape[0]),
         input_format=input_format,
+        row_numbers=jnp.arange(lhs.shape[0], dtype=jnp.int32),
     )[0]
+
+
+def _localise(group_sizes: jax.Array, row_numbers: jax.Array, **others: Any) -> dict[str, Any]:
+    """Cuts the groups to the rows that this shard has."""
+    ends = jnp.cumsum(group_sizes, dtype=jnp.int32) - row_numbers[:1].sum(dtype=jnp.int32)
+    starts, ends = (jnp.clip(e, 0, row_numbers.shape[0]) for e in (ends - group_sizes, ends))
+    return {"group_sizes": ends - starts, **others}
+
+
+def _axes(**_: Any) -> Any:
+    # Not the batch axis, since the rows of several vmapped examples do not form one call.
+    operands = {"lhs": (_ROWS, None), "row_numbers": (_ROWS,), "rhs": (None, None, "columns")}
+    return operands, [(_ROWS, "columns")]
 
 
 def _sizes_within(sizes: jax.Array, rows: Any) -> jax.Array:
@@ -209,6 +225,7 @@ RAGGED_DOT = declare(
         result_types=lambda lhs, rhs, **_: [
             jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[2]), lhs.dtype)
         ],
-        axes=lambda **_: ({"rhs": (None, None, "columns")}, [(None, "columns")]),
+        axes=_axes,
+        localise=_localise,
     )
 )

@@ -61,8 +61,10 @@ class QuantizedArray:
 
     def _leaf_axes(self, axes: tuple[Any, ...]) -> list[tuple[Any, ...]]:
         """Carries the names of the dimensions [..., K, N] over to each leaf."""
-        *leading, _, columns = axes
-        return [(*leading, None if self.padding[1] else columns, None, None)] * 2
+        *leading, rows, columns = axes
+        # The rows can be cut only between whole groups of whole blocks.
+        uneven = self.group_size % layout.ROW_BLOCK or self.shape[-2] % self.group_size
+        return [(*leading, None if self.padding[1] else columns, None if uneven else rows, None)] * 2
 
     def _rows(self, start: Any, count: int) -> jax.Array:
         """`count` stored rows from `start`, both in whole blocks, as float32 [..., count, N]."""

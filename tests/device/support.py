@@ -16,14 +16,14 @@ HERE = Path(__file__).parent
 MIB = 2**20
 
 
-def run_python(*arguments, path=None, **environment):
+def run_python(*arguments, path=None, timeout=None, **environment):
     """The output of a new interpreter that has none of this one's JAX settings."""
     env = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_", "PJRT_"))}
     folders = [path, HERE.parent, HERE.parent.parent, env.get("PYTHONPATH")]
     env |= {"PYTHONPATH": os.pathsep.join(str(folder) for folder in folders if folder)}
     env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
-        [sys.executable, *arguments], env=env | environment, capture_output=True, text=True
+        [sys.executable, *arguments], env=env | environment, capture_output=True, text=True, timeout=timeout
     )
     assert done.returncode == 0, done.stderr
     return done.stdout

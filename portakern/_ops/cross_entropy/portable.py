@@ -28,16 +28,17 @@ def sweep(
     dtype, vocabulary = check.accumulator(x, w), w.shape[not transposed]
     tokens = math.prod(labels.shape)
     chunks = _chunk_count(tokens, vocabulary)
+    rows = (tokens + chunks - 1) // chunks
 
     # A chunk takes every `chunks`th token, so that each shard of a sharded batch has its share.
     def split(array: jax.Array) -> jax.Array:
         array = array.reshape(tokens, *array.shape[labels.ndim :])
-        array = jnp.pad(array, [(0, -tokens % chunks)] + [(0, 0)] * (array.ndim - 1))
-        return jnp.swapaxes(array.reshape(len(array) // chunks, chunks, *array.shape[1:]), 0, 1)
+        array = jnp.pad(array, [(0, rows * chunks - tokens)] + [(0, 0)] * (array.ndim - 1))
+        return jnp.swapaxes(array.reshape(rows, chunks, *array.shape[1:]), 0, 1)
 
     def join(array: jax.Array) -> jax.Array:
         flat = jnp.swapaxes(array, 0, 1).reshape(math.prod(array.shape[:2]), array.shape[2])
-        return flat[:tokens].reshape(*labels.shape, array.shape[2])
+        return jax.lax.slice_in_dim(flat, 0, tokens).reshape(*labels.shape, array.shape[2])
 
     def step(d_w: Any, chunk: Any) -> Any:
         x, labels, coefficients = chunk

@@ -1,0 +1,121 @@
+"""Runs a Llama checkpoint in llama.cpp, quantized by llama.cpp itself.
+
+For a fair peer, build llama-cpp-python from its source package on the machine that is measured.
+"""
+
+import ctypes
+import json
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16.
+import numpy as np
+from huggingface_hub import hf_hub_download
+from safetensors import safe_open
+
+_FILE_TYPES = {
+    "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0,
+    "Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0,
+}
+
+
+def gguf_file(name: str, kind: str, folder: Path) -> Path:
+    """The hub model as a GGUF file of type "F32", "Q4_0" or "Q8_0", made on first use."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{name.replace('/', '--')}-{kind}.gguf"
+    if path.exists():
+        return path
+    partial = path.with_suffix(".partial")
+    if kind == "F32":
+        _convert(name, partial)
+    else:
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = _FILE_TYPES[kind]
+        source = bytes(gguf_file(name, "F32", folder))
+        if llama_cpp.llama_model_quantize(source, bytes(partial), ctypes.byref(settings)):
+            raise RuntimeError(f"llama.cpp could not quantize {name}.")
+    return partial.rename(path)
+
+
+def weight_bytes(path: Path) -> int:
+    return sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors)
+
+
+def _convert(name: str, path: Path) -> None:
+    """With no tokenizer: both libraries are given the same tokens."""
+    config = json.loads(Path(hf_hub_download(name, "config.json")).read_text())
+    heads, key_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(key_heads)
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    with safe_open(hf_hub_download(name, "model.safetensors"), "numpy") as file:
+        for key in file.keys():  # noqa: SIM118
+            tensor = file.get_tensor(key).astype(np.float32)
+            if count := {"q_proj": heads, "k_proj": key_heads}.get(key.split(".")[-2]):
+                # llama.cpp rotates neighbouring features, and Transformers the two halves.
+                halves = tensor.reshape(count, 2, -1, tensor.shape[1])
+                tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
+            writer.add_tensor(names.get_name(key, try_suffixes=(".weight",)), tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@llama_cpp.llama_log_callback
+def _silence(level: int, text: bytes, state: ctypes.c_void_p) -> None:
+    pass
+
+
+llama_cpp.llama_log_set(_silence, None)
+
+
+class Peer:
+    """Calls the C API directly, as llama-bench does, with flash attention on."""
+
+    def __init__(self, path: Path, threads: int, context: int = 1024) -> None:
+        llama_cpp.llama_backend_init()
+        defaults = llama_cpp.llama_model_default_params()
+        model = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
+        if not model:
+            raise RuntimeError(f"llama.cpp could not load {path}.")
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_ctx = context
+        settings.n_threads = settings.n_threads_batch = threads
+        settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        self._context = llama_cpp.llama_init_from_model(model, settings)
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+        self._batch = llama_cpp.llama_batch_init(context, 0, 1)
+        self._length = 0
+
+    def reset(self) -> None:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
+        self._length = 0
+
+    def extend(self, tokens: list[int], outputs: int = 1) -> np.ndarray:
+        """The logits after each of the last `outputs` tokens, valid until the next call."""
+        batch = self._batch
+        batch.n_tokens = len(tokens)
+        for i, token in enumerate(tokens):
+            batch.token[i], batch.pos[i] = token, self._length + i
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
+            batch.logits[i] = i >= len(tokens) - outputs
+        if llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError("llama.cpp could not decode.")
+        self._length += len(tokens)
+        logits = llama_cpp.llama_get_logits(self._context)
+        return np.ctypeslib.as_array(logits, (outputs, self._vocabulary))
+
+
+def system_info() -> str:
+    return f"{llama_cpp.__version__}, {llama_cpp.llama_print_system_info().decode()}"

@@ -1,0 +1,57 @@
+"""Times rivals in turns, so that a slow spell of the machine falls on all of them."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import jax
+
+import portakern as pk
+
+# Long enough for the last rival's threads to stop spinning.
+_REST_SECONDS = 0.03
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    seconds: list[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range over the median."""
+        if len(self.seconds) < 2:
+            return 0.0
+        low, _, high = statistics.quantiles(self.seconds, method="inclusive")
+        return (high - low) / self.median
+
+
+def in_turns(
+    rivals: Mapping[str, Callable[[], object]], rounds: int, calls: Mapping[str, int] | None = None
+) -> dict[str, Timing]:
+    """Seconds a call, after one untimed call. Each turn makes a rival's `calls` in a row."""
+    for run in rivals.values():
+        run()
+    seconds: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(rounds):
+        for name, run in rivals.items():
+            time.sleep(_REST_SECONDS)
+            for _ in range(calls[name] if calls else 1):
+                start = time.perf_counter()
+                run()
+                seconds[name].append(time.perf_counter() - start)
+    return {name: Timing(times) for name, times in seconds.items()}
+
+
+def threads() -> int:
+    """As many as XLA's pool uses."""
+    return pk.device.DeviceInfo("cpu").core_count or 1
+
+
+def machine() -> str:
+    cpu = pk.device.DeviceInfo("cpu")
+    return f"{cpu.kind}, {threads()} threads, {cpu.kernel_isa} kernels, jax {jax.__version__}"

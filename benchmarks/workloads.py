@@ -1,0 +1,204 @@
+"""The kernels' workloads: the same data for portakern, plain JAX and the fastest peer."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnx
+import onnxruntime
+import optax
+import timing
+import torch
+
+import portakern as pk
+
+OURS, PORTABLE, PLAIN, PYTORCH, ONNX = "portakern", "portable", "plain JAX", "PyTorch", "ONNX Runtime"
+# Weights are rotated through this many bytes, so that no cache holds them between calls.
+_ROTATED_BYTES = 256 << 20
+_DEPTH, _COLUMNS = 4096, 14336
+_random = np.random.default_rng(0)
+
+
+@dataclasses.dataclass
+class Workload:
+    """Each rival's first call takes the same inputs, and returns arrays that must agree."""
+
+    rivals: dict[str, Callable[[], Any]]
+    peer: str
+    flops: float
+    bytes_read: float
+    tolerance: float = 1e-4
+    # Turns the peer's results to JAX's layout, outside the timing.
+    from_peer: Callable[[Any], Any] = lambda array: array
+
+
+def normal(*shape: int, scale: float = 1) -> np.ndarray:
+    return _random.standard_normal(shape, np.float32) * np.float32(scale)
+
+
+def _rotating(function: Callable[..., Any], inputs: Sequence[Sequence[Any]]) -> Callable[[], Any]:
+    turns = itertools.cycle(inputs)
+    return lambda: function(*next(turns))
+
+
+def _copies(nbytes: int) -> range:
+    return range(-(-_ROTATED_BYTES // nbytes))
+
+
+def _jax_rivals(ours: Any, plain: Any, inputs: Sequence[Sequence[Any]]) -> dict[str, Any]:
+    inputs = jax.tree.map(jnp.array, inputs)
+
+    def rival(function: Any, kernel: str | None) -> Callable[[], Any]:
+        with pk.use(kernel):
+            compiled = jax.jit(lambda *a: function(*a)).lower(*inputs[0]).compile()
+        return _rotating(lambda *a: jax.block_until_ready(compiled(*a)), inputs)
+
+    return {OURS: rival(ours, None), PORTABLE: rival(ours, "xla"), PLAIN: rival(plain, None)}
+
+
+def _with_gradients(function: Any, count: int) -> Any:
+    """The last argument is the cotangent."""
+
+    def run(*arrays: Any) -> Any:
+        out, pull_back = jax.vjp(lambda *a: function(*a, *arrays[count:-1]), *arrays[:count])
+        return out, *pull_back(arrays[-1])
+
+    return run
+
+
+def _torch_with_gradients(function: Any, count: int) -> Any:
+    def run(*tensors: Any) -> Any:
+        inputs = [tensor.detach().requires_grad_() for tensor in tensors[:count]]
+        out = function(*inputs, *tensors[count:-1])
+        return out.detach(), *torch.autograd.grad(out, inputs, tensors[-1])
+
+    return run
+
+
+def attention(
+    queries: int, keys: int, heads: int, key_heads: int, size: int, backward: bool = False
+) -> Workload:
+    causal = queries == keys
+    arrays = [normal(1, queries, heads, size), *(normal(1, keys, key_heads, size) for _ in "kv")]
+    ours, plain = (
+        functools.partial(module.dot_product_attention, is_causal=causal) for module in (pk, jax.nn)
+    )
+    peer = functools.partial(
+        torch.nn.functional.scaled_dot_product_attention, is_causal=causal, enable_gqa=True
+    )
+    if backward:
+        arrays.append(normal(1, queries, heads, size))
+        ours, plain = _with_gradients(ours, 3), _with_gradients(plain, 3)
+        peer = _torch_with_gradients(peer, 3)
+    nbytes = sum(array.nbytes for array in arrays)
+    copies = range(1) if causal else _copies(nbytes)
+    tensors = [[torch.tensor(a).transpose(1, 2).contiguous() for a in arrays] for _ in copies]
+    rivals = _jax_rivals(ours, plain, [arrays for _ in copies]) | {PYTORCH: _rotating(peer, tensors)}
+    flops = queries * keys * heads * size * (2 if causal else 4) * (3.5 if backward else 1)
+    return Workload(rivals, PYTORCH, flops, nbytes, from_peer=lambda t: t.transpose(1, 2))
+
+
+@functools.cache
+def _int4_weight() -> pk.QuantizedArray:
+    return pk.quantize(normal(_DEPTH, _COLUMNS, scale=0.02), "int4", group_size=128)
+
+
+def _onnx_session(weight: pk.QuantizedArray) -> onnxruntime.InferenceSession:
+    scales = np.asarray(weight.scales, np.float32).swapaxes(1, 2).reshape(_COLUMNS, -1)
+    values = np.asarray(weight.dequantize()).T.reshape(_COLUMNS, -1, weight.group_size)
+    codes = (np.rint(values / scales[..., None]) + 8).astype(np.uint8)
+    constants = {"w": codes[..., 0::2] | codes[..., 1::2] << 4, "scales": scales.ravel()}
+    sizes = {"K": _DEPTH, "N": _COLUMNS, "bits": 4, "block_size": weight.group_size}
+    node = onnx.helper.make_node(
+        "MatMulNBits", ["x", *constants], ["y"], domain="com.microsoft", accuracy_level=4, **sizes
+    )
+    x, y = (
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None, size])
+        for name, size in (("x", _DEPTH), ("y", _COLUMNS))
+    )
+    tensors = [onnx.numpy_helper.from_array(array, name) for name, array in constants.items()]
+    versions = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid("com.microsoft", 1)]
+    graph = onnx.helper.make_graph([node], "matmul", [x], [y], tensors)
+    model = onnx.helper.make_model(graph, opset_imports=versions, ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = timing.threads()
+    # Each session has its own pool, which would go on spinning while the next session runs.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def int4_matmul(rows: int) -> Workload:
+    x, weight = normal(rows, _DEPTH), _int4_weight()
+    copies = _copies(weight.nbytes)
+    ours = functools.partial(pk.matmul, input_format="int8")
+    rivals = _jax_rivals(ours, lambda x, w: x @ w.dequantize(), [(x, weight) for _ in copies])
+    sessions = [(_onnx_session(weight),) for _ in copies]
+    rivals[ONNX] = _rotating(lambda session: session.run(None, {"x": x}), sessions)
+    # Plain JAX leaves the inputs as floats, and ONNX Runtime rounds them in its own way.
+    return Workload(rivals, ONNX, 2 * rows * _DEPTH * _COLUMNS, weight.nbytes, tolerance=2e-2)
+
+
+def bfloat16_matmul() -> Workload:
+    x, weight = (normal(*shape).astype(jnp.bfloat16) for shape in ((1, _DEPTH), (_DEPTH, _COLUMNS)))
+    copies = _copies(weight.nbytes)
+    rivals = _jax_rivals(pk.matmul, jnp.matmul, [(x, weight) for _ in copies])
+    tensors = [
+        [torch.tensor(a.astype(np.float32, order="C")).bfloat16() for a in (x, weight.T)] for _ in copies
+    ]
+    rivals[PYTORCH] = _rotating(torch.nn.functional.linear, tensors)
+    return Workload(rivals, PYTORCH, 2 * weight.size, weight.nbytes, 1e-2, torch.Tensor.float)
+
+
+def cross_entropy(tokens: int = 2048, depth: int = 576, vocabulary: int = 49152) -> Workload:
+    labels = _random.integers(0, vocabulary, tokens)
+    arrays = normal(tokens, depth), normal(depth, vocabulary, scale=0.05), labels, np.float32(1)
+
+    def plain(x: Any, w: Any, labels: Any) -> Any:
+        return optax.softmax_cross_entropy_with_integer_labels(x @ w, labels).mean()
+
+    peer = _torch_with_gradients(lambda x, w, y: torch.nn.functional.cross_entropy(x @ w, y), 2)
+    rivals = _jax_rivals(_with_gradients(pk.linear_cross_entropy, 2), _with_gradients(plain, 2), [arrays])
+    rivals[PYTORCH] = _rotating(peer, [list(map(torch.tensor, arrays))])
+    return Workload(rivals, PYTORCH, 6 * tokens * depth * vocabulary, arrays[1].nbytes)
+
+
+def ragged_dot(rows: int = 2048, depth: int = 1024, columns: int = 512, experts: int = 32) -> Workload:
+    sizes = _random.multinomial(rows, np.full(experts, 1 / experts))
+    lhs, rhs = normal(rows, depth), normal(experts, depth, columns)
+    copies = _copies(rhs.nbytes)
+
+    def loop(lhs: Any, rhs: Any) -> Any:
+        return torch.cat([x @ w for x, w in zip(lhs.split(sizes.tolist()), rhs, strict=True)])
+
+    rivals = _jax_rivals(pk.ragged_dot, jax.lax.ragged_dot, [(lhs, rhs, sizes) for _ in copies])
+    rivals[PYTORCH] = _rotating(loop, [(torch.tensor(lhs), torch.tensor(rhs)) for _ in copies])
+    return Workload(rivals, PYTORCH, 2 * rows * depth * columns, lhs.nbytes + rhs.nbytes)
+
+
+def rms_norm(rows: int = 4096, features: int = 4096) -> Workload:
+    arrays = normal(rows, features), normal(features), normal(rows, features)
+
+    def plain(x: Any, scale: Any) -> Any:
+        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6) * scale
+
+    rivals = _jax_rivals(_with_gradients(pk.rms_norm, 2), _with_gradients(plain, 2), [arrays])
+    return Workload(rivals, PLAIN, 12 * rows * features, 3 * arrays[0].nbytes)
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "causal attention": functools.partial(attention, 2048, 2048, 16, 4, 64),
+    "causal attention and gradients": functools.partial(attention, 2048, 2048, 16, 4, 64, True),
+    "decode attention": functools.partial(attention, 1, 8192, 32, 8, 128),
+    "int4 matmul, 1 row": functools.partial(int4_matmul, 1),
+    "int4 matmul, 16 rows": functools.partial(int4_matmul, 16),
+    "int4 matmul, 256 rows": functools.partial(int4_matmul, 256),
+    "bfloat16 matmul, 1 row": bfloat16_matmul,
+    "loss and gradients": cross_entropy,
+    "ragged_dot": ragged_dot,
+    "RMSNorm and gradients": rms_norm,
+}

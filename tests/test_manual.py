@@ -1,0 +1,49 @@
+"""Every example in the README, the docs and the docstrings runs."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from device.support import run_python
+from flax import nnx
+from models.checkpoints import SMOLLM, require_pretrained
+
+import portakern as pk
+
+ROOT = Path(__file__).parent.parent
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples_in(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if examples_in(p)], ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, tmp_path):
+    if SMOLLM in examples_in(page):
+        require_pretrained()
+    script = tmp_path / "examples.py"
+    start = f"import os; os.chdir({str(tmp_path)!r})\n"
+    script.write_text(f"{start}{examples_in(page)}\nprint('reached the end')", "utf-8")
+    assert run_python(str(script)).endswith("reached the end\n")
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_docstring_examples():
+    scope = {"pk": pk, "jax": jax, "jnp": jnp, "np": np, "nnx": nnx}
+    names = [m.name for m in pkgutil.walk_packages(pk.__path__, "portakern.")]
+    modules = [importlib.import_module(name) for name in names if "__main__" not in name]
+    results = [doctest.testmod(module, extraglobs=scope) for module in modules]
+    assert sum(result.failed for result in results) == 0
+    assert sum(result.attempted for result in results) >= 30

@@ -1,0 +1,108 @@
+"""With the inputs or `device=` on the last device, nothing touches another.
+
+The layers have the same tests in tests/layers, and `precompile` in tests/device.
+"""
+
+import contextlib
+import gc
+
+import jax
+import numpy as np
+import pytest
+from models.checkpoints import FIXTURES
+
+import portakern as pk
+from jax._src import compiler
+from jax._src.interpreters import pxla
+
+LAST = 3
+
+
+@contextlib.contextmanager
+def only_the_last_device(monkeypatch):
+    """Watches every program that is compiled and every array that is sent, however short-lived."""
+    touched = set()
+    compile_program, send = compiler.compile_or_get_cached, pxla.batched_device_put
+
+    def watch_compile(backend, computation, devices, *args, **kwargs):
+        touched.update(devices.flat)
+        return compile_program(backend, computation, devices, *args, **kwargs)
+
+    def watch_send(aval, sharding, *args, **kwargs):
+        touched.update(sharding.device_set)
+        return send(aval, sharding, *args, **kwargs)
+
+    monkeypatch.setattr(compiler, "compile_or_get_cached", watch_compile)
+    monkeypatch.setattr(pxla, "batched_device_put", watch_send)
+    gc.collect()
+    before = jax.live_arrays()
+    known = set(map(id, before))
+    with jax.transfer_guard_device_to_device("disallow_explicit"):
+        yield
+    touched.update(d for a in jax.live_arrays() if id(a) not in known for d in a.devices())
+    assert touched == {jax.devices()[LAST]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _nothing_is_compiled_yet():
+    jax.clear_caches()
+
+
+def test_the_watch_sees_a_short_lived_array(monkeypatch):
+    x = jax.device_put(np.ones(11), jax.devices()[LAST])
+    with pytest.raises(AssertionError), only_the_last_device(monkeypatch):
+        _ = x + np.asarray(jax.numpy.arange(11))
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+# Only x is on the device. All else is host data, which must go straight there.
+CALLS = {
+    "dot_product_attention": lambda x, key: pk.dot_product_attention(
+        x, x, ones(2, 3, 2, 8), ones(3, 3), [[True] * 3] * 3, is_causal=True, query_offset=1,
+        query_seq_lengths=[3, 2], key_value_seq_lengths=[2, 3], local_window_size=1, sinks=ones(2),
+        segment_ids=np.zeros((2, 3), int), dropout_rate=0.5, dropout_key=key, return_residual=True,
+    ),
+    "rms_norm": lambda x, _: pk.rms_norm(x, ones(8)),
+    "layer_norm": lambda x, _: pk.layer_norm(x, ones(8), ones(8)),
+    "rope": lambda x, _: pk.rope(x, [0, 1, 2], scaling={"rope_type": "linear", "factor": 2}),
+    "matmul": lambda x, _: pk.matmul(x, ones(8, 5), input_format="int8"),
+    "gated_mlp": lambda x, _: pk.gated_mlp(x, ones(8, 5), ones(8, 5), ones(5, 8)),
+    "ragged_dot": lambda x, _: pk.ragged_dot(jax.lax.reshape(x, (12, 8)), ones(2, 8, 5), [5, 6]),
+    "linear_cross_entropy": lambda x, _: pk.linear_cross_entropy(x, ones(8, 5), np.ones((2, 3, 2), int)),
+    "quantize": lambda x, _: pk.quantize(x, "int4").dequantize(),
+    "explain": lambda x, _: (pk.explain(pk.rms_norm, x) and None, jax.lax.neg(x)),
+}  # fmt: skip
+
+
+def test_every_public_function_is_listed():
+    functions = {name for name in pk.__all__ if name.islower()}
+    assert functions - CALLS.keys() == {"device", "precompile", "register", "use"}
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"), [(name, kernel) for name in CALLS for kernel in ("native", "xla")]
+)
+def test_ops(name, kernel, monkeypatch):
+    x, key = jax.device_put((ones(2, 3, 2, 8), jax.random.key(0)), jax.devices()[LAST])
+    with pk.use(kernel), only_the_last_device(monkeypatch):
+        result = CALLS[name](x, key)
+    assert all(leaf.devices() == x.devices() for leaf in jax.tree.leaves(result))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {"quantize": "int4", "input_format": "int8"}), ("qwen3_moe", {"dtype": "float32"})],
+)
+def test_models(family, options, monkeypatch):
+    tokens, key = np.ones((2, 40), int), jax.device_put(jax.random.key(0), jax.devices()[LAST])
+    with only_the_last_device(monkeypatch):
+        model = pk.models.load(FIXTURES / family, device=f"cpu:{LAST}", **options)
+        pk.models.load_tokenizer(FIXTURES / "llama").encode_chat("hi")
+        settings = {"max_new_tokens": 3, "prompt_lengths": [40, 2], "temperature": 1, "key": key}
+        unfinished = pk.models.stream(model, tokens, **settings)
+        results = [model(tokens), model.loss(tokens, tokens), next(unfinished)]
+        results.append(pk.models.generate(model, tokens, **settings))
+    assert all(leaf.devices() == key.devices() for leaf in jax.tree.leaves((model, results)))
