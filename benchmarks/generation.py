@@ -14,7 +14,9 @@ PEER_TYPES = {"int4": "Q4_0", "int8": "Q8_0"}
 PREFILL_TOKENS, DECODE_TOKENS = 512, 128
 
 
-def compare(name: str, quantize: str, rounds: int, folder: Path) -> dict[str, dict[str, timing.Timing]]:
+def compare(
+    name: str, quantize: str, rounds: int, folder: Path
+) -> dict[str, dict[str, timing.Timing]]:
     model = pk.models.load(name, device="cpu", quantize=quantize, input_format="int8")
     path = llama_cpp_peer.gguf_file(name, PEER_TYPES[quantize], folder)
     peer = llama_cpp_peer.Peer(path, timing.threads())
@@ -57,7 +59,9 @@ def main() -> None:
     results = compare(arguments.model, arguments.quantize, arguments.rounds, arguments.gguf_folder)
     print(f"{timing.machine()}\nllama-cpp-python {llama_cpp_peer.system_info()}")
     for (phase, times), count in zip(results.items(), (PREFILL_TOKENS, DECODE_TOKENS), strict=True):
-        rates = (f"{n} {count / t.median:.1f} tokens/s (spread {t.spread:.0%})" for n, t in times.items())
+        rates = (
+            f"{n} {count / t.median:.1f} tokens/s (spread {t.spread:.0%})" for n, t in times.items()
+        )
         ratio = times["llama.cpp"].median / times["portakern"].median
         print(f"{phase} of {count}: {', '.join(rates)}: {ratio:.2f}x")
 

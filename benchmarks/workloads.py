@@ -17,7 +17,13 @@ import torch
 
 import portakern as pk
 
-OURS, PORTABLE, PLAIN, PYTORCH, ONNX = "portakern", "portable", "plain JAX", "PyTorch", "ONNX Runtime"
+OURS, PORTABLE, PLAIN, PYTORCH, ONNX = (
+    "portakern",
+    "portable",
+    "plain JAX",
+    "PyTorch",
+    "ONNX Runtime",
+)
 # Weights are rotated through this many bytes, so that no cache holds them between calls.
 _ROTATED_BYTES = 256 << 20
 _DEPTH, _COLUMNS = 4096, 14336
@@ -98,7 +104,9 @@ def attention(
     nbytes = sum(array.nbytes for array in arrays)
     copies = range(1) if causal else _copies(nbytes)
     tensors = [[torch.tensor(a).transpose(1, 2).contiguous() for a in arrays] for _ in copies]
-    rivals = _jax_rivals(ours, plain, [arrays for _ in copies]) | {PYTORCH: _rotating(peer, tensors)}
+    rivals = _jax_rivals(ours, plain, [arrays for _ in copies]) | {
+        PYTORCH: _rotating(peer, tensors)
+    }
     flops = queries * keys * heads * size * (2 if causal else 4) * (3.5 if backward else 1)
     return Workload(rivals, PYTORCH, flops, nbytes, from_peer=lambda t: t.transpose(1, 2))
 
@@ -148,7 +156,8 @@ def bfloat16_matmul() -> Workload:
     copies = _copies(weight.nbytes)
     rivals = _jax_rivals(pk.matmul, jnp.matmul, [(x, weight) for _ in copies])
     tensors = [
-        [torch.tensor(a.astype(np.float32, order="C")).bfloat16() for a in (x, weight.T)] for _ in copies
+        [torch.tensor(a.astype(np.float32, order="C")).bfloat16() for a in (x, weight.T)]
+        for _ in copies
     ]
     rivals[PYTORCH] = _rotating(torch.nn.functional.linear, tensors)
     return Workload(rivals, PYTORCH, 2 * weight.size, weight.nbytes, 1e-2, torch.Tensor.float)
@@ -162,12 +171,16 @@ def cross_entropy(tokens: int = 2048, depth: int = 576, vocabulary: int = 49152)
         return optax.softmax_cross_entropy_with_integer_labels(x @ w, labels).mean()
 
     peer = _torch_with_gradients(lambda x, w, y: torch.nn.functional.cross_entropy(x @ w, y), 2)
-    rivals = _jax_rivals(_with_gradients(pk.linear_cross_entropy, 2), _with_gradients(plain, 2), [arrays])
+    rivals = _jax_rivals(
+        _with_gradients(pk.linear_cross_entropy, 2), _with_gradients(plain, 2), [arrays]
+    )
     rivals[PYTORCH] = _rotating(peer, [list(map(torch.tensor, arrays))])
     return Workload(rivals, PYTORCH, 6 * tokens * depth * vocabulary, arrays[1].nbytes)
 
 
-def ragged_dot(rows: int = 2048, depth: int = 1024, columns: int = 512, experts: int = 32) -> Workload:
+def ragged_dot(
+    rows: int = 2048, depth: int = 1024, columns: int = 512, experts: int = 32
+) -> Workload:
     sizes = _random.multinomial(rows, np.full(experts, 1 / experts))
     lhs, rhs = normal(rows, depth), normal(experts, depth, columns)
     copies = _copies(rhs.nbytes)

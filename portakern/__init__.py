@@ -11,6 +11,7 @@ from portakern._dispatch import explain, register, use
 from portakern._ops.attention import dot_product_attention
 from portakern._ops.cross_entropy import linear_cross_entropy
 from portakern._ops.gated_mlp import gated_mlp
+from portakern._ops.hadamard import hadamard
 from portakern._ops.matmul import matmul
 from portakern._ops.norms import layer_norm, rms_norm
 from portakern._ops.ragged_dot import ragged_dot
@@ -33,6 +34,7 @@ __all__ = [
     "dot_product_attention",
     "explain",
     "gated_mlp",
+    "hadamard",
     "layer_norm",
     "linear_cross_entropy",
     "matmul",

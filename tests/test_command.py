@@ -35,7 +35,9 @@ def test_the_default_model_answers(tmp_path):
     require_pretrained()
     command = [sys.executable, "-m", "portakern", "generate", "What is the capital of France?"]
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "HF_HOME": constants.HF_HOME}
-    done = subprocess.run([*command, "--quantize=int4"], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, "--quantize=int4"], env=environment, capture_output=True, text=True
+    )
     assert "Paris" in done.stdout, done.stderr
     for part in ("device: cpu:0", "inputs int8", "matmul=native", "attention=native", "tokens/s"):
         assert part in done.stderr
@@ -46,7 +48,9 @@ def test_it_prints_what_the_library_generates(command):
     tokenizer = pk.models.load_tokenizer(LLAMA)
     options = {"temperature": 0.9, "top_k": 50, "top_p": 0.95}
     prompt = [tokenizer.encode_chat("hi")]
-    new = pk.models.generate(loaded("llama"), prompt, max_new_tokens=30, key=jax.random.key(5), **options)
+    new = pk.models.generate(
+        loaded("llama"), prompt, max_new_tokens=30, key=jax.random.key(5), **options
+    )
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     status, out, err = command(
         "generate", "hi", "--model", LLAMA, "--max-tokens=30", "--seed=5", "--device=cpu:2", *flags
@@ -58,7 +62,9 @@ def test_it_prints_what_the_library_generates(command):
 def test_it_stops_at_the_end_of_the_context(command, tmp_path):
     folder = copy_of("llama", tmp_path)
     edit_json(folder / "config.json", max_position_embeddings=21)
-    status, _, err = command("generate", "hi", "--model", str(folder), "--quantize=int8", "--input-format=none")
+    status, _, err = command(
+        "generate", "hi", "--model", str(folder), "--quantize=int8", "--input-format=none"
+    )
     assert status == 0
     assert re.search(r"weights int8, inputs float32.*20 prompt tokens.* 1 new", err, re.S)
 

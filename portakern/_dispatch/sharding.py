@@ -44,7 +44,9 @@ def per_shard(
         return list(function(*_vary_alike(args)))
 
     operand_axes, result_axes = axes()
-    assigned = assign_mesh_axes(mesh, types, [t.sharding.spec for t in types], operand_axes, result_axes)
+    assigned = assign_mesh_axes(
+        mesh, types, [t.sharding.spec for t in types], operand_axes, result_axes
+    )
 
     def local(*shards: Any) -> list[Any]:
         return summed(function(*_vary_alike(shards)), result_axes, assigned)
@@ -75,7 +77,11 @@ def summed(results: Arrays, result_axes: Sequence[Axes], assigned: Assignment) -
 
 
 def assign_mesh_axes(
-    mesh: Any, types: Sequence[Any], specs: Sequence[Any], operand_axes: Sequence[Axes], result_axes: Sequence[Axes]
+    mesh: Any,
+    types: Sequence[Any],
+    specs: Sequence[Any],
+    operand_axes: Sequence[Axes],
+    result_axes: Sequence[Axes],
 ) -> Assignment:
     """Each named dimension keeps the first sharding that all dimensions of its name can take.
 

@@ -14,6 +14,8 @@ from portakern._ops.matmul import (
     check_weight,
     depth_axis,
     input_gradient,
+    is_mixed,
+    matmul,
     product,
     weight_gradient,
 )
@@ -89,6 +91,14 @@ def _checked(
     if up.shape != gate.shape:
         raise ValueError(f"up must have the shape of gate, {gate.shape}; got {up.shape}.")
     check_weight("down", down, gate.shape[1], f"the columns of gate {gate.shape}")
+    if any(map(is_mixed, (gate, up, down))):
+        # Each of the products then has an input of its own.
+        multiply = functools.partial(
+            matmul, input_format=input_format, implementation=implementation
+        )
+        wide = x if x.dtype == jax.numpy.bfloat16 else x.astype(check.accumulator(x))
+        hidden = ACTIVATIONS[activation](multiply(wide, gate)) * multiply(wide, up)
+        return multiply(hidden, down).astype(x.dtype)
     weights = {"gate": gate, "up": up, "down": down}
     options = {"activation": activation, "input_format": input_format}
     return call_on_rows(GATED_MLP, implementation, x, weights | options)

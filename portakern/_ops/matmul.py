@@ -56,6 +56,7 @@ def _checked(
 ) -> jax.Array:
     check_activations(x)
     check_weight("w", w, x.shape[-1], f"the last axis of x {x.shape}", transposed=transposed)
+    x, w = as_stored(x, w)
     arguments = {"w": w, "input_format": input_format, "transposed": transposed}
     return call_on_rows(MATMUL, implementation, x, arguments)
 
@@ -72,6 +73,15 @@ def check_weight(name: str, w: Any, rows: int, source: str, *, transposed: bool 
     if w.ndim != 2 or w.shape[transposed] != rows:
         expected = f"(N, {rows})" if transposed else f"({rows}, N)"
         raise ValueError(f"{name} must have shape {expected} to match {source}; got {w.shape}.")
+
+
+def is_mixed(w: Any) -> bool:
+    return isinstance(w, QuantizedArray) and w._is_mixed
+
+
+def as_stored(x: Any, w: Any) -> tuple[Any, Any]:
+    """Moves a weight's rotation or row order to its input, so that no kernel need know of them."""
+    return (w._mix(x), w._as_stored()) if is_mixed(w) else (x, w)
 
 
 def call_on_rows(

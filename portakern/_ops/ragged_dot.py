@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from portakern._dispatch import Op, declare, dispatch
 from portakern._dispatch.op import BATCH
 from portakern._ops import arguments as check
-from portakern._ops.matmul import input_gradient, product, weight_gradient
+from portakern._ops.matmul import input_gradient, is_mixed, product, weight_gradient
 from portakern._quant import QuantizedArray
 from portakern._quant.inputs import check_input_format
 
@@ -73,14 +73,19 @@ def _checked(
             f"group_sizes must have shape {rhs.shape[:1]}, one for each weight of rhs {rhs.shape}; "
             f"got {group_sizes.shape}."
         )
+    sizes = _sizes_within(group_sizes, lhs.shape[0])
+    row_numbers = jnp.arange(lhs.shape[0], dtype=jnp.int32)
+    if is_mixed(rhs):
+        experts = (jnp.cumsum(sizes)[:-1] <= row_numbers[:, None]).sum(-1)
+        lhs, rhs = rhs._mix(lhs, experts) if sizes.size else lhs, rhs._as_stored()
     return dispatch(
         RAGGED_DOT,
         implementation,
         lhs=lhs,
         rhs=rhs,
-        group_sizes=_sizes_within(group_sizes, lhs.shape[0]),
+        group_sizes=sizes,
         input_format=input_format,
-        row_numbers=jnp.arange(lhs.shape[0], dtype=jnp.int32),
+        row_numbers=row_numbers,
     )[0]
 
 

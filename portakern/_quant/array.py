@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from portakern._quant import layout
 from portakern._quant.formats import FORMATS
+from portakern._quant.hadamard import rotate
 
 
 @jax.tree_util.register_dataclass
@@ -18,14 +19,21 @@ class QuantizedArray:
     """A weight of shape [..., K, N], with a scale for each group of rows in each column.
 
     Make one with `quantize`. The shape follows the leaves, so that it stays right when `vmap`,
-    `scan` or `shard_map` slices them.
+    `scan` or `shard_map` slices them. A code's level `q` stands for
+    `(q - zero_point) * scale * outer_scale + offset`, less the parts that are None.
 
     Attributes:
       codes: uint32 [..., tiles, words, tile width].
-      scales: [..., tiles, groups, tile width].
+      scales: [..., tiles, groups, tile width]; float32, bfloat16, float16, or bytes that hold
+        e8m0 in the MX formats and e4m3 in the others.
       format: the number format's name.
       group_size: the rows that share a scale. The last group may be shorter.
       padding: the rows and the columns that are stored beyond K and N.
+      zero_points: int8 in the shape of `scales`.
+      offsets: floats in the shape of `scales`. A weight never has these and zero points too.
+      outer_scales: float32 [..., tiles, 1, tile width].
+      row_order: int32 [..., K]. Stored row `i` is the weight's row `row_order[i]`.
+      rotation: the size of the Hadamard blocks that rotated the rows before they were rounded.
     """
 
     codes: Any
@@ -33,6 +41,11 @@ class QuantizedArray:
     format: str = dataclasses.field(metadata={"static": True})
     group_size: int = dataclasses.field(metadata={"static": True})
     padding: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    zero_points: Any = None
+    offsets: Any = None
+    outer_scales: Any = None
+    row_order: Any = None
+    rotation: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,7 +61,7 @@ class QuantizedArray:
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self))
 
     def dequantize(self, dtype: Any = jnp.float32) -> jax.Array:
-        """The values as an array. They are exact in float32."""
+        """The values as an array, with any rotation or reordering undone."""
         return _dequantize(self, jnp.dtype(dtype))
 
     def __repr__(self) -> str:
@@ -59,36 +72,86 @@ class QuantizedArray:
     def _stored_rows(self) -> int:
         return self.codes.shape[-2] * 32 // FORMATS[self.format].bits
 
+    @property
+    def _is_mixed(self) -> bool:
+        """Whether the stored rows are not the weight's own. Kernels never get such a weight."""
+        return self.rotation is not None or self.row_order is not None
+
+    def _as_stored(self) -> "QuantizedArray":
+        """The weight whose rows are the stored ones. Its input is `_mix(x)`."""
+        return dataclasses.replace(self, row_order=None, rotation=None)
+
+    def _mix(self, x: jax.Array, experts: Any = ...) -> jax.Array:
+        """Mixes the last axis as the rows were. `experts` picks each row's weight from a stack."""
+        if self.rotation is not None:
+            x = rotate(x, self.rotation).astype(x.dtype)
+        return x if self.row_order is None else _reorder(x, self.row_order[experts])
+
+    def _unmix(self, values: jax.Array) -> jax.Array:
+        """The inverse of `_mix`, for float32 [..., any number of vectors, K]."""
+        if self.row_order is not None:
+            values = _reorder(values, jnp.argsort(self.row_order)[..., None, :])
+        return values if self.rotation is None else rotate(values, self.rotation)
+
     def _leaf_axes(self, axes: tuple[Any, ...]) -> list[tuple[Any, ...]]:
         """Carries the names of the dimensions [..., K, N] over to each leaf."""
         *leading, rows, columns = axes
         # The rows can be cut only between whole groups of whole blocks.
-        uneven = self.group_size % layout.ROW_BLOCK or self.shape[-2] % self.group_size
-        return [(*leading, None if self.padding[1] else columns, None if uneven else rows, None)] * 2
+        unit = math.lcm(self.group_size, layout.ROW_BLOCK)
+        rows = None if self.shape[-2] % unit or self._is_mixed else rows
+        columns = None if self.padding[1] else columns
+        grouped = (*leading, columns, rows, None)
+        leaves = [
+            *(
+                (leaf, grouped)
+                for leaf in (self.codes, self.scales, self.zero_points, self.offsets)
+            ),
+            (self.outer_scales, (*leading, columns, None, None)),
+            (self.row_order, (*leading, None)),
+        ]
+        return [names for leaf, names in leaves if leaf is not None]
 
     def _rows(self, start: Any, count: int) -> jax.Array:
         """`count` stored rows from `start`, both in whole blocks, as float32 [..., count, N]."""
         return layout.untile(self._tile_rows(start, count))[..., : self.shape[-1]]
 
     def _tile_rows(self, start: Any, count: int) -> jax.Array:
-        row = FORMATS[self.format]
-        per_word = 32 // row.bits
-        words = jax.lax.dynamic_slice_in_dim(self.codes, start // per_word, count // per_word, -2)
-        levels = (layout.unpack(words, row.bits) - row.zero_code).astype(jnp.float32)
+        row, block = FORMATS[self.format], layout.ROW_BLOCK
+        words = jax.lax.dynamic_slice_in_dim(
+            self.codes, start // block * row.bits, count // block * row.bits, -2
+        )
+        levels = row.numbers.decode(layout.unpack(words, row.bits))
         # The longest run of rows that never straddles two groups.
-        run = math.gcd(self.group_size, layout.ROW_BLOCK)
+        run = math.gcd(self.group_size, block)
         groups = (start + run * jnp.arange(count // run)) // self.group_size
-        scales = jnp.take(self.scales, groups, axis=-2, mode="clip").astype(jnp.float32)
-        runs = levels.reshape(*scales.shape[:-1], run, scales.shape[-1])
-        return (runs * scales[..., None, :]).reshape(levels.shape)
+
+        def per_run(leaf: Any) -> jax.Array:
+            return jnp.take(leaf, groups, axis=-2, mode="clip")[..., None, :]
+
+        values = levels.reshape(*levels.shape[:-2], count // run, run, levels.shape[-1])
+        if self.zero_points is not None:
+            values -= per_run(self.zero_points).astype(jnp.float32)
+        scales = row.decode_scales(per_run(self.scales))
+        values *= scales if self.outer_scales is None else scales * self.outer_scales[..., None, :]
+        if self.offsets is not None:
+            values += per_run(self.offsets).astype(jnp.float32)
+        return values.reshape(levels.shape)
 
     def _columns(self, indices: Any) -> jax.Array:
         """Columns of a [K, N] weight as float32 [*indices.shape, K], reading no others."""
         tiles, lanes = jnp.divmod(indices, self.codes.shape[-1])
-        picked = jax.tree.map(lambda leaf: leaf[tiles, :, lanes][..., None], self)
-        return picked._tile_rows(0, self._stored_rows)[..., : self.shape[0], 0]
+        picked = jax.tree.map(lambda leaf: leaf[tiles, :, lanes][..., None], self._as_stored())
+        values = picked._tile_rows(0, self._stored_rows)[..., : self.shape[0], 0]
+        return self._unmix(values[..., None, :])[..., 0, :] if self._is_mixed else values
+
+
+def _reorder(x: jax.Array, order: jax.Array) -> jax.Array:
+    if order.ndim == 1:
+        return jnp.take(x, order, axis=-1, mode="clip")
+    return jnp.take_along_axis(x, jnp.broadcast_to(order, x.shape), -1, mode="clip")
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(weight: QuantizedArray, dtype: Any) -> jax.Array:
-    return weight._rows(0, weight._stored_rows)[..., : weight.shape[-2], :].astype(dtype)
+    values = weight._rows(0, weight._stored_rows)[..., : weight.shape[-2], :]
+    return (weight._unmix(values.mT).mT if weight._is_mixed else values).astype(dtype)

@@ -16,7 +16,7 @@ from portakern._checkpoints.tokenizer import Tokenizer, read_tokenizer
 from portakern._quant import formats
 from portakern._quant.formats import Format
 from portakern._quant.inputs import check_input_format
-from portakern._quant.quantize import quantize_unchecked
+from portakern._quant.quantize import Recipe, quantize_unchecked
 from portakern.device._detection import platform_of
 from portakern.device._placement import Placement
 from portakern.models._decoder import Decoder
@@ -112,7 +112,7 @@ def _quantized(item: Item, row: Format, device: jax.Device) -> Any:
     if item.role in _KEPT_AT_8_BITS and row.bits < 8:
         row = formats.lookup("int8")
     stored = jax.device_put(item.read(), device)
-    quantized, finite = quantize_unchecked(stored, row, row.group_size, transposed=True)
+    quantized, finite = quantize_unchecked(stored, Recipe.of(row.name), transposed=True)
     if not finite:
         entry = next((e for e in item.entries if not np.isfinite(e.read()).all()), item.entries[0])
         raise ValueError(

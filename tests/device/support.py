@@ -23,7 +23,11 @@ def run_python(*arguments, path=None, timeout=None, **environment):
     env |= {"PYTHONPATH": os.pathsep.join(str(folder) for folder in folders if folder)}
     env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
-        [sys.executable, *arguments], env=env | environment, capture_output=True, text=True, timeout=timeout
+        [sys.executable, *arguments],
+        env=env | environment,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout

@@ -63,7 +63,9 @@ def test_sampling_follows_the_key():
     wanted = expected("llama")
 
     def sample(seed, **options):
-        return generate("llama", wanted["tokens"], temperature=1.0, key=jax.random.key(seed), **options)
+        return generate(
+            "llama", wanted["tokens"], temperature=1.0, key=jax.random.key(seed), **options
+        )
 
     np.testing.assert_array_equal(sample(0), sample(0))
     assert (sample(0) != sample(1)).any()
@@ -111,7 +113,9 @@ def test_a_step_copies_neither_the_cache_nor_a_weight(options, batch):
     assert step.memory_analysis().temp_size_in_bytes < cache_bytes / 8
     text = step.as_text()
     parameters = set(re.findall(r"(%\S+) = \S+ parameter\(", text[text.index("ENTRY") :]))
-    calls = re.findall(r'custom-call\((.*?)\), custom_call_target="portakern_(?:matmul|gated)', text)
+    calls = re.findall(
+        r'custom-call\((.*?)\), custom_call_target="portakern_(?:matmul|gated)', text
+    )
     assert len(calls) == 2 * 7 + 1
     assert all(set(re.findall(r"%[\w.-]+", operands)[1:]) <= parameters for operands in calls)
 

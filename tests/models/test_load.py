@@ -5,7 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from models.checkpoints import (
-    FAMILIES, FIXTURES, REMOVE, SMOLLM, copy_of, edit_json, edit_tensors, expected, loaded, relative_error, require_pretrained,
+    FAMILIES,
+    FIXTURES,
+    REMOVE,
+    SMOLLM,
+    copy_of,
+    edit_json,
+    edit_tensors,
+    expected,
+    loaded,
+    relative_error,
+    require_pretrained,
 )
 
 import portakern as pk
@@ -91,7 +101,9 @@ def test_config_as_transformers_4_writes_it(family, tmp_path):
     rope = json.loads(path.read_text())["rope_parameters"]
     theta, kind = rope.pop("rope_theta"), rope.pop("rope_type")
     scaling = None if kind == "default" else {"type": kind, **rope}
-    edit_json(path, rope_parameters=REMOVE, layer_types=REMOVE, rope_theta=theta, rope_scaling=scaling)
+    edit_json(
+        path, rope_parameters=REMOVE, layer_types=REMOVE, rope_theta=theta, rope_scaling=scaling
+    )
     assert pk.models.load(path.parent, device="cpu")._config == loaded(family)._config
 
 
@@ -160,7 +172,12 @@ def test_a_bad_config_is_named(changes, message, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["config.json", "generation_config.json", "model.safetensors.index.json", "model-00002-of-00004.safetensors"],
+    [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors.index.json",
+        "model-00002-of-00004.safetensors",
+    ],
 )
 @pytest.mark.parametrize("kept", [0, 0.02, 0.9])
 def test_a_cut_file_is_named(name, kept, tmp_path):
@@ -219,7 +236,9 @@ def test_a_damaged_header_gives_an_error_or_the_same_model(tmp_path):
         except ValueError:
             refused += 1
         else:
-            jax.tree.map(np.testing.assert_array_equal, *map(jax.tree.leaves, (model, loaded("llama"))))
+            jax.tree.map(
+                np.testing.assert_array_equal, *map(jax.tree.leaves, (model, loaded("llama")))
+            )
     assert refused > 80
 
 
@@ -242,7 +261,12 @@ def test_bad_arguments(source, options, message):
 
 @pytest.mark.parametrize(
     ("tokens", "message"),
-    [([1, 2], r"\[batch, length\]"), ([[0.5]], "integers"), ([[260]], "0 to 259"), ([[-1]], "got -1")],
+    [
+        ([1, 2], r"\[batch, length\]"),
+        ([[0.5]], "integers"),
+        ([[260]], "0 to 259"),
+        ([[-1]], "got -1"),
+    ],
 )
 def test_bad_tokens(tokens, message):
     with pytest.raises(ValueError, match=message):

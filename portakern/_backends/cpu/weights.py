@@ -24,6 +24,8 @@ def objection(call: Call, x: Any, weights: Sequence[Any]) -> str | None:
             floats.append(w)
         elif w.group_size % ROW_BLOCK and w.group_size < w.shape[-2]:
             return f"it takes groups of a multiple of {ROW_BLOCK} rows, not {w.group_size}"
+        elif w.format not in ("int4", "int8") or len(jax.tree.leaves(w)) > 2:
+            return "it takes symmetric int4 and int8"
         elif w.scales.dtype != jnp.bfloat16:
             return f"it takes bfloat16 scales, not {w.scales.dtype}"
     return library.objection(call, floats)

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from portakern._dispatch import Op, declare, dispatch, leading_axes
 from portakern._ops import arguments as check
 from portakern._ops.cross_entropy import loss, portable
-from portakern._ops.matmul import check_activations, check_weight
+from portakern._ops.matmul import as_stored, check_activations, check_weight
 from portakern._quant import QuantizedArray
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -104,6 +104,7 @@ def _checked(
             f"labels must have shape {x.shape[:-1]}, one for each row of x {x.shape}; "
             f"got {labels.shape}."
         )
+    x, w = as_stored(x, w)
     shape = labels.shape
     if x.ndim == 1:
         x, labels = x[None], labels[None]

@@ -14,7 +14,7 @@ def quantized(format: str, *shape: int, group_size: int = 32, code: int | None =
     Unlike `quantize`, this compiles nothing, and it reaches every code and both signs of scale.
     """
     *leading, rows, columns = shape
-    bits, width = BITS[format], layout.tile_width(columns)
+    bits, width = BITS[format], layout.plan(rows, columns, 1)[0]
     padding = (-rows % layout.ROW_BLOCK, -columns % width)
     stored, tiles, zero = rows + padding[0], -(-columns // width), 2 ** (bits - 1)
     group_size = min(group_size, max(stored, layout.ROW_BLOCK))
