@@ -29,6 +29,7 @@ class Kernel:
     options: Sequence[str] = ()
     supports: Callable[[Any], str | None] | None = None
     priority: float = 0
+    configure: Callable[[Any], Sequence[Mapping[str, Any]]] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

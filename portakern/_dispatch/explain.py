@@ -26,6 +26,7 @@ class Record:
       rejected: why each other kernel does not.
       direction: "forward", "backward" or "tangent".
       platform: the platform that was asked about.
+      settings: those that the kernel gets from its `configure`.
     """
 
     op: str
@@ -33,6 +34,7 @@ class Record:
     rejected: dict[str, str]
     direction: str
     platform: str
+    settings: dict[str, Any]
 
 
 class Explanation(list[Record]):
@@ -42,7 +44,7 @@ class Explanation(list[Record]):
         counts = collections.Counter(
             (
                 record.op if record.direction == "forward" else f"{record.op} ({record.direction})",
-                record.kernel,
+                " ".join([record.kernel, *(f"{k}={v}" for k, v in record.settings.items())]),
                 "; ".join(f"{name}: {reason}" for name, reason in record.rejected.items()),
             )
             for record in self
@@ -53,7 +55,9 @@ class Explanation(list[Record]):
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> Explanation:
+def explain(
+    fn: Callable[..., Any], *args: Any, platform: str | None = None, chip: str | None = None
+) -> Explanation:
     """Lists the kernel that each op in `fn(*args)` gets. Nothing is compiled or run.
 
     >>> x, w = jnp.ones((2, 64)), pk.quantize(jnp.ones((64, 16)), "int4")
@@ -65,6 +69,8 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
         as it was.
       *args: its arguments; any array may be a `jax.ShapeDtypeStruct`.
       platform: any platform, present on this machine or not. By default, that of the arguments.
+      chip: a device kind, such as "TPU v5 lite". By default, that of the abstract mesh's device,
+        or else of a local device of the platform.
 
     Returns:
       A list of records with `.op`, `.kernel` and `.rejected`, which prints as a table.
@@ -73,6 +79,8 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
         raise ValueError(f"fn must be a function, got {type(fn).__name__}.")
     if platform is not None and not (isinstance(platform, str) and platform):
         raise ValueError(f"platform must be a name such as 'cpu' or 'tpu', got {platform!r}.")
+    if chip is not None and not (isinstance(chip, str) and chip):
+        raise ValueError(f"chip must be a device kind such as 'TPU v5 lite', got {chip!r}.")
     traced, inputs = _trace(fn, args)
     placed = [getattr(array, "sharding", None) for array in (*inputs, *traced.consts)]
     placed += [p for e in _equations(traced.jaxpr) for p in jax.tree.leaves(e.params)]
@@ -89,10 +97,11 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
         types = [variable.aval for variable in equation.invars]
         mesh = mesh_of(types)
         site = site_for(platform, mesh, mesh.manual_axes, max(devices, mesh.size))
+        site = dataclasses.replace(site, chip=chip or site.chip)
         decision = equation.params["computation"].choose(site, types)
-        kernel, rejected = decision.choice.kernel, decision.choice.rejected
-        name = kernel.name if kernel else PORTABLE
-        records.append(Record(decision.op, name, rejected, decision.direction, platform))
+        choice, direction = decision.choice, decision.direction
+        name, settings = choice.kernel.name if choice.kernel else PORTABLE, dict(choice.settings)
+        records.append(Record(decision.op, name, choice.rejected, direction, platform, settings))
     return records
 
 

@@ -20,6 +20,7 @@ from portakern._dispatch.computation import (
 )
 from portakern._dispatch.op import BATCH, Axes, Call, Op, Site
 from portakern._dispatch.registry import PORTABLE, Choice
+from portakern._dispatch.settings import Settings
 from portakern._plugins import Kernel
 from portakern._quant import QuantizedArray
 
@@ -103,11 +104,11 @@ class Forward(Computation):
         return Decision(self.op.name, "forward", choice)
 
     def run(self, site: Site, args: Arrays) -> Arrays:
-        kernel = self.decide(site, args).choice.kernel
-        if kernel is None:
+        choice = self.decide(site, args).choice
+        if (kernel := choice.kernel) is None:
             return self.define(args)
         with self._context():
-            results = jax.tree.leaves(self._invoke(kernel, kernel.forward, (), args))
+            results = jax.tree.leaves(self._invoke(kernel, kernel.forward, choice.settings, args))
         if self.with_residual and self.op.residual_option not in kernel.options:
             results += self.define(args)[1:]
         self._check_types(kernel, "forward", results, self.result_types(args))
@@ -147,10 +148,13 @@ class Forward(Computation):
         names = {index: name for name, index in indices.items() if isinstance(index, int)}
         wanted = {names[i] for i in wrt if i in names}
         found: dict[str, Any] = {}
-        kernel = self.decide_backward(site, args).choice.kernel
+        choice = self.decide_backward(site, args).choice
+        kernel = choice.kernel
         with self._context():
             if kernel is not None:
-                found = self._kernel_gradients(kernel, args, tuple(saved), cotangents[0])
+                found = self._kernel_gradients(
+                    kernel, choice.settings, args, tuple(saved), cotangents[0]
+                )
             if self.op.backward and (rest := wanted - found.keys()):
                 arguments = self._values(args)
                 found = {
@@ -166,9 +170,14 @@ class Forward(Computation):
         return results
 
     def _kernel_gradients(
-        self, kernel: Kernel, args: Arrays, saved: tuple[Any, ...], cotangent: Any
+        self,
+        kernel: Kernel,
+        settings: Settings,
+        args: Arrays,
+        saved: tuple[Any, ...],
+        cotangent: Any,
     ) -> dict[str, Any]:
-        returned = self._invoke(kernel, kernel.backward, (cotangent, saved), args)
+        returned = self._invoke(kernel, kernel.backward, settings, args, cotangent, saved)
         gradients = returned if isinstance(returned, tuple | list) else (returned,)
         options = (name for name in kernel.options if name in self.op.differentiable_options)
         names = (*self.op.arrays, *options)
@@ -180,10 +189,13 @@ class Forward(Computation):
         named = zip(names, gradients, strict=False)
         return {name: gradient for name, gradient in named if gradient is not None}
 
-    def _invoke(self, kernel: Kernel, function: Any, first: tuple[Any, ...], args: Arrays) -> Any:
+    def _invoke(
+        self, kernel: Kernel, function: Any, settings: Settings, args: Arrays, *first: Any
+    ) -> Any:
         arguments: Mapping[str, Any] = self._values(args)
         arrays = (arguments[name] for name in self.op.arrays)
-        return function(*first, *arrays, **{name: arguments[name] for name in kernel.options})
+        options = {name: arguments[name] for name in kernel.options}
+        return function(*first, *arrays, **options, **settings)
 
     def _check_types(self, kernel: Kernel, role: str, got: Arrays, expected: Types) -> None:
         def describe(types: Types) -> str:

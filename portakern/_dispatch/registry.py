@@ -13,6 +13,7 @@ import jax
 
 from portakern import _plugins
 from portakern._dispatch.op import Call, Op
+from portakern._dispatch.settings import Settings, offered
 from portakern._plugins import Kernel
 
 PORTABLE = "xla"
@@ -36,6 +37,7 @@ class Choice:
     kernel: Kernel | None
     rejected: dict[str, str]
     failure: str | None = None  # the error to raise, if the kernel that is required cannot run
+    settings: Settings = dataclasses.field(default_factory=dict)
 
 
 def members(platform: str) -> tuple[str, ...]:
@@ -58,6 +60,7 @@ def register(
     options: Sequence[str] = (),
     supports: Callable[[Call], str | None] | None = None,
     priority: float = 0,
+    configure: Callable[[Call], Sequence[Settings]] | None = None,
 ) -> None:
     """Adds a kernel for an op on a platform.
 
@@ -75,6 +78,9 @@ def register(
       supports: takes a `Call` and returns None, or the reason for declining it.
       priority: the highest wins, and the later registration among equals. The portable form
         stands at 0, so a kernel below that runs only when it is asked for by name.
+      configure: takes a `Call` that the kernel supports, and returns a non-empty sequence of
+        mappings of static settings, such as block sizes, best guess first. `forward` and
+        `backward` get the first, or the one that `portakern tune` found fastest, as keywords.
 
     Raises:
       ValueError: for an unknown op or option, or a name that the op already has on the platform.
@@ -87,6 +93,7 @@ def register(
         options=options,
         supports=supports,
         priority=priority,
+        configure=configure,
     )
     if not isinstance(platform, str) or not platform:
         raise ValueError(f"platform must be a name such as 'cpu' or 'cuda', got {platform!r}.")
@@ -122,7 +129,7 @@ def _check(kernel: Kernel) -> None:
             f"name must be a string other than {PORTABLE!r}, which is the portable form. "
             f"Got {kernel.name!r}."
         )
-    for role in ("forward", "backward", "supports"):
+    for role in ("forward", "backward", "supports", "configure"):
         value = getattr(kernel, role)
         if not callable(value) and (value is not None or role == "forward"):
             raise ValueError(f"{role} must be a function, got {value!r}.")
@@ -223,11 +230,12 @@ def choose(
     rejected = elsewhere | rejected
     if winner is not None:
         rejected.pop(winner.name, None)
-    elif required not in (None, PORTABLE):
+        return Choice(winner, rejected, settings=offered(winner, call)[0])
+    if required not in (None, PORTABLE):
         reason = rejected.get(str(required), f"no such kernel is installed for {call.op}")
         failure = f"implementation={required!r} cannot run this {call.op} on {call.platform}"
         return Choice(None, rejected, f"{failure}: {reason}.")
-    return Choice(winner, rejected)
+    return Choice(None, rejected)
 
 
 def _objection(kernel: Kernel, call: Call, set_options: Collection[str]) -> str | None:
