@@ -15,12 +15,13 @@ _FLOATS = ("F32", "BF16", "F16")
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class Tensor:
     name: str
     path: Path
     shape: tuple[int, ...]
     stored_type: str
     file: Any
+    format: None = None
 
     def check_type(self) -> None:
         if self.stored_type not in _FLOATS:
@@ -36,7 +37,7 @@ class Entry:
             raise ValueError(f"{self.path}: cannot read {self.name}: {one_line(error)}") from None
 
 
-def open_tensors(source: Source, files: contextlib.ExitStack) -> dict[str, Entry]:
+def open_tensors(source: Source, files: contextlib.ExitStack) -> dict[str, Tensor]:
     """Every tensor by name. Each header has been checked against its file's size."""
     if (single := source.find(_SINGLE)) is not None:
         return _entries(single, files)
@@ -65,7 +66,7 @@ def _check_inside(index: Path, shard: Any) -> None:
     raise ValueError(f"{index} names {shard!r}, which is not a file inside the model's folder.")
 
 
-def _entries(path: Path, files: contextlib.ExitStack) -> dict[str, Entry]:
+def _entries(path: Path, files: contextlib.ExitStack) -> dict[str, Tensor]:
     safetensors = optional_import("safetensors")
     try:
         # A mapped file would count towards the process's memory, and crash it if it were cut.
@@ -74,6 +75,6 @@ def _entries(path: Path, files: contextlib.ExitStack) -> dict[str, Entry]:
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut short or is not safetensors: {one_line(error)}") from None
     return {
-        name: Entry(name, path, tuple(part.get_shape()), part.get_dtype(), file)
+        name: Tensor(name, path, tuple(part.get_shape()), part.get_dtype(), file)
         for name, part in slices.items()
     }

@@ -9,12 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._checkpoints.config import read_config
-from portakern._checkpoints.safetensors import open_tensors
+from portakern._checkpoints.checkpoint import open_checkpoint
 from portakern._checkpoints.source import Source
 from portakern._checkpoints.tokenizer import Tokenizer, read_tokenizer
-from portakern._quant import formats
-from portakern._quant.formats import Format
+from portakern._quant import QuantizedArray, formats
 from portakern._quant.inputs import check_input_format
 from portakern._quant.quantize import Recipe, quantize_unchecked
 from portakern.device._detection import platform_of
@@ -72,25 +70,43 @@ def load_with_progress(
     source: str | os.PathLike[str],
     device: Placement,
     dtype: Any,
-    quantize: str | None,
+    quantize: str | Recipe | None,
     input_format: str | None,
     track: Callable[[list[Item]], Iterable[Item]],
 ) -> Decoder:
-    layout, dtype = Layout.of(device), _checked_dtype(dtype)
-    row = None if quantize is None else formats.lookup(quantize, "quantize")
+    """An item's parameter is set by the time that `track` is asked for the next."""
+    layout, dtype, recipe = Layout.of(device), _checked_dtype(dtype), _checked_recipe(quantize)
     check_input_format(input_format)
-    files = Source(source)
-    config = read_config(files)
     usual = jnp.float32 if platform_of(layout.local_device) == "cpu" else jnp.bfloat16
-    model = Decoder(config, jnp.dtype(usual) if dtype is None else dtype, input_format)
-    with contextlib.ExitStack() as open_files:
-        for item in track(plan(model, open_tensors(files, open_files), files.name)):
-            if row is None or item.role in (Role.VECTOR, Role.ROUTER):
-                value = _as_floats(item, dtype)
+    with contextlib.ExitStack() as files:
+        checkpoint = open_checkpoint(source, files)
+        computed = next(x for x in (dtype, checkpoint.dtype, usual) if x is not None)
+        config = checkpoint.config
+        model = Decoder(config, jnp.dtype(computed), input_format or checkpoint.input_format)
+        items = plan(model, checkpoint)
+        if recipe is not None:
+            _refuse_quantized(items)
+        for item in track(items):
+            if recipe is None or item.role in (Role.VECTOR, Role.ROUTER):
+                value = _as_stored(item, dtype)
             else:
-                value = _quantized(item, row, layout.local_device)
+                value = _quantized(item, recipe, layout.local_device)
             item.parameter.set_value(layout.place(value, item.role, config))
     return model
+
+
+def _checked_recipe(quantize: str | Recipe | None) -> Recipe | None:
+    if quantize is None or isinstance(quantize, Recipe):
+        return quantize
+    return Recipe.of(formats.lookup(quantize, "quantize").name)
+
+
+def _refuse_quantized(items: list[Item]) -> None:
+    for entry in (entry for item in items for entry in item.entries if entry.format):
+        raise ValueError(
+            f"{entry.path}: tensor {entry.name} is already quantized, as {entry.format}. Load it "
+            "without `quantize`, or quantize the float checkpoint."
+        )
 
 
 def _checked_dtype(dtype: Any) -> Any:
@@ -102,17 +118,19 @@ def _checked_dtype(dtype: Any) -> Any:
     raise ValueError(f"dtype must be None or one of {', '.join(_DTYPES)}; got {dtype!r}.")
 
 
-def _as_floats(item: Item, dtype: Any) -> np.ndarray:
+def _as_stored(item: Item, dtype: Any) -> np.ndarray | QuantizedArray:
     array = item.read()
+    if isinstance(array, QuantizedArray):
+        return array
     array = array if dtype is None else array.astype(dtype, copy=False)
     return array if item.role in (Role.VECTOR, Role.EMBEDDING) else array.swapaxes(-1, -2)
 
 
-def _quantized(item: Item, row: Format, device: jax.Device) -> Any:
-    if item.role in _KEPT_AT_8_BITS and row.bits < 8:
-        row = formats.lookup("int8")
+def _quantized(item: Item, recipe: Recipe, device: jax.Device) -> Any:
+    if item.role in _KEPT_AT_8_BITS and recipe.row.bits < 8:
+        recipe = Recipe.of("int8")
     stored = jax.device_put(item.read(), device)
-    quantized, finite = quantize_unchecked(stored, Recipe.of(row.name), transposed=True)
+    quantized, finite = quantize_unchecked(stored, recipe, transposed=True)
     if not finite:
         entry = next((e for e in item.entries if not np.isfinite(e.read()).all()), item.entries[0])
         raise ValueError(

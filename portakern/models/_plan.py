@@ -3,18 +3,20 @@
 import dataclasses
 import enum
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from flax import nnx
 
-from portakern._checkpoints.safetensors import Entry
+from portakern._checkpoints.checkpoint import Checkpoint, Entry
+from portakern._quant import QuantizedArray
 from portakern.models._decoder import Block, Decoder
 from portakern.nnx import MoE
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "o_proj"}
-_MIXTRAL_EXPERTS = {"gate": "w1", "up": "w3", "down": "w2"}
+_MIXTRAL_EXPERTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 class Role(enum.Enum):
@@ -30,111 +32,127 @@ class Role(enum.Enum):
     FROM_HIDDEN = enum.auto()
 
 
+class Slot(NamedTuple):
+    name: str  # in Transformers, with a layer's experts stacked
+    parameter: nnx.Variable
+    role: Role
+
+
+def slots(model: Decoder) -> Iterator[Slot]:
+    """Every parameter of a decoder."""
+    yield Slot(_EMBEDDING, model.embed.embedding, Role.EMBEDDING)
+    for index, block in enumerate(model.layers):
+        yield from _block(block, f"model.layers.{index}")
+    yield Slot("model.norm.weight", model.norm.scale, Role.VECTOR)
+    if model.head is not None:
+        yield from _linear(model.head, Role.HEAD, "lm_head")
+
+
+def _block(block: Block, prefix: str) -> Iterator[Slot]:
+    attention = block.attention
+    norms = {
+        "input_layernorm": block.attention_norm,
+        "post_attention_layernorm": block.mlp_norm,
+        "self_attn.q_norm": attention.query_norm,
+        "self_attn.k_norm": attention.key_norm,
+    }
+    for name, norm in norms.items():
+        if norm is not None:
+            yield Slot(f"{prefix}.{name}.weight", norm.scale, Role.VECTOR)
+    for ours, theirs in _PROJECTIONS.items():
+        role = Role.FROM_HEADS if ours == "out" else Role.INTO_HEADS
+        yield from _linear(getattr(attention, ours), role, f"{prefix}.self_attn.{theirs}")
+    if isinstance(block.mlp, MoE):
+        yield from _linear(block.mlp.router, Role.ROUTER, f"{prefix}.mlp.gate")
+    for name in ("gate", "up", "down"):
+        role = Role.FROM_HIDDEN if name == "down" else Role.INTO_HIDDEN
+        if isinstance(block.mlp, MoE):
+            yield Slot(f"{prefix}.mlp.experts.{name}_proj", getattr(block.mlp, name), role)
+        else:
+            yield from _linear(getattr(block.mlp, name), role, f"{prefix}.mlp.{name}_proj")
+
+
+def _linear(layer: Any, role: Role, prefix: str) -> Iterator[Slot]:
+    yield Slot(f"{prefix}.weight", layer.kernel, role)
+    if layer.bias is not None:
+        yield Slot(f"{prefix}.bias", layer.bias, Role.VECTOR)
+
+
 @dataclasses.dataclass(frozen=True)
 class Item:
-    """One parameter. Its entries are stacked if there are several; matrices are stored [N, K]."""
+    """A slot, with the entries that fill it."""
 
+    name: str
     parameter: nnx.Variable
     role: Role
     entries: tuple[Entry, ...]
-    stacked: bool = False
-    rows: slice | None = None  # of a tensor that holds two parameters
+    stacked: bool = False  # there is an entry for each expert
+    rows: slice | None = None  # of a float tensor that holds two parameters
 
-    def read(self) -> np.ndarray:
-        arrays = [entry.read() for entry in self.entries]
-        array = np.stack(arrays) if self.stacked else arrays[0]
-        return array if self.rows is None else array[..., self.rows, :]
+    def read(self) -> np.ndarray | QuantizedArray:
+        """As `Entry.read`."""
+        parts: list[Any] = [entry.read() for entry in self.entries]
+        if self.stacked:
+            return jax.tree.map(lambda *leaves: np.stack(leaves), *parts)
+        return parts[0] if self.rows is None else parts[0][..., self.rows, :]
 
 
 class _Planner:
-    def __init__(self, tensors: dict[str, Entry], source: str) -> None:
-        self._tensors, self._source = tensors, source
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tensors, self._source = checkpoint.tensors, checkpoint.name
         self._used: set[str] = set()
 
     def plan(self, model: Decoder) -> list[Item]:
-        tied = model.head is None
-        # Of a tied pair, either may be the one that was saved.
-        only_head = _HEAD in self._tensors and _EMBEDDING not in self._tensors
-        table = _HEAD if tied and only_head else _EMBEDDING
-        items = [self._item(model.embed.embedding, Role.EMBEDDING, table)]
-        for index, block in enumerate(model.layers):
-            items += self._block(block, f"model.layers.{index}")
-        items.append(self._item(model.norm.scale, Role.VECTOR, "model.norm.weight"))
-        if not tied:
-            items += self._linear(model.head, Role.HEAD, "lm_head")
+        items = [self._item(slot, tied=model.head is None) for slot in slots(model)]
         for name in sorted(self._tensors.keys() - self._used - {_HEAD}):
             if not name.endswith("rotary_emb.inv_freq"):
+                entry = self._tensors[name]
                 raise ValueError(
-                    f"{self._tensors[name].path} holds tensor {name}, for which the model that "
-                    "config.json describes has no place."
+                    f"{entry.path} holds tensor {entry.name}, for which the model that its config "
+                    "describes has no place."
                 )
         return items
 
-    def _block(self, block: Block, prefix: str) -> Iterator[Item]:
-        attention = block.attention
-        norms = {
-            "input_layernorm": block.attention_norm,
-            "post_attention_layernorm": block.mlp_norm,
-            "self_attn.q_norm": attention.query_norm,
-            "self_attn.k_norm": attention.key_norm,
-        }
-        for name, norm in norms.items():
-            if norm is not None:
-                yield self._item(norm.scale, Role.VECTOR, f"{prefix}.{name}.weight")
-        for ours, theirs in _PROJECTIONS.items():
-            role = Role.FROM_HEADS if ours == "out" else Role.INTO_HEADS
-            yield from self._linear(getattr(attention, ours), role, f"{prefix}.self_attn.{theirs}")
-        if isinstance(block.mlp, MoE):
-            mixtral = f"{prefix}.block_sparse_moe.gate.weight" in self._tensors
-            prefix += ".block_sparse_moe" if mixtral else ".mlp"
-            yield from self._linear(block.mlp.router, Role.ROUTER, f"{prefix}.gate")
-        for name in ("gate", "up", "down"):
-            role = Role.FROM_HIDDEN if name == "down" else Role.INTO_HIDDEN
-            if isinstance(block.mlp, MoE):
-                yield self._experts(getattr(block.mlp, name), role, f"{prefix}.experts", name)
-            else:
-                yield from self._linear(getattr(block.mlp, name), role, f"{prefix}.mlp.{name}_proj")
+    def _item(self, slot: Slot, tied: bool) -> Item:
+        name, shape = slot.name, slot.parameter.get_value().shape
+        if slot.role not in (Role.VECTOR, Role.EMBEDDING):
+            shape = (*shape[:-2], shape[-1], shape[-2])
+        # Of a tied pair, either may be the one that was saved.
+        if name == _EMBEDDING and tied and name not in self._tensors and _HEAD in self._tensors:
+            name = _HEAD
+        layer, _, inner = name.partition(".mlp.")
+        if f"{layer}.block_sparse_moe.gate.weight" in self._tensors:
+            name = f"{layer}.block_sparse_moe.{inner}"
+        if len(shape) == 3 and name not in self._tensors:
+            return self._experts(slot, name, shape)
+        entry = self._entry(name, shape)
+        if entry.format and slot.role is Role.VECTOR:
+            raise ValueError(f"{entry.path}: tensor {entry.name} must be floats.")
+        return Item(*slot, (entry,))
 
-    def _linear(self, layer: Any, role: Role, prefix: str) -> Iterator[Item]:
-        yield self._item(layer.kernel, role, f"{prefix}.weight")
-        if layer.bias is not None:
-            yield self._item(layer.bias, Role.VECTOR, f"{prefix}.bias")
-
-    def _experts(self, parameter: Any, role: Role, prefix: str, name: str) -> Item:
-        count, depth, columns = parameter.get_value().shape
-        if f"{prefix}.down_proj" not in self._tensors:
-            theirs = _MIXTRAL_EXPERTS[name] if "block_sparse_moe" in prefix else f"{name}_proj"
-            names = (f"{prefix}.{e}.{theirs}.weight" for e in range(count))
-            return Item(
-                parameter, role, tuple(self._entry(n, (columns, depth)) for n in names), True
-            )
-        if name == "down":
-            return Item(
-                parameter, role, (self._entry(f"{prefix}.down_proj", (count, columns, depth)),)
-            )
-        fused = self._entry(f"{prefix}.gate_up_proj", (count, 2 * columns, depth))
-        half = slice(columns) if name == "gate" else slice(columns, None)
-        return Item(parameter, role, (fused,), rows=half)
-
-    def _item(self, parameter: Any, role: Role, name: str) -> Item:
-        shape = parameter.get_value().shape
-        return Item(
-            parameter, role, (self._entry(name, shape if role is Role.EMBEDDING else shape[::-1]),)
-        )
+    def _experts(self, slot: Slot, name: str, shape: tuple[int, ...]) -> Item:
+        (prefix, _, projection), (count, columns, depth) = name.rpartition("."), shape
+        if f"{prefix}.gate_up_proj" in self._tensors and projection != "down_proj":
+            fused = self._entry(f"{prefix}.gate_up_proj", (count, 2 * columns, depth))
+            half = slice(columns) if projection == "gate_proj" else slice(columns, None)
+            return Item(*slot, (fused,), rows=half)
+        projection = _MIXTRAL_EXPERTS[projection] if "block_sparse_moe" in prefix else projection
+        names = (f"{prefix}.{expert}.{projection}.weight" for expert in range(count))
+        return Item(*slot, tuple(self._entry(name, shape[1:]) for name in names), stacked=True)
 
     def _entry(self, name: str, shape: tuple[int, ...]) -> Entry:
         if (entry := self._tensors.get(name)) is None:
-            raise ValueError(f"{self._source}: the safetensors weights lack tensor {name}.")
+            raise ValueError(f"{self._source}: the weights lack tensor {name}.")
         if entry.shape != shape:
             raise ValueError(
-                f"{entry.path}: tensor {name} has shape {entry.shape}, but config.json implies "
-                f"{shape}."
+                f"{entry.path}: tensor {entry.name} has shape {entry.shape}, but the config "
+                f"implies {shape}."
             )
         entry.check_type()
         self._used.add(name)
         return entry
 
 
-def plan(model: Decoder, tensors: dict[str, Entry], source: str) -> list[Item]:
+def plan(model: Decoder, checkpoint: Checkpoint) -> list[Item]:
     """Checks every name, shape and type, before a byte of the weights is read."""
-    return _Planner(tensors, source).plan(model)
+    return _Planner(checkpoint).plan(model)
