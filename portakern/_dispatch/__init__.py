@@ -4,9 +4,11 @@ from portakern._dispatch.explain import explain
 from portakern._dispatch.op import Axes, Call, Op, leading_axes
 from portakern._dispatch.primitives import dispatch
 from portakern._dispatch.registry import declare, register, use
+from portakern._dispatch.sizes import BlockSize
 
 __all__ = [
     "Axes",
+    "BlockSize",
     "Call",
     "Op",
     "declare",

@@ -24,9 +24,10 @@ from portakern._dispatch.computation import (
     bare,
 )
 from portakern._dispatch.forward import Forward
-from portakern._dispatch.op import BATCH, Axes, Op
+from portakern._dispatch.op import BATCH, Axes, Op, Site
 from portakern._dispatch.sharding import mesh_of, per_shard
 from portakern._dispatch.site import site_for
+from portakern._dispatch.sizes import sized_for
 from portakern._quant import QuantizedArray
 
 call_p = Primitive("portakern")
@@ -108,10 +109,11 @@ def _lower(ctx: Any, *args: Any, computation: Computation) -> Any:
             return split
 
     def run(*operands: Any) -> Arrays:
-        branches = {
-            platform: lambda site=site: list(computation.run(site, operands))
-            for platform, site in sites.items()
-        }
+        def run_at(site: Site) -> Arrays:
+            with sized_for(site.platform):
+                return list(computation.run(site, operands))
+
+        branches = {platform: functools.partial(run_at, site) for platform, site in sites.items()}
         if len(branches) == 1:
             return branches.popitem()[1]()
         return jax.lax.platform_dependent(**branches)

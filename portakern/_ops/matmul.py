@@ -6,13 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch import Op, declare, dispatch, leading_axes
+from portakern._dispatch import BlockSize, Op, declare, dispatch, leading_axes
 from portakern._ops import arguments as check
 from portakern._quant import QuantizedArray
 from portakern._quant.inputs import check_input_format, round_input
 from portakern._quant.layout import ROW_BLOCK
 
-_SLAB_ELEMENTS = 1 << 20  # how much of a quantized weight is expanded at a time
+# How much of a quantized weight is expanded at a time.
+_SLAB_ELEMENTS = BlockSize(cpu=1 << 20, accelerator=1 << 24)
 
 
 def matmul(
@@ -165,7 +166,7 @@ def _slab_rows(x: jax.Array, columns: int) -> int:
     # Each slab rereads the result, so one as large as the result costs no more memory than that.
     batch = x.size // max(x.shape[-1], 1)
     wanted = max(
-        _SLAB_ELEMENTS // max(columns, 1), min(batch, 512) if isinstance(batch, int) else 0
+        _SLAB_ELEMENTS() // max(columns, 1), min(batch, 512) if isinstance(batch, int) else 0
     )
     return max(wanted // ROW_BLOCK, 1) * ROW_BLOCK
 

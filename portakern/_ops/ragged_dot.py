@@ -8,14 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch import Op, declare, dispatch
+from portakern._dispatch import BlockSize, Op, declare, dispatch
 from portakern._dispatch.op import BATCH
 from portakern._ops import arguments as check
 from portakern._ops.matmul import input_gradient, is_mixed, product, weight_gradient
 from portakern._quant import QuantizedArray
 from portakern._quant.inputs import check_input_format
 
-_USUAL_TILE_ROWS, _MOST_TILE_ROWS = 64, 256
+_USUAL_TILE_ROWS = BlockSize(cpu=64, accelerator=256)
+_MOST_TILE_ROWS = BlockSize(cpu=256, accelerator=512)
 _ROWS = f"{BATCH} rows"
 
 
@@ -121,9 +122,9 @@ class _Tiles:
     @property
     def height(self) -> int:
         if not isinstance(self.rows, int):
-            return _USUAL_TILE_ROWS
+            return _USUAL_TILE_ROWS()
         mean = -(-self.rows // self.sizes.size)
-        return min(1 << max(mean - 1, 0).bit_length(), _MOST_TILE_ROWS)
+        return min(1 << max(mean - 1, 0).bit_length(), _MOST_TILE_ROWS())
 
     @property
     def most(self) -> Any:

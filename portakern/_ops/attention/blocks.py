@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from portakern._dispatch import BlockSize
 from portakern._ops import arguments as check
 from portakern._ops.attention import dropout
 
-_QUERY_BLOCK = 128
-_KEY_BLOCK = 256
-_BLOCK_LOGITS = _QUERY_BLOCK * _KEY_BLOCK
-_LARGEST_KEY_BLOCK = 512
+_QUERY_BLOCK = BlockSize(cpu=128, accelerator=512)
+_KEY_BLOCK = BlockSize(cpu=256, accelerator=1024)
+_LARGEST_KEY_BLOCK = BlockSize(cpu=512, accelerator=4096)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,12 +90,12 @@ class Problem:
         return 0 in (*self.query.shape[:3], self.key.shape[1])
 
     def over_queries(self, step: Callable[[Any, Span], Any], state: Any) -> Any:
-        return for_each_span(self.query.shape[1], _QUERY_BLOCK, step, state)
+        return for_each_span(self.query.shape[1], _QUERY_BLOCK(), step, state)
 
     def over_keys(self, rows: Span, step: Callable[[Any, Span], Any], state: Any) -> Any:
-        few_rows = isinstance(rows.size, int) and rows.size * _LARGEST_KEY_BLOCK <= _BLOCK_LOGITS
-        size = _LARGEST_KEY_BLOCK if few_rows else _KEY_BLOCK
-        return for_each_span(self.key.shape[1], size, step, state)
+        usual, largest = _KEY_BLOCK(), _LARGEST_KEY_BLOCK()
+        few_rows = isinstance(rows.size, int) and rows.size * largest <= _QUERY_BLOCK() * usual
+        return for_each_span(self.key.shape[1], largest if few_rows else usual, step, state)
 
     def split_heads(self, array: jax.Array) -> jax.Array:
         """[B, N, ...] to [B, K, G, ...], where N may be 1."""

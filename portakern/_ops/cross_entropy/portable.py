@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from portakern._dispatch import BlockSize
 from portakern._ops import arguments as check
 from portakern._ops.matmul import input_gradient, product, wide_dot
 
-_CHUNK_LOGITS = 6 << 20
+_CHUNK_LOGITS = BlockSize(cpu=6 << 20, accelerator=128 << 20)
 _LEAST_CHUNK_ROWS = 32
 _WEIGHT_SLAB_ROWS = 96
 
@@ -74,7 +75,7 @@ def sweep(
 def _chunk_count(tokens: Any, vocabulary: int) -> int:
     if not isinstance(tokens, int):
         return 16
-    least = max(-(-tokens // max(_CHUNK_LOGITS // vocabulary, _LEAST_CHUNK_ROWS)), 1)
+    least = max(-(-tokens // max(_CHUNK_LOGITS() // vocabulary, _LEAST_CHUNK_ROWS)), 1)
     # A count that divides the tokens needs no padding, which would move them between shards.
     return next((count for count in range(least, 2 * least) if tokens % count == 0), least)
 

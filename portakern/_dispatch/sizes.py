@@ -1,0 +1,25 @@
+"""Lets a portable form size its blocks for the platform that it is being lowered for."""
+
+import dataclasses
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+
+# Part of JAX's cache keys, so a trace made for one class of platform never serves the other.
+_for_accelerator = jax.make_user_context(False)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BlockSize:
+    """A CPU wants blocks that stay in its caches; an accelerator, few steps that fill the chip."""
+
+    cpu: int
+    accelerator: int
+
+    def __call__(self) -> int:
+        return self.accelerator if _for_accelerator.value else self.cpu
+
+
+def sized_for(platform: str) -> AbstractContextManager[Any]:
+    return _for_accelerator(platform != "cpu")
