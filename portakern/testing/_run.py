@@ -69,9 +69,11 @@ def run_case(case: Case, kernel: str, device: DeviceLike) -> Outcome:
     ):
         put = functools.partial(jax.device_put, device=resolve(device))
         arrays = put({name: value for name, value in draw.made.items() if name not in static})
-        for record in explain(lambda arrays: call(**arrays, implementation=None), arrays):
-            if record.op == case.op and record.kernel != kernel:
-                missing = f"{case.op} has no kernel named {kernel!r}"
+        records = explain(lambda arrays: call(**arrays, implementation=None), arrays)
+        # An op may hand a call over to others, as `gated_mlp` does with rotated weights.
+        for record in [record for record in records if record.op == case.op] or records:
+            if record.kernel != kernel:
+                missing = f"{record.op} has no kernel named {kernel!r}"
                 return Outcome(case, declined=record.rejected.get(kernel, missing))
 
         expected, pullback = case.oracle(**jax.tree.map(_widened, draw.made, is_leaf=_is_quantized))

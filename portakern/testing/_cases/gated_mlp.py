@@ -6,9 +6,9 @@ import numpy as np
 
 from portakern._ops.gated_mlp import gated_mlp
 from portakern.testing._case import Case, Draw, Maker, normal
-from portakern.testing._cases.weights import off_ties, quantized
+from portakern.testing._cases.weights import Kind, Quantized, off_ties, weight_of
 from portakern.testing._oracles import matmul as oracles
-from portakern.testing._oracles.quantized import BITS, nearest_level, steps
+from portakern.testing._oracles.quantized import mixed, nearest_level, steps
 
 _WEIGHTS = ("gate", "up", "down")
 
@@ -16,24 +16,19 @@ _WEIGHTS = ("gate", "up", "down")
 def case(
     name: str,
     shape: tuple[int, ...],
-    weights: tuple[str | None, ...] = (None, None, None),
+    weights: tuple[Kind, ...] = (None, None, None),
     input_format: str | None = None,
     *,
     activation: str = "silu",
-    group_sizes: tuple[int, ...] = (32, 32, 32),
     gradients: bool = False,
     **arguments: Any,
 ) -> Case:
-    """`shape` is (..., K, F, N). Each weight is a format, a dtype, or None for the case's own."""
+    """`shape` is (..., K, F, N)."""
     *leading, size, hidden, columns = shape
     shapes = ((size, hidden), (size, hidden), (hidden, columns))
     made: dict[str, Any] = {"activation": activation, "input_format": input_format}
-    for role, kind, sizes, group in zip(_WEIGHTS, weights, shapes, group_sizes, strict=True):
-        made[role] = (
-            quantized(kind, *sizes, group_size=group)
-            if kind in BITS
-            else normal(*sizes, std=sizes[0] ** -0.5, dtype=kind)
-        )
+    for role, kind, sizes in zip(_WEIGHTS, weights, shapes, strict=True):
+        made[role] = weight_of(kind, *sizes, std=sizes[0] ** -0.5)
     made["x"] = normal(*leading, size)
     if input_format:
         # The groups of `gate` must be the finest, for those of `up` to have their largest too.
@@ -55,6 +50,7 @@ def _with_hidden_values_off_ties(maker: Maker, input_format: str) -> Maker:
     """Draws a row again while float32's error could change how one of its values rounds."""
 
     def near_tie(values: np.ndarray, w: Any) -> np.ndarray:
+        values = mixed(values, w)
         scaled = values / steps(values, w, input_format)
         margin = 2e-4 if input_format == "int8" else 2e-5 * scaled
         below, above = (nearest_level(scaled + d, input_format) for d in (-margin, margin))
@@ -79,6 +75,15 @@ def _with_hidden_values_off_ties(maker: Maker, input_format: str) -> Maker:
 
 
 _INT4, _INT8 = ("int4",) * 3, ("int8",) * 3
+_REORDERED = Quantized("int4", shift="zero_points", reordered=True)
+_OFFSETS = Quantized("int4", 32, "float32", "offsets")
+_KINDS: dict[str, tuple[Kind, ...]] = {
+    "zero_points": (Quantized("int3", 64, "float16", "zero_points"),) * 3,
+    "offsets_and_int6": (_OFFSETS, _OFFSETS, Quantized("int6", 16, "float32")),
+    "nvfp4": (Quantized("nvfp4", 16),) * 3,
+    "three_families": ("mxfp4", "nf4", Quantized("fp8_e4m3", 128, "float32")),
+    "groups_of_16_and_32": (Quantized("int2", 16, outer=True), "int1", "fp6_e3m2"),
+}
 
 CASES = [
     *case("gradients", (2, 3, 24, 50, 19), gradients=True).in_dtypes(),
@@ -106,12 +111,19 @@ CASES = [
     case(
         "unlike_groups",
         (6, 200, 200, 19),
-        ("int4", "int8", "int4"),
+        ("int4", Quantized("int8", 64), Quantized("int4", 96)),
         "int8",
-        group_sizes=(32, 64, 96),
     ),
     case("unlike_formats", (3, 64, 50, 19), ("int8", "int4", "int8"), "int8"),
     case("float_down_int8_input", (3, 64, 50, 19), ("int4", "int4", "bfloat16"), "int8"),
     case("fp8_input", (3, 64, 50, 19), _INT8, "fp8"),
-    case("groups_of_24", (3, 64, 50, 19), _INT4, group_sizes=(32, 32, 24)),
+    case("groups_of_24", (3, 64, 50, 19), ("int4", "int4", Quantized("int4", 24))),
+    *(
+        case(f"{name}_{rows}_rows", (rows, 128, 80, 33), kinds, inputs, gradients=not inputs)
+        for name, kinds in _KINDS.items()
+        for rows, inputs in ((1, "int8"), (5, None), (37, "int8"))
+    ),
+    case("rotated", (5, 64, 96, 19), (Quantized("int4", rotation=32),) * 3, gradients=True),
+    *case("reordered", (5, 70, 50, 19), (_REORDERED, _REORDERED, "int8")).in_dtypes(),
+    case("reordered_down_int8_input", (3, 64, 50, 19), ("int4", "int4", _REORDERED), "int8"),
 ]

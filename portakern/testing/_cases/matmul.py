@@ -1,34 +1,31 @@
 """Cases for `matmul`. The sizes straddle those at which kernels change their method or tiles."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import numpy as np
 
 from portakern._ops.matmul import matmul, matmul_transposed
 from portakern.testing._case import FLOATS, Case, edited, normal
-from portakern.testing._cases.weights import off_ties, quantized
+from portakern.testing._cases.weights import Kind, Quantized, off_ties, weight_of
 from portakern.testing._oracles import matmul as oracles
-from portakern.testing._oracles.quantized import BITS
+from portakern.testing._oracles.quantized import BITS, LEVELS
 
 
 def case(
     name: str,
     shape: tuple[int, ...],
-    weight: str | None,
+    weight: Kind,
     input_format: str | None = None,
     *,
-    group_size: int = 32,
     transposed: bool = False,
     gradients: bool = False,
     **arguments: Any,
 ) -> Case:
-    """`shape` is (..., K, N). `weight` is a format, a dtype, or None for the case's own."""
+    """`shape` is (..., K, N)."""
     *leading, rows, columns = shape
-    if weight in BITS:
-        w = quantized(weight, rows, columns, group_size=group_size)
-    else:
-        w = normal(*((columns, rows) if transposed else (rows, columns)), std=0.1, dtype=weight)
+    w = weight_of(weight, *((columns, rows) if transposed else (rows, columns)))
     x = normal(*leading, rows)
     if input_format:
         x = off_ties(*leading, rows, input_format=input_format)
@@ -61,6 +58,7 @@ _QUANTIZED_SHAPES = (
     (70, 257, 288, 96),
     (271, 96, 45, 64),
 )
+_INPUTS = (None, "int8")
 _FLOAT_SHAPES = ((1, 1031, 1029), (4, 77, 35), (5, 300, 257), (271, 65, 130))
 
 
@@ -68,11 +66,11 @@ def _sweep() -> list[Case]:
     """Every shape with every kind of product. The activations' dtypes take turns."""
     cases = []
     for i, (*shape, size) in enumerate(_QUANTIZED_SHAPES):
-        for j, (weight, inputs) in enumerate((w, x) for w in BITS for x in (None, "int8")):
+        for j, (weight, inputs) in enumerate(itertools.product(("int4", "int8"), _INPUTS)):
             name = "{}x{}x{}".format(*shape) + f"_{weight}_by_{size}_{inputs or 'float'}_input"
             dtype = (*FLOATS, "float32")[(i + j) % 4]
             gradients = j == 2 * (i % 2)  # one a shape, in each format by turns
-            made = case(name, tuple(shape), weight, inputs, group_size=size, gradients=gradients)
+            made = case(name, tuple(shape), Quantized(weight, size), inputs, gradients=gradients)
             cases += made.in_dtypes([dtype])
     for i, sizes in enumerate(_FLOAT_SHAPES):
         for j, (weight, flip) in enumerate((w, t) for w in FLOATS for t in (False, True)):
@@ -82,17 +80,67 @@ def _sweep() -> list[Case]:
     return cases
 
 
-def _extremes(weight: str, code: int, rows: int) -> Case:
+def _of(
+    kind: Quantized, shape: tuple[int, ...], inputs: str | None, *, gradients: bool = False
+) -> Case:
+    name = "x".join(map(str, shape)) + f"_{kind}_{inputs or 'float'}_input"
+    return case(name, shape, kind, inputs, gradients=gradients)
+
+
+def _every_format() -> list[Case]:
+    """Each format with one row, a few and many, and both kinds of input. The rest takes turns."""
+    shapes = ((1, 300, 130), (3, 200, 45), (37, 150, 257))
+    cases = []
+    for i, format in enumerate(LEVELS):
+        for j, (shape, inputs) in enumerate(itertools.product(shapes, _INPUTS)):
+            # With these strides, each format has every size, shift and type of scale.
+            size = (32, 16, 64, 48, 128, 512)[(i + j) % 6]
+            scales = ("bfloat16", "float32", "float16", "uint8")[(i + j + j // 4) % 4]
+            shift = (None, "zero_points", "offsets")[(i + j) % 3] if "int" in format else None
+            kind = Quantized(format, size, scales, shift, outer=(i + j) % 5 == 0)
+            made = _of(kind, shape, inputs, gradients=j in (i % 2, 4 + i % 2))
+            cases += made.in_dtypes([(*FLOATS, "float32", "float32")[(2 * i + j) % 5]])
+    return cases
+
+
+def _checkpoint_kinds() -> list[Case]:
+    """What GGUF, GPTQ, AWQ and FP8 files hold, at sizes that are worth several threads."""
+    kinds = (
+        Quantized("int4", 32, "float16"),
+        Quantized("int4", 32, "float32", "offsets"),
+        Quantized("int4", 128, "float16", "zero_points"),
+        Quantized("int5", 32, "float16", "offsets"),
+        Quantized("int6", 16, "float32"),
+        Quantized("int8", 32, "float16"),
+        Quantized("fp8_e4m3", 128, "float32"),
+        Quantized("mxfp4"),
+        Quantized("nvfp4", 16),
+    )
+    shapes = ((1, 1024, 1024), (70, 256, 520))
+    return [_of(kind, shape, "int8") for kind in kinds for shape in shapes]
+
+
+def _smallest_levels(format: str, rows: int) -> Case:
+    """Subnormals and their neighbours, whose errors would be lost beside the large levels."""
+    codes = [sign + code for sign in (0, 2 ** (BITS[format] - 1)) for code in range(12)]
+    return case(f"smallest_{format}_{rows}_rows", (rows, 64, 19), Quantized(format, codes=codes))
+
+
+def _extremes(weight: str, code: int, rows: int, shift: str | None = None) -> Case:
     """The largest integer products, all of one sign, which overflow a narrow sum."""
-    w = quantized(weight, 2048, 16, group_size=2048, code=code)
+    kind = Quantized(weight, 2048, shift=shift, codes=[code])
     x = np.outer((-1) ** np.arange(rows), np.ones(2048)).astype(np.float32)
-    return case(f"{weight}_all_codes_{code}", (rows, 2048, 16), weight, "int8", w=w, x=x)
+    name = f"{weight}_all_codes_{code}" + (f"_{shift}" if shift else "")
+    return case(name, (rows, 2048, 16), kind, "int8", x=x)
 
 
 def _with_input(base: Case, index: Any, value: float) -> Case:
     x = edited(base.arguments["x"], index, value)
     return dataclasses.replace(base, arguments={**base.arguments, "x": x})
 
+
+_ROTATED = Quantized("int4", rotation=64)
+_REORDERED = Quantized("int4", scales="float16", shift="zero_points", reordered=True)
 
 CASES = [
     *case("gradients", (2, 3, 45, 19), None, gradients=True).in_dtypes(),
@@ -105,12 +153,24 @@ CASES = [
     case("float_weight_int8_input", (6, 45, 19), None, "int8", gradients=True),
     case("transposed_fp8_input", (2, 45, 19), "bfloat16", "fp8", transposed=True),
     case("vector", (45, 1), "int4"),
-    case("groups_of_24", (3, 100, 19), "int4", "int8", group_size=24),
+    case("groups_of_24", (3, 100, 19), Quantized("int4", 24), "int8"),
     case("no_inputs", (3, 0, 19), "int4", "int8"),
     _extremes("int4", 0, 2),
     _extremes("int4", 15, 7),
     _extremes("int8", 0, 7),
     _extremes("int8", 255, 2),
+    _extremes("int5", 31, 7),
+    _extremes("int6", 63, 2),
+    _extremes("int7", 127, 7),
+    _extremes("int8", 255, 7, "zero_points"),
+    *(_smallest_levels(name, rows) for name in ("fp8_e4m3", "fp8_e5m2") for rows in (1, 37)),
+    _of(_ROTATED, (2, 3, 192, 19), None, gradients=True),
+    *_of(_REORDERED, (6, 100, 19), "int8", gradients=True).in_dtypes(FLOATS[:2]),
+    # The rotated input is rounded too.
+    *dataclasses.replace(_of(_ROTATED, (5, 192, 19), None), roundings=3).in_dtypes(FLOATS[1:]),
+    _of(_ROTATED, (5, 192, 19), "int8"),
+    _of(Quantized("nf4", reordered=True, rotation=16), (1, 80, 19), None, gradients=True),
+    _of(Quantized("fp8_e4m3", 128), (6, 200, 19), "fp8", gradients=True),
     *(
         _with_input(case(f"zero_block_as_{inputs}", (2, 64, 19), "int4", inputs), np.s_[0], 0)
         for inputs in ("int8", "fp8")
@@ -122,4 +182,6 @@ CASES = [
         for rows in (3, 7)
     ),
     *_sweep(),
+    *_every_format(),
+    *_checkpoint_kinds(),
 ]

@@ -1,45 +1,107 @@
 """Makers of quantized weights, and of inputs that every kernel rounds the same way."""
 
+import dataclasses
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._quant import QuantizedArray, layout
-from portakern.testing._case import Draw, Maker
-from portakern.testing._oracles.quantized import BITS, group_size_of, nearest_level
+from portakern._quant import QuantizedArray
+from portakern._quant.assemble import assemble
+from portakern.testing._case import Draw, Maker, normal
+from portakern.testing._oracles.quantized import (
+    LEVELS,
+    byte_scale_dtype,
+    group_size_of,
+    nearest_level,
+    unmixed,
+)
 
 
-def quantized(format: str, *shape: int, group_size: int = 32, code: int | None = None) -> Maker:
-    """Random codes and scales, or `code` throughout. The first group of column 0 is zeros.
+@dataclasses.dataclass(frozen=True)
+class Quantized:
+    """A kind of quantized weight.
 
-    Unlike `quantize`, this compiles nothing, and it reaches every code and both signs of scale.
+    Attributes:
+      scales: their dtype. The MX formats and nvfp4 have bytes whatever this says.
+      shift: None, "zero_points" or "offsets".
+      outer: whether there are outer scales. E4M3 scales always have them.
+      codes: those to draw from, where None is all that stand for a number.
     """
-    *leading, rows, columns = shape
-    bits, width = BITS[format], layout.plan(rows, columns, 1)[0]
-    padding = (-rows % layout.ROW_BLOCK, -columns % width)
-    stored, tiles, zero = rows + padding[0], -(-columns // width), 2 ** (bits - 1)
-    group_size = min(group_size, max(stored, layout.ROW_BLOCK))
 
-    def tiled(array: np.ndarray, fill: int) -> np.ndarray:
-        widths = [(0, 0)] * (array.ndim - 1) + [(0, padding[1])]
-        array = np.pad(array, widths, constant_values=fill)
-        return np.moveaxis(array.reshape(*array.shape[:-1], tiles, width), -2, -3)
+    format: str
+    group_size: int = 32
+    scales: str = "bfloat16"
+    shift: str | None = None
+    outer: bool = False
+    reordered: bool = False
+    rotation: int | None = None
+    codes: Sequence[int] | None = None
 
-    def make(draw: Draw) -> QuantizedArray:
-        low, high = (0, 2**bits) if code is None else (code, code + 1)
-        codes = draw.rng.integers(low, high, (*leading, stored, columns), np.uint32)
-        codes[..., rows:, :] = zero
-        fields, per_word = tiled(codes, zero), 32 // bits
-        words = sum(
-            fields[..., row::per_word, :] << (8 * (row % 4) + bits * (row // 4))
-            for row in range(per_word)
+    def __str__(self) -> str:
+        parts = (
+            f"{self.format}_by_{self.group_size}",
+            self._scales != "bfloat16" and f"{self._scales}_scales",
+            self.shift,
+            self.outer and "outer",
+            self.reordered and "reordered",
+            self.rotation and f"rotated_{self.rotation}",
         )
-        groups = (*leading, -(-rows // group_size), columns)
-        scales = draw.rng.uniform(1, 2, groups) * draw.rng.choice([-1, 1], groups)
-        scales[..., :1, :1] = 0
-        scales = tiled(scales / zero / max(rows, 1) ** 0.5, 0).astype(jnp.bfloat16)
-        return QuantizedArray(words, scales, format, group_size, padding)
+        return "_".join(part for part in parts if isinstance(part, str))
 
-    return make
+    @property
+    def _scales(self) -> str:
+        return "uint8" if self.format in ("mxfp4", "mxfp8", "nvfp4") else self.scales
+
+    def maker(self, *shape: int) -> Maker:
+        """Random codes and scales. The first group of column 0 is zeros, if its scale can be 0.
+
+        Unlike `quantize`, this compiles nothing, and it reaches every code and both signs of scale.
+        """
+        return lambda draw: self._make(draw.rng, shape)
+
+    def _make(self, rng: np.random.Generator, shape: tuple[int, ...]) -> QuantizedArray:
+        *leading, rows, columns = shape
+        levels = LEVELS[self.format]
+        choices = np.array(self.codes or np.flatnonzero(np.isfinite(levels)), np.uint8)
+        groups = (*leading, -(-rows // self.group_size), columns)
+        sizes = rng.uniform(1, 2, groups) * rng.choice([-1, 1], groups) / max(rows, 1) ** 0.5
+        sizes[..., :1, :1] = 0
+        scales, parts = sizes / abs(levels[choices]).max(), {}
+
+        is_power = self.format.startswith("mx")
+        if self.outer or (self._scales == "uint8" and not is_power):
+            # Inner scales of 2^-8 to 2^9 span E4M3, subnormals included.
+            spread = 2.0 ** rng.integers(-8, 8, (*leading, 1, columns)) * rng.uniform(1, 1.5)
+            parts["outer_scales"] = abs(scales).max(initial=0) / 2 / spread
+            scales = scales / parts["outer_scales"]
+        if self._scales == "uint8":
+            scales = np.where(scales == 0, abs(scales).max(), abs(scales)) if is_power else scales
+            scales = scales.astype(byte_scale_dtype(self.format)).view(np.uint8)
+        else:
+            scales = scales.astype(jnp.dtype(self._scales))
+
+        if self.shift == "zero_points":
+            parts["zero_points"] = rng.choice(levels, groups).astype(np.int8)
+        elif self.shift == "offsets":
+            dtype = jnp.dtype("bfloat16" if self._scales == "uint8" else self._scales)
+            parts["offsets"] = (sizes * rng.uniform(-1, 1, groups)).astype(dtype)
+        if self.reordered:
+            parts["row_order"] = rng.random((*leading, rows)).argsort()
+        w = assemble(rng.choice(choices, shape), self.format, scales, self.group_size, **parts)
+        return dataclasses.replace(w, rotation=self.rotation)
+
+
+# A format's name, a dtype's, or None for the case's own dtype.
+Kind = Quantized | str | None
+
+
+def weight_of(kind: Kind, *shape: int, std: float = 0.1) -> Maker:
+    if isinstance(kind, Quantized):
+        return kind.maker(*shape)
+    if kind in LEVELS:
+        return Quantized(kind).maker(*shape)
+    return normal(*shape, std=std, dtype=kind)
 
 
 def off_ties(*shape: int, input_format: str, weight: str = "w") -> Maker:
@@ -62,6 +124,6 @@ def off_ties(*shape: int, input_format: str, weight: str = "w") -> Maker:
             where = rng.integers(0, group.shape[-1], (*shape[:-1], 1))
             np.put_along_axis(group, where, largest * signs[..., start, None], -1)
             group *= 2.0 ** (rng.integers(-1, 2, where.shape) - (5 if largest == 127 else 8))
-        return x.astype(draw.dtype)
+        return unmixed(x, draw.made[weight]).astype(draw.dtype)
 
     return make

@@ -2,27 +2,97 @@
 
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-BITS = {"int4": 4, "int8": 8}
+from portakern.testing._oracles.hadamard import rotated
+
 _LARGEST_LEVEL = {"int8": 127, "fp8": 448}
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+
+
+def _levels_of(dtype: Any) -> np.ndarray:
+    codes = np.arange(2 ** ml_dtypes.finfo(dtype).bits, dtype=np.uint8)
+    with np.errstate(invalid="ignore"):
+        return codes.view(dtype).astype(np.float64)
+
+
+# Each format's levels, by code. A weight never holds a code whose level here is not finite.
+LEVELS = {
+    "int1": np.array([-1.0, 1.0]),
+    **{f"int{bits}": np.arange(2.0**bits) - 2 ** (bits - 1) for bits in range(2, 9)},
+    "fp8_e4m3": _levels_of(ml_dtypes.float8_e4m3fn),
+    "fp8_e5m2": _levels_of(ml_dtypes.float8_e5m2),
+    "fp6_e2m3": _levels_of(ml_dtypes.float6_e2m3fn),
+    "fp6_e3m2": _levels_of(ml_dtypes.float6_e3m2fn),
+    "fp4_e2m1": _levels_of(ml_dtypes.float4_e2m1fn),
+    "mxfp4": _levels_of(ml_dtypes.float4_e2m1fn),
+    "mxfp8": _levels_of(ml_dtypes.float8_e4m3fn),
+    "nvfp4": _levels_of(ml_dtypes.float4_e2m1fn),
+    "nf4": np.array(_NF4),
+}
+BITS = {name: len(levels).bit_length() - 1 for name, levels in LEVELS.items()}
+
+
+def byte_scale_dtype(format: str) -> Any:
+    return ml_dtypes.float8_e8m0fnu if format.startswith("mx") else ml_dtypes.float8_e4m3fn
 
 
 def dense(w: Any) -> np.ndarray:
     """A float weight as it is, or the values [..., K, N] of a `QuantizedArray`."""
     if isinstance(w, np.ndarray):
         return w
-    bits, words = BITS[w.format], np.asarray(w.codes)
-    *leading, tiles, count, width = words.shape
-    per_word = 32 // bits
-    rows, columns = count * per_word - w.padding[0], tiles * width - w.padding[1]
-    levels = np.empty((*leading, tiles, count * per_word, width))
-    for row in range(per_word):
-        byte = (words >> (8 * (row % 4))) % 256
-        levels[..., row::per_word, :] = (byte >> (bits * (row // 4))) % 2**bits
-    scales = np.asarray(w.scales).astype(np.float64)[..., np.arange(rows) // w.group_size, :]
-    values = (levels[..., :rows, :] - 2 ** (bits - 1)) * scales
-    return np.moveaxis(values, -3, -2).reshape(*leading, rows, tiles * width)[..., :columns]
+    codes = stored_codes(w)
+    groups = np.arange(codes.shape[-2]) // w.group_size
+
+    def each_row(leaf: Any, absent: float, rows: np.ndarray = groups) -> Any:
+        return absent if leaf is None else _untiled(w, leaf).astype(np.float64)[..., rows, :]
+
+    scales = np.asarray(w.scales)
+    scales = scales.view(byte_scale_dtype(w.format)) if scales.dtype == np.uint8 else scales
+    step = each_row(scales, 1) * each_row(w.outer_scales, 1, 0 * groups)
+    values = (LEVELS[w.format][codes] - each_row(w.zero_points, 0)) * step + each_row(w.offsets, 0)
+    return unmixed(values.mT, w).mT
+
+
+def stored_codes(w: Any) -> np.ndarray:
+    """[..., K, N], in the order that the rows are stored."""
+    bits, words = BITS[w.format], _untiled(w, w.codes)
+    block, row = np.divmod(np.arange(words.shape[-2] * 32 // bits - w.padding[0]), 32)
+    codes, below = np.zeros((*words.shape[:-2], len(row), words.shape[-1]), np.int64), 0
+    for plane in (width for width in (8, 4, 2, 1) if bits & width):
+        word, place = np.divmod(row, 32 // plane)
+        shift = 8 * (place % 4) + plane * (place // 4)
+        codes += (words[..., block * bits + below + word, :] >> shift[:, None]) % 2**plane << below
+        below += plane
+    return codes
+
+
+def _untiled(w: Any, leaf: Any) -> np.ndarray:
+    *leading, tiles, rows, width = leaf.shape
+    whole = np.moveaxis(np.asarray(leaf), -3, -2).reshape(*leading, rows, tiles * width)
+    return whole[..., : tiles * width - w.padding[1]]
+
+
+def mixed(x: np.ndarray, w: Any) -> np.ndarray:
+    """What the stored rows of a [K, N] weight are multiplied by."""
+    if getattr(w, "rotation", None):
+        x = rotated(x, w.rotation).value
+    return x if getattr(w, "row_order", None) is None else x[..., np.asarray(w.row_order)]
+
+
+def unmixed(x: np.ndarray, w: Any) -> np.ndarray:
+    """The inverse of `mixed`. For a stack of weights, `x` is [..., any number of vectors, K]."""
+    if getattr(w, "row_order", None) is not None:
+        places = np.argsort(np.asarray(w.row_order))
+        places = places if places.ndim == 1 else places[..., None, :]
+        x = np.take_along_axis(x, np.broadcast_to(places, x.shape), -1)
+    return rotated(x, w.rotation).value if getattr(w, "rotation", None) else x
 
 
 def group_size_of(w: Any, rows: int) -> int:
@@ -50,5 +120,6 @@ def rounded(x: np.ndarray, w: Any, input_format: str | None) -> np.ndarray:
     """`x` as its product with `w` sees it."""
     if input_format is None:
         return x
+    x = mixed(x, w)
     step = steps(x, w, input_format)
-    return nearest_level(x / step, input_format) * step
+    return unmixed(nearest_level(x / step, input_format) * step, w)

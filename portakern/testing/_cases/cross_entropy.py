@@ -1,0 +1,85 @@
+"""Cases for `linear_cross_entropy`."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from portakern._ops.cross_entropy import linear_cross_entropy, mean_loss
+from portakern.testing._case import Case, Draw, normal
+from portakern.testing._cases.weights import Kind, Quantized, weight_of
+from portakern.testing._oracles import cross_entropy as oracles
+
+
+def case(name: str, shape: tuple[int, ...], weight: Kind = None, **arguments: Any) -> Case:
+    """`shape` is (..., K, V). The labels hold the first and last words, and a few are ignored."""
+    *leading, depth, vocabulary = shape
+
+    def labels(draw: Draw) -> np.ndarray:
+        drawn = draw.rng.integers(0, vocabulary, leading, np.int32)
+        drawn.flat[::7], drawn.flat[1::7] = vocabulary - 1, 0
+        drawn.flat[2::7] = arguments.get("ignore_index", -100)
+        return drawn
+
+    sizes = (vocabulary, depth) if arguments.get("transposed") else (depth, vocabulary)
+    w = weight_of(weight, *sizes, std=2 * depth**-0.5)
+    return Case(
+        "linear_cross_entropy",
+        name,
+        linear_cross_entropy,
+        oracles.linear_cross_entropy,
+        {"x": normal(*leading, depth), "w": w, "labels": labels} | arguments,
+        ("x", "w") if weight in (None, "float32") else ("x",),
+        roundings=3,  # the dequantized weight, the logits' gradient and the result
+    )
+
+
+def _tied(implementation: str | None, x: Any, **arguments: Any) -> Any:
+    return mean_loss(x, **arguments).astype(x.dtype)  # it follows `use`, which the runner sets
+
+
+def _values_only(base: Case) -> Case:
+    return dataclasses.replace(base, wrt=())
+
+
+_OPTIONS: dict[str, Any] = {"label_smoothing": 0.2, "z_loss": 0.05, "logits_soft_cap": 3.0}
+_SMALL = (9, 24, 45)
+
+CASES = [
+    *case("gradients", (2, 5, 24, 131)).in_dtypes(),
+    *case("every_option", (2, 5, 24, 131), reduction="none", **_OPTIONS).in_dtypes(),
+    case("every_option_summed", _SMALL, reduction="sum", **_OPTIONS),
+    _values_only(case("values_only", _SMALL, **_OPTIONS)),
+    case("ignored_label_in_the_vocabulary", _SMALL, ignore_index=3),
+    case("every_label_ignored", _SMALL, labels=np.full(9, -100, np.int32), **_OPTIONS),
+    case(
+        "labels_outside_the_vocabulary",
+        (5, 24, 45),
+        labels=np.int32([44, 45, -1, -100, 2**31 - 1]),
+        reduction="none",
+    ),
+    # An error in a logit of 100 is as large a share of its probability as of 1.
+    dataclasses.replace(case("large_logits", _SMALL, x=normal(9, 24, std=40)), condition=10),
+    case("vector", (24, 45)),
+    case("one_word", (9, 24, 1), z_loss=0.1),
+    case("no_tokens", (0, 24, 45)),
+    case("deep", (70, 300, 523)),
+    case("large_vocabulary", (401, 8, 16411), label_smoothing=0.1),
+    # A sum kept in bfloat16 would stop growing after a few hundred tokens.
+    *case("many_tokens", (1 << 17, 8, 5)).in_dtypes(["bfloat16"]),
+    *case("wide_weight", _SMALL, "float32").in_dtypes(["bfloat16"]),
+    case("narrow_weight", _SMALL, "bfloat16"),
+    dataclasses.replace(case("tied", (9, 24, 523), transposed=True), function=_tied),
+    *case("int8", (9, 70, 523), "int8").in_dtypes(),
+    case("int4_every_option", (9, 70, 45), "int4", reduction="none", **_OPTIONS),
+    case("groups_of_24", (9, 70, 45), Quantized("int4", 24)),
+    *(
+        case(str(kind), (9, 96, 130), kind)
+        for kind in (
+            Quantized("int6", 16, "float32"),
+            Quantized("int4", 32, "float16", "offsets"),
+            Quantized("nvfp4", 16),
+            Quantized("int4", shift="zero_points", reordered=True, rotation=32),
+        )
+    ),
+]

@@ -1,0 +1,43 @@
+"""`linear_cross_entropy`."""
+
+from typing import Any
+
+import numpy as np
+
+from portakern.testing._oracles.matmul import matmul, matmul_transposed
+from portakern.testing._oracles.sums import Sum, term
+
+
+def linear_cross_entropy(
+    x: np.ndarray,
+    w: Any,
+    labels: np.ndarray,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    logits_soft_cap: float | None = None,
+    transposed: bool = False,
+) -> Any:
+    product, pull_product = (matmul_transposed if transposed else matmul)(x, w)
+    logits, cap = product.value, logits_soft_cap
+    logits = logits if cap is None else cap * np.tanh(logits / cap)
+    vocabulary = logits.shape[-1]
+    peak = logits.max(-1, keepdims=True)
+    log_sum_exp = peak + np.log(np.exp(logits - peak).sum(-1, keepdims=True))
+    is_label = np.arange(vocabulary) == labels[..., None]
+    target = (1 - label_smoothing) * is_label + label_smoothing / vocabulary
+
+    counted = labels != ignore_index
+    weights = np.where(counted, np.where(is_label.any(-1), 1, np.nan), 0)
+    weights = weights / max(counted.sum(), 1) if reduction == "mean" else weights
+    normaliser = term((log_sum_exp + z_loss * log_sum_exp**2)[..., 0])
+    losses = (normaliser + term(-(target * logits).sum(-1))) * weights
+
+    def pullback(cotangent: np.ndarray) -> dict[str, Sum]:
+        softmax = np.exp(logits - log_sum_exp)
+        d_logits = term(softmax * (1 + 2 * z_loss * log_sum_exp)) + term(-target)
+        slope = 1 if cap is None else 1 - (logits / cap) ** 2
+        return pull_product(d_logits * (slope * (cotangent * weights)[..., None]))
+
+    return losses if reduction == "none" else losses.summed_to(()), pullback
