@@ -5,13 +5,13 @@
 
 namespace portakern {
 
-// Sums the products over one block of 32 rows. A code c stands for c - 2^(kBits - 1). Where the
-// instruction multiplies the bare code, the caller starts the sum at -kBias * sum(activations).
+// Sums the products over one block of 32 rows. A byte is a level plus a bias. If kKeepsBias, the
+// instruction multiplies the bare byte, and the caller starts the sum at -bias * sum(activations).
 template <int kBits>
 class ByteDot {
  public:
 #if defined(__AVX512VNNI__)
-  static constexpr int32_t kBias = 1 << (kBits - 1);
+  static constexpr bool kKeepsBias = true;
   static constexpr int kAccumulators = 12;
 
   PK_INLINE void Start(I32 sum) { sum_ = sum; }
@@ -22,7 +22,7 @@ class ByteDot {
   PK_INLINE void EndBlock() {}
 
 #elif defined(__AVX2__)
-  static constexpr int32_t kBias = kBits <= 4 ? 1 << (kBits - 1) : 0;
+  static constexpr bool kKeepsBias = kBits < 8;
   static constexpr int kAccumulators = 4;
 
   PK_INLINE void Start(I32 sum) { sum_ = sum; }
@@ -33,6 +33,9 @@ class ByteDot {
       // Sixteen products of a 4-bit and an 8-bit code fit in 16 bits, so widen once a block.
       pairs_ = _mm256_add_epi16(pairs_, _mm256_maddubs_epi16(BitCast<__m256i>(codes), x));
       asm("" : "+x"(pairs_));  // or GCC reorders the sums into a tree that spills
+    } else if constexpr (kBits < 8) {
+      sum_ += Widen(_mm256_maddubs_epi16(BitCast<__m256i>(codes), x));
+      asm("" : "+x"(sum_));
     } else {
       // Two products of full bytes would saturate, so move the weight's sign to the input.
       const __m256i levels = _mm256_sub_epi8(BitCast<__m256i>(codes), _mm256_set1_epi8(-128));
@@ -51,8 +54,22 @@ class ByteDot {
   }
   __m256i pairs_ = {};
 
+#elif defined(__ARM_FEATURE_DOTPROD)
+  static constexpr bool kKeepsBias = kBits < 8;
+  static constexpr int kAccumulators = 12;
+
+  PK_INLINE void Start(I32 sum) { sum_ = sum; }
+
+  PK_INLINE void Add(U32 codes, I32 inputs) {
+    // The instruction takes signed bytes, which only a full one is not already.
+    const auto levels = BitCast<int8x16_t>(kBits < 8 ? codes : codes ^ 0x80808080U);
+    sum_ = BitCast<I32>(vdotq_s32(BitCast<int32x4_t>(sum_), levels, BitCast<int8x16_t>(inputs)));
+  }
+
+  PK_INLINE void EndBlock() {}
+
 #else
-  static constexpr int32_t kBias = 1 << (kBits - 1);
+  static constexpr bool kKeepsBias = true;
   static constexpr int kAccumulators = 4;
 
   PK_INLINE void Start(I32 sum) { sum_ = sum; }

@@ -10,9 +10,9 @@ namespace {
 
 using Result = ffi::Result<ffi::AnyBuffer>;
 
-// Reads x, then the weights. Each is one operand of floats, or two of codes and scales, and has
-// four numbers in the attribute `weights`: its columns, whether it is transposed, its bits (0 for
-// floats) and its group size. Operands that are never read only make the call wait for them.
+// Reads x, then the weights. Each has five numbers in the attribute `weights`: its columns, whether
+// it is transposed, its Format, its group size and its Parts. Its operands are floats, or else
+// codes, scales and those parts. Operands that are never read only make the call wait for them.
 class OperandReader {
  public:
   OperandReader(const ffi::RemainingArgs& operands, const ffi::Dictionary& attributes)
@@ -44,39 +44,42 @@ class OperandReader {
   }
 
   Weight NextWeight(int64_t rows, int64_t experts = 1) {
-    Require(number_ + 4 <= numbers_.size(), "a weight is not described");
+    Require(number_ + 5 <= numbers_.size(), "a weight is not described");
     Weight weight;
     weight.rows = rows;
     weight.columns = numbers_[number_++];
     weight.transposed = numbers_[number_++] != 0;
-    weight.bits = numbers_[number_++];
+    const int64_t format = numbers_[number_++];
+    Require(format >= 0 && format <= static_cast<int64_t>(Format::kE5M2), "unknown format");
     weight.group_size = numbers_[number_++];
+    const int64_t parts = numbers_[number_++];
     Require(weight.columns >= 0, "a weight's columns must not be negative");
     const ffi::AnyBuffer data = Next();
-    if (!weight.IsQuantized()) {
+    if (format == 0) {
       weight.floats = FloatsOf(data);
       weight.stride = weight.StoredColumns();
       Require(static_cast<int64_t>(data.element_count()) == experts * rows * weight.columns,
               "a weight's shape does not match its input");
       return weight;
     }
-    Require(weight.bits == 4 || weight.bits == 8, "codes must have 4 or 8 bits");
-    Require(weight.group_size > 0 && weight.group_size % kRowBlock == 0,
-            "groups must be whole blocks");
+    weight.SetFormat(static_cast<Format>(format));
+    Require(weight.group_size > 0 && weight.group_size % kHalfBlock == 0,
+            "groups must be whole half-blocks");
     Require(data.dimensions().size() >= 3, "codes must be in tiles");
     const int64_t width = weight.tile_width = data.dimensions().back();
     Require(width >= 16 && (width & (width - 1)) == 0, "a tile's width must be a power of two");
     const int64_t columns = experts * RoundUp(weight.StoredColumns(), width);
     weight.codes = DataOf<uint32_t>(data, ffi::U32, columns * weight.Blocks() * weight.bits);
-    weight.scales = DataOf<BFloat16>(Next(), ffi::BF16, columns * weight.Groups());
+    weight.scales = NextGroupValues(columns * weight.Groups(), parts);
+    if (parts & kShifts) weight.shifts = NextGroupValues(columns * weight.Groups(), parts);
+    if (parts & kOuterScales) weight.outer_scales = DataOf<float>(Next(), ffi::F32, columns);
     return weight;
   }
 
   bool WantsInt8(std::initializer_list<Weight> weights) const {
     const bool as_int8 = AttributeOf<bool>(attributes_, "as_int8");
     for (const Weight& weight : weights) {
-      Require(!as_int8 || (weight.IsQuantized() && !weight.transposed),
-              "int8 inputs need quantized weights");
+      Require(!as_int8 || weight.TakesInt8(), "int8 inputs need integer weights");
     }
     return as_int8;
   }
@@ -89,6 +92,20 @@ class OperandReader {
   }
 
  private:
+  enum Parts : uint8_t { kShifts = 1, kOuterScales = 2, kPowerScales = 4 };
+
+  GroupValues NextGroupValues(int64_t count, int64_t parts) {
+    using Type = GroupValues::Type;
+    const ffi::AnyBuffer buffer = Next();
+    const ffi::DataType type = buffer.element_type();
+    const void* data = DataOf<void>(buffer, type, count);
+    if (type == ffi::U8) return {data, parts & kPowerScales ? Type::kE8M0 : Type::kE4M3};
+    if (type == ffi::S8) return {data, Type::kInt8};
+    if (type == ffi::BF16) return {data, Type::kBFloat16};
+    Require(type == ffi::F16 || type == ffi::F32, "scales and shifts must be floats or bytes");
+    return {data, type == ffi::F16 ? Type::kFloat16 : Type::kFloat32};
+  }
+
   const ffi::RemainingArgs& operands_;
   const ffi::Dictionary& attributes_;
   ffi::Span<const int64_t> numbers_;

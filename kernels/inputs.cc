@@ -31,11 +31,14 @@ float LargestMagnitude(const float* values, int64_t count) {
   return BitCast<float>(MaxLane(largest));
 }
 
-// Writes the row's blocks `stride` apart.
-void QuantizeRow(const float* row, const Weight& weight, Int8Block* to, int64_t stride) {
+// Writes the row's blocks `stride` apart, and its spans' sums if `sums` is not null.
+void QuantizeRow(const float* row, const Weight& weight, Int8Block* to, int64_t stride,
+                 float* sums) {
   int32_t bias = 0;
-  weight.WithBits([&](auto bits) { bias = ByteDot<decltype(bits)::value>::kBias; });
-  const int64_t span_blocks = SpanOf(weight);
+  WithDecoder(weight.format, [&](auto codes) {
+    bias = ByteDot<decltype(codes)::kBits>::kKeepsBias ? codes.kBias : 0;
+  });
+  const int64_t span_blocks = SpanOf(weight) / kRowBlock;
   ForEachPiece({0, weight.Blocks()}, weight.group_size / kRowBlock, [&](Range group) {
     const float largest = LargestMagnitude(row + group.begin * kRowBlock, group.size() * kRowBlock);
     const float divisor = largest == 0 ? 1 : largest;
@@ -48,9 +51,19 @@ void QuantizeRow(const float* row, const Weight& weight, Int8Block* to, int64_t 
           sum += BitCast<U32>(codes);
         }
       }
+      const uint32_t total = SumLanes(sum);
       to[span.begin * stride].scale = largest / 127;
-      to[span.begin * stride].start = BitCast<int32_t>(SumLanes(sum) * uint32_t(-bias));
+      to[span.begin * stride].start = BitCast<int32_t>(total * uint32_t(-bias));
+      if (sums) *sums++ = float(BitCast<int32_t>(total)) * (largest / 127);
     });
+  });
+}
+
+void SumSpans(const float* row, const Weight& weight, float* sums) {
+  ForEachPiece({0, weight.Blocks() * kRowBlock}, SpanOf(weight), [&](Range span) {
+    F32 sum = {};
+    for (int64_t i = span.begin; i < span.end; i += kLanes) sum += Load(row + i);
+    *sums++ = SumLanes(sum);
   });
 }
 
@@ -68,6 +81,11 @@ void Inputs::Prepare(const Workers& workers, Matrix x, int64_t rows, const Weigh
                 [&](int64_t i) { task(Range{0, rows}.Piece(i, step)); });
   };
 
+  const bool summed = weight.HasShifts() && !weight.transposed;
+  if (summed) {
+    const int64_t spans = CeilDiv(blocks_ * kRowBlock, SpanOf(weight));
+    sums_ = {sum_scratch_.Reserve(rows * spans), spans};
+  }
   if (as_int8) {
     int8_.Reserve(rows * blocks_);
     for_each_piece(kPanelRows, [&](Range panel) {
@@ -75,7 +93,8 @@ void Inputs::Prepare(const Workers& workers, Matrix x, int64_t rows, const Weigh
       float* values = scratch.Reserve(stride);
       for (int64_t row = 0; row < panel.size(); ++row) {
         ReadPadded(x, panel.begin + row, depth, values);
-        QuantizeRow(values, weight, int8_.data() + panel.begin * blocks_ + row, panel.size());
+        QuantizeRow(values, weight, int8_.data() + panel.begin * blocks_ + row, panel.size(),
+                    summed ? sums_[panel.begin + row] : nullptr);
       }
     });
     return;
@@ -83,14 +102,15 @@ void Inputs::Prepare(const Workers& workers, Matrix x, int64_t rows, const Weigh
   if (x.floats.type == FloatType::kFloat32 && !x.transposed && x.stride == stride &&
       depth % kRowBlock == 0) {
     values_ = {static_cast<const float*>(x.floats.data), stride};
-    return;
+  } else {
+    const Rows<float> copy{copy_.Reserve(RoundUp(rows, kLanes) * stride), stride};
+    values_ = copy;
+    for_each_piece(kLanes, [&](Range piece) {
+      if (x.transposed) return ReadTransposed(x, piece, depth, copy);
+      for (int64_t row = piece.begin; row < piece.end; ++row) ReadPadded(x, row, depth, copy[row]);
+    });
   }
-  const Rows<float> copy{copy_.Reserve(RoundUp(rows, kLanes) * stride), stride};
-  values_ = copy;
-  for_each_piece(kLanes, [&](Range piece) {
-    if (x.transposed) return ReadTransposed(x, piece, depth, copy);
-    for (int64_t row = piece.begin; row < piece.end; ++row) ReadPadded(x, row, depth, copy[row]);
-  });
+  for (int64_t row = 0; summed && row < rows; ++row) SumSpans(values_[row], weight, sums_[row]);
 }
 
 }  // namespace portakern

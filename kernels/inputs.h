@@ -15,11 +15,11 @@ struct Int8Block {
   int32_t start;  // what ByteDot's sum starts from, for a span that begins with this block
 };
 
-// Integer sums run over a span of blocks before they are scaled. It lies within one group.
-constexpr int64_t kLongestSpan = 4;
+// Sums run over a span of rows before they are scaled. It lies within one group.
+constexpr int64_t kLongestSpan = 128;
 inline int64_t SpanOf(const Weight& weight) {
   int64_t span = kLongestSpan;
-  while (weight.Groups() > 1 && weight.group_size % (span * kRowBlock) != 0) span /= 2;
+  while (weight.Groups() > 1 && weight.group_size % span != 0) span /= 2;
   return span;
 }
 
@@ -28,12 +28,14 @@ constexpr int kPanelRows = ByteDot<4>::kAccumulators >= 12 ? 6 : 4;
 
 class Inputs {
  public:
-  // Takes the first `rows` of x. `as_int8` needs a quantized weight, and neither transposed.
+  // Takes the first `rows` of x. `as_int8` needs a weight that takes it, and x not transposed.
   void Prepare(const Workers& workers, Matrix x, int64_t rows, const Weight& weight, bool as_int8);
 
   // Whether what was prepared for `weight` serves `other` too.
   static bool Serves(const Weight& weight, const Weight& other, bool as_int8) {
-    return !as_int8 || (weight.bits == other.bits && weight.group_size == other.group_size);
+    if (!as_int8 && !other.HasShifts()) return true;
+    return weight.format == other.format && weight.group_size == other.group_size &&
+           weight.HasShifts() == other.HasShifts();
   }
 
   bool IsInt8() const { return as_int8_; }
@@ -41,14 +43,20 @@ class Inputs {
   // Padded with zeros to whole blocks.
   Rows<const float> Values() const { return values_; }
 
-  // [blocks][the panel's rows]. `first_row` is a multiple of kPanelRows.
-  const Int8Block* Panel(int64_t first_row) const { return int8_.data() + first_row * blocks_; }
+  // [blocks][rows], for the whole of a panel.
+  Rows<const Int8Block> Panel(Range rows) const {
+    return {int8_.data() + rows.begin * blocks_, rows.size()};
+  }
+
+  // [rows][spans], if the weight has shifts and is not transposed.
+  Rows<const float> SpanSums() const { return sums_; }
 
  private:
   bool as_int8_ = false;
   int64_t blocks_ = 0;
   Rows<const float> values_{};
-  Scratch<float> copy_;
+  Rows<float> sums_{};
+  Scratch<float> copy_, sum_scratch_;
   Scratch<Int8Block> int8_;
 };
 

@@ -1,5 +1,9 @@
 // What the loader asks the baseline library before it picks one to register.
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 extern "C" {
 
 // The instruction sets that this processor runs, best first.
@@ -12,6 +16,10 @@ extern "C" {
                         __builtin_cpu_supports("avx512vnni");
     return avx512 ? "avx512 avx2 baseline" : "avx2 baseline";
   }
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) return "neon baseline";
+#elif defined(__aarch64__) && defined(__APPLE__)
+  return "neon baseline";
 #endif
   return "baseline";
 }

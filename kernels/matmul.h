@@ -9,8 +9,8 @@ namespace portakern {
 
 enum class Activation { kSilu, kGelu, kGeluExact, kRelu };
 
-// out[rows, weight.columns] = x[rows, weight.rows] * weight. `as_int8` needs a quantized weight,
-// and neither operand transposed. `out` is never transposed, and is float32 for Into::kAdd.
+// out[rows, weight.columns] = x[rows, weight.rows] * weight. `as_int8` needs a weight that takes
+// it, and x not transposed. `out` is never transposed, and is float32 for Into::kAdd.
 void Matmul(const Workers& workers, Matrix x, int64_t rows, const Weight& weight, bool as_int8,
             Matrix out, Into into = Into::kOverwrite);
 

@@ -13,57 +13,43 @@ constexpr int VectorsFor(int rows, int accumulators) {
   return accumulators / rows >= 4 ? 4 : accumulators / rows >= 2 ? 2 : 1;
 }
 
-// kVectors vectors of columns, walked down a span of blocks at a time.
+struct Slab {
+  const Weight& weight;
+  Range blocks;
+  Range columns;
+  int64_t span_rows;
+  Rows<const float> scales;  // [spans][columns]
+  int64_t prefetch_bytes;
+};
+
+// kVectors vectors of a slab's columns, walked down a block at a time.
 template <int kBits, int kVectors>
 class Strip {
  public:
-  PK_INLINE Strip(const Weight& weight, int64_t column, int64_t first_block, int64_t ahead)
-      : stride_(weight.tile_width),
-        ahead_(ahead),
-        group_blocks_(weight.group_size / kRowBlock),
-        blocks_left_(group_blocks_ - first_block % group_blocks_) {
+  PK_INLINE Strip(const Slab& slab, int64_t column)
+      : stride_(slab.weight.tile_width), ahead_(slab.prefetch_bytes) {
     // Vectors past the last column repeat it, and their results are never read.
-    const int64_t last = RoundUp(weight.columns, kLanes) - kLanes;
+    const int64_t last = RoundUp(slab.weight.columns, kLanes) - kLanes;
     PK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const int64_t first = std::min(column + v * kLanes, last);
-      codes_[v] = weight.CodesOf(first) + first_block * kBits * stride_;
-      scales_[v] = weight.ScalesOf(first) + first_block / group_blocks_ * stride_;
+      words_[v] = slab.weight.BlockAt(slab.blocks.begin, std::min(column + v * kLanes, last)).words;
     }
   }
 
-  PK_INLINE void NextWords(U32 (&words)[kVectors]) {
-    PK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      if (v * kLanes * 4 % kCacheLine == 0) Prefetch(codes_[v] + word_, ahead_);
-      words[v] = Read<U32>(codes_[v] + word_);
-    }
-    word_ += stride_;
-  }
+  PK_INLINE PackedBlock Block(int v) const { return {words_[v] + word_, stride_}; }
+  PK_INLINE void Advance() { word_ += kBits * stride_; }
 
-  // The scales of the span that has just been read.
-  PK_INLINE void NextScales(int64_t span, F32 (&scales)[kVectors]) {
-    PK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      if (v * kLanes * 2 % kCacheLine == 0) Prefetch(scales_[v] + scale_, ahead_ / (2 * kBits));
-      scales[v] = Load(scales_[v] + scale_);
-    }
-    blocks_left_ -= span;
-    if (blocks_left_ == 0) {
-      blocks_left_ = group_blocks_;
-      scale_ += stride_;
+  // Called for each quad in turn, this spreads the block's prefetches over its work.
+  PK_INLINE void PrefetchFor(int quad) const {
+    const int word = quad * kBits / kBlockQuads;
+    if (word == (quad + 1) * kBits / kBlockQuads) return;
+    PK_UNROLL for (int v = 0; v < kVectors; v += kCacheLine / sizeof(U32)) {
+      Prefetch(Block(v).words + word * stride_, ahead_);
     }
   }
 
  private:
-  const uint32_t* codes_[kVectors];
-  const BFloat16* scales_[kVectors];
-  int64_t stride_, ahead_, group_blocks_, blocks_left_;
-  int64_t word_ = 0, scale_ = 0;
-};
-
-struct Slab {
-  const Weight& weight;
-  Range blocks;
-  int64_t span;
-  int64_t prefetch_bytes;
+  const uint32_t* words_[kVectors];
+  int64_t stride_, ahead_, word_ = 0;
 };
 
 template <int kRows, int kVectors>
@@ -75,109 +61,109 @@ PK_INLINE void AddTo(Rows<float> out, const F32 (&totals)[kRows][kVectors]) {
   }
 }
 
-template <int kBits, int kRows, int kVectors>
-[[gnu::noinline]] void AddStrip(const Int8Block* panel, const Slab& slab, int64_t column,
+// `panel` is [blocks][rows].
+template <class Codes, int kRows, int kVectors>
+[[gnu::noinline]] void AddStrip(Rows<const Int8Block> panel, const Slab& slab, int64_t column,
                                 Rows<float> out) {
-  constexpr int kQuads = 8 / kBits;  // in a word
-  Strip<kBits, kVectors> strip(slab.weight, column, slab.blocks.begin, slab.prefetch_bytes);
+  Strip<Codes::kBits, kVectors> strip(slab, slab.columns.begin + column);
   F32 totals[kRows][kVectors] = {};
-  const Int8Block* x = panel + slab.blocks.begin * kRows;
-  for (int64_t left = slab.blocks.size(); left > 0; left -= slab.span) {
+  const int64_t span = slab.span_rows / kRowBlock;
+  const Int8Block* x = panel[slab.blocks.begin];
+  const float* scales = slab.scales[0] + column;
+  for (int64_t left = slab.blocks.size(); left > 0; left -= span, scales += slab.scales.stride) {
     const Int8Block* first = x;
-    ByteDot<kBits> dots[kRows][kVectors];
+    ByteDot<Codes::kBits> dots[kRows][kVectors];
     PK_UNROLL for (int r = 0; r < kRows; ++r) {
       PK_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v].Start(Splat(first[r].start));
     }
-    const Int8Block* end = first + std::min(left, slab.span) * kRows;
+    const Int8Block* end = first + std::min(left, span) * panel.stride;
     do {
-      PK_UNROLL for (int word = 0; word < kBits; ++word) {
-        U32 words[kVectors];
-        strip.NextWords(words);
-        PK_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-          PK_UNROLL for (int r = 0; r < kRows; ++r) {
-            const I32 inputs =
-                Splat(Read<int32_t>(x[r].codes + ptrdiff_t{4} * (word * kQuads + quad)));
-            PK_UNROLL for (int v = 0; v < kVectors; ++v) {
-              dots[r][v].Add(QuadOf<kBits>(words[v], quad), inputs);
-            }
-          }
+      PK_UNROLL for (int quad = 0; quad < kBlockQuads; ++quad) {
+        strip.PrefetchFor(quad);
+        U32 codes[kVectors];
+        PK_UNROLL for (int v = 0; v < kVectors; ++v) codes[v] = Codes::Bytes(strip.Block(v), quad);
+        PK_UNROLL for (int r = 0; r < kRows; ++r) {
+          const I32 inputs = Splat(Read<int32_t>(x[r].codes + ptrdiff_t{4} * quad));
+          PK_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v].Add(codes[v], inputs);
         }
       }
       PK_UNROLL for (int r = 0; r < kRows; ++r) {
         PK_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v].EndBlock();
       }
-      x += kRows;
+      strip.Advance();
+      x += panel.stride;
     } while (x != end);
-    F32 scales[kVectors];
-    strip.NextScales(slab.span, scales);
     PK_UNROLL for (int r = 0; r < kRows; ++r) {
       PK_UNROLL for (int v = 0; v < kVectors; ++v) {
-        totals[r][v] += ToFloat(dots[r][v].Sum()) * (scales[v] * first[r].scale);
+        totals[r][v] += ToFloat(dots[r][v].Sum()) * (Load(scales + v * kLanes) * first[r].scale);
       }
     }
   }
-  AddTo(out, totals);
+  AddTo(out.From(0, column), totals);
 }
 
-template <int kBits, int kRows, int kVectors>
+template <class Codes, int kRows, int kVectors>
 [[gnu::noinline]] void AddStrip(Rows<const float> x, const Slab& slab, int64_t column,
                                 Rows<float> out) {
-  constexpr int kWordRows = 32 / kBits;
-  Strip<kBits, kVectors> strip(slab.weight, column, slab.blocks.begin, slab.prefetch_bytes);
+  Strip<Codes::kBits, kVectors> strip(slab, slab.columns.begin + column);
   F32 totals[kRows][kVectors] = {};
-  ForEachPiece(slab.blocks, slab.span, [&](Range span) {
-    F32 sums[kRows][kVectors] = {};
-    for (int64_t k = span.begin * kRowBlock; k < span.end * kRowBlock; k += kWordRows) {
-      U32 words[kVectors];
-      strip.NextWords(words);
-      PK_UNROLL for (int i = 0; i < kWordRows; ++i) {
+  const int span_shift = __builtin_ctzll(slab.span_rows);
+  x = x.From(0, slab.blocks.begin * kRowBlock);
+  for (int64_t k = 0; k < slab.blocks.size() * kRowBlock; k += kRowBlock, strip.Advance()) {
+    PK_UNROLL for (int half = 0; half < kRowBlock; half += kHalfBlock) {
+      F32 sums[kRows][kVectors] = {};
+      PK_UNROLL for (int i = half; i < half + kHalfBlock; ++i) {
+        if (i % 4 == 0) strip.PrefetchFor(i / 4);
         PK_UNROLL for (int v = 0; v < kVectors; ++v) {
-          const F32 levels = LevelOf<kBits>(words[v], i);
+          const F32 levels = Codes::Level(strip.Block(v), i);
           PK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] += levels * x[r][k + i];
         }
       }
-    }
-    F32 scales[kVectors];
-    strip.NextScales(slab.span, scales);
-    PK_UNROLL for (int r = 0; r < kRows; ++r) {
-      PK_UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] += sums[r][v] * scales[v];
-    }
-  });
-  AddTo(out, totals);
-}
-
-template <int kBits, int kMostRows, int kAccumulators, class Panel>
-void AddPanel(Panel panel, int64_t rows, const Slab& slab, Range columns, Rows<float> out) {
-  WithConstant<kMostRows>(rows, [&](auto height) {
-    constexpr int kRows = decltype(height)::value, kVectors = VectorsFor(kRows, kAccumulators);
-    for (int64_t column = columns.begin; column < columns.end; column += kVectors * kLanes) {
-      AddStrip<kBits, kRows, kVectors>(panel, slab, column, out.From(0, column - columns.begin));
-    }
-  });
-}
-
-template <int kBits>
-void AddProduct(const Inputs& inputs, Range rows, const Weight& weight, Range columns,
-                Rows<float> out) {
-  const int64_t band = std::max(weight.tile_width, kColumnUnit);
-  const int64_t wanted_bytes = rows.size() > kPanelRows ? kReusedSlabBytes : kStreamingSlabBytes;
-  const int64_t slab_blocks = RoundUp(CeilDiv(wanted_bytes, band * kBits * 4), kLongestSpan);
-  const int64_t ahead = slab_blocks * kBits * 4 * weight.tile_width;
-  const int64_t span = SpanOf(weight);
-  ForEachPiece(columns, band, [&](Range part) {
-    ForEachPiece({0, weight.Blocks()}, slab_blocks, [&](Range blocks) {
-      const Slab slab{weight, blocks, span, ahead};
-      ForEachPiece(rows, kPanelRows, [&](Range panel) {
-        const Rows<float> to = out.From(panel.begin - rows.begin, part.begin - columns.begin);
-        if (inputs.IsInt8()) {
-          AddPanel<kBits, kPanelRows, ByteDot<kBits>::kAccumulators>(inputs.Panel(panel.begin),
-                                                                     panel.size(), slab, part, to);
-        } else {
-          AddPanel<kBits, kFewRows, kRegisters / 4>(inputs.Values().From(panel.begin, 0),
-                                                    panel.size(), slab, part, to);
+      const float* scales = slab.scales[(k + half) >> span_shift] + column;
+      PK_UNROLL for (int r = 0; r < kRows; ++r) {
+        PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+          totals[r][v] += sums[r][v] * Load(scales + v * kLanes);
         }
+      }
+    }
+  }
+  AddTo(out.From(0, column), totals);
+}
+
+template <class Codes, int kRows, int kAccumulators, class Panel>
+void AddStrips(Panel panel, const Slab& slab, Rows<float> out) {
+  constexpr int kVectors = VectorsFor(kRows, kAccumulators);
+  for (int64_t column = 0; column < slab.columns.size(); column += kVectors * kLanes) {
+    AddStrip<Codes, kRows, kVectors>(panel, slab, column, out);
+  }
+}
+
+// Calls add(height, first row) over `rows`. Only the common formats have a kernel for each height,
+// which keeps the build short. The others have two.
+template <class Codes, int kMostRows, class Add>
+PK_INLINE void ForEachHeight(int64_t rows, Add add) {
+  if constexpr (Codes::kBias == 8 || Codes::kBias == 128) {
+    WithConstant<kMostRows>(rows, [&](auto height) { add(height, 0); });
+  } else if (rows == kMostRows) {
+    add(std::integral_constant<int, kMostRows>{}, 0);
+  } else {
+    for (int64_t row = 0; row < rows; ++row) add(std::integral_constant<int, 1>{}, row);
+  }
+}
+
+template <class Codes>
+void AddPanel(const Inputs& inputs, Range panel, const Slab& slab, Rows<float> out) {
+  if constexpr (Codes::kBias != 0) {
+    if (inputs.IsInt8()) {
+      return ForEachHeight<Codes, kPanelRows>(panel.size(), [&](auto height, int64_t row) {
+        AddStrips<Codes, decltype(height)::value, ByteDot<Codes::kBits>::kAccumulators>(
+            inputs.Panel(panel).From(0, row), slab, out.From(row, 0));
       });
-    });
+    }
+  }
+  ForEachHeight<Codes, kFewRows>(panel.size(), [&](auto height, int64_t row) {
+    AddStrips<Codes, decltype(height)::value, kRegisters / 8>(
+        inputs.Values().From(panel.begin + row, 0), slab, out.From(row, 0));
   });
 }
 
@@ -185,8 +171,36 @@ void AddProduct(const Inputs& inputs, Range rows, const Weight& weight, Range co
 
 void AddPackedProduct(const Inputs& inputs, Range rows, const Weight& weight, Range columns,
                       Rows<float> out) {
-  weight.WithBits(
-      [&](auto bits) { AddProduct<decltype(bits)::value>(inputs, rows, weight, columns, out); });
+  void (*add_panel)(const Inputs&, Range, const Slab&, Rows<float>) = nullptr;
+  WithDecoder(weight.format, [&](auto codes) { add_panel = AddPanel<decltype(codes)>; });
+  const int64_t band = std::max(weight.tile_width, kColumnUnit), span = SpanOf(weight);
+  const int64_t wanted_bytes = rows.size() > kPanelRows ? kReusedSlabBytes : kStreamingSlabBytes;
+  const int64_t slab_blocks =
+      RoundUp(CeilDiv(wanted_bytes, band * weight.bits * 4), kLongestSpan / kRowBlock);
+  const int64_t ahead = slab_blocks * weight.bits * 4 * weight.tile_width;
+  const int64_t most_spans = slab_blocks * kRowBlock / span;
+  thread_local Scratch<float> scratch;
+  const Rows<float> scales{scratch.Reserve(2 * most_spans * band), band};
+  const Rows<float> offsets = scales.From(most_spans, 0);
+
+  ForEachPiece(columns, band, [&](Range part) {
+    const Rows<float> to = out.From(0, part.begin - columns.begin);
+    // Left-over bytes there could be subnormal, and slow.
+    if (part.size() < band) std::fill(scales[0], scales[most_spans], 0.0F);
+    ForEachPiece({0, weight.Blocks()}, slab_blocks, [&](Range blocks) {
+      const Range depth{blocks.begin * kRowBlock, blocks.end * kRowBlock};
+      weight.DecodeGroups(depth, span, part, scales, offsets);
+      const Slab slab{weight, blocks, part, span, scales, ahead};
+      ForEachPiece(rows, kPanelRows, [&](Range panel) {
+        add_panel(inputs, panel, slab, to.From(panel.begin - rows.begin, 0));
+      });
+      if (!weight.HasShifts()) return;
+      // A span's offset meets the sum of the span's inputs.
+      const Rows<const float> sums = inputs.SpanSums().From(rows.begin, depth.begin / span);
+      Gemm({sums.data, sums.stride}, offsets, to, rows.size(), CeilDiv(depth.size(), span),
+           part.size(), Into::kAdd);
+    });
+  });
 }
 
 }  // namespace portakern

@@ -45,47 +45,53 @@ void ExpandColumns(Rows<const T> from, int64_t depth, int64_t columns, Panel pan
   }
 }
 
-// Writes a block of stored rows, for a vector of stored columns.
-template <int kBits>
-PK_INLINE void ExpandBlock(const Weight& weight, int64_t row, int64_t column, Rows<float> to) {
-  constexpr int kWordRows = 32 / kBits;
-  const int64_t stride = weight.tile_width;
-  const uint32_t* codes = weight.CodesOf(column) + row / kWordRows * stride;
-  const F32 scale = Load(weight.ScalesOf(column) + row / weight.group_size * stride);
-  for (int64_t k = 0; k < kRowBlock; k += kWordRows, codes += stride) {
-    Prefetch(codes, kPanelDepth / kWordRows * stride * 4);
-    const U32 word = Read<U32>(codes);
-    PK_UNROLL for (int i = 0; i < kWordRows; ++i) Store(to[k + i], LevelOf<kBits>(word, i) * scale);
+// Writes a block of stored rows, for a vector of stored columns. The groups' values are a row for
+// each half of the block.
+template <class Codes>
+void ExpandBlock(PackedBlock block, Rows<const float> scales, const float* offsets,
+                 Rows<float> to) {
+  PK_UNROLL for (int word = 0; word < Codes::kBits; ++word) {
+    Prefetch(block.words + word * block.stride,
+             kPanelDepth / kRowBlock * Codes::kBits * block.stride * 4);
+  }
+  PK_UNROLL for (int half = 0; half < 2; ++half) {
+    const F32 scale = Load(scales[half]);
+    const F32 offset = offsets ? Load(offsets + half * scales.stride) : F32{};
+    F32 values[kHalfBlock];  // A store between the loads would make the compiler repeat them.
+    PK_UNROLL for (int i = 0; i < kHalfBlock; ++i) {
+      values[i] = Codes::Level(block, half * int{kHalfBlock} + i) * scale + offset;
+    }
+    PK_UNROLL for (int i = 0; i < kHalfBlock; ++i) Store(to[half * kHalfBlock + i], values[i]);
   }
 }
 
-template <int kBits>
 void ExpandCodes(const Weight& weight, Range depth, Range columns, Panel panel) {
-  if (!weight.transposed) {
-    for (int64_t n = 0; n < columns.size(); n += kLanes) {
-      for (int64_t k = 0; k < depth.size(); k += kRowBlock) {
-        ExpandBlock<kBits>(weight, depth.begin + k, columns.begin + n, panel.At(n).From(k, 0));
-      }
-    }
-    return;
-  }
+  void (*expand)(PackedBlock, Rows<const float>, const float*, Rows<float>) = nullptr;
+  WithDecoder(weight.format, [&](auto codes) { expand = ExpandBlock<decltype(codes)>; });
+  const Range down = weight.transposed ? columns : depth;
+  const Range across = weight.transposed ? depth : columns;
+  constexpr int64_t kSide = std::max(kPanelDepth, kPanelColumns), kHalves = kSide / kHalfBlock;
+  thread_local Scratch<float> scratch;
+  const Rows<float> scales{scratch.Reserve(2 * kHalves * kSide), kSide};
+  const Rows<float> offsets = scales.From(kHalves, 0);
+  weight.DecodeGroups({down.begin, RoundUp(down.end, kRowBlock)}, kHalfBlock, across, scales,
+                      offsets);
   alignas(kCacheLine) float block[kRowBlock][kLanes];
-  for (int64_t k = 0; k < depth.size(); k += kLanes) {
-    for (int64_t n = 0; n < columns.size(); n += kRowBlock) {
-      ExpandBlock<kBits>(weight, columns.begin + n, depth.begin + k, {block[0], kLanes});
-      for (int64_t i = 0; i < kRowBlock; i += kLanes) {
-        TransposeBlock({block[i], kLanes}, panel.At(n + i).From(k, 0), kLanes, kLanes);
+  for (int64_t n = 0; n < across.size(); n += kLanes) {
+    for (int64_t k = 0; k < down.size(); k += kRowBlock) {
+      const int64_t half = k / kHalfBlock;
+      expand(weight.BlockAt((down.begin + k) / kRowBlock, across.begin + n), scales.From(half, n),
+             weight.HasShifts() ? offsets[half] + n : nullptr,
+             weight.transposed ? Rows<float>{block[0], kLanes} : panel.At(n).From(k, 0));
+      for (int64_t i = 0; weight.transposed && i < kRowBlock; i += kLanes) {
+        TransposeBlock({block[i], kLanes}, panel.At(k + i).From(n, 0), kLanes, kLanes);
       }
     }
   }
 }
 
 void Expand(const Weight& weight, Range depth, Range columns, Panel panel) {
-  if (weight.IsQuantized()) {
-    weight.WithBits(
-        [&](auto bits) { ExpandCodes<decltype(bits)::value>(weight, depth, columns, panel); });
-    return;
-  }
+  if (weight.IsQuantized()) return ExpandCodes(weight, depth, columns, panel);
   weight.floats.Visit([&](const auto* data) {
     using Stored = Rows<std::remove_pointer_t<decltype(data)>>;
     if (weight.transposed) {

@@ -16,6 +16,8 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define PK_INLINE [[gnu::always_inline]] inline
@@ -81,6 +83,11 @@ PK_INLINE Vector Max(Vector a, Vector b) {
   return a > b ? a : b;
 }
 
+template <class Vector>
+PK_INLINE Vector Min(Vector a, Vector b) {
+  return a < b ? a : b;
+}
+
 // To the nearest integer, ties to even, for magnitudes below 2^22.
 constexpr float kRoundingShift = 12582912.0F;
 PK_INLINE I32 RoundToInt(F32 value) {
@@ -111,6 +118,35 @@ PK_INLINE U32 LoadHalves(const void* from) {
 #endif
 }
 
+// Sign-extends kLanes bytes.
+PK_INLINE I32 LoadBytes(const void* from) {
+#if defined(__AVX512F__)
+  return BitCast<I32>(_mm512_cvtepi8_epi32(Read<__m128i>(from)));
+#elif defined(__AVX2__)
+  return BitCast<I32>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Read<int64_t>(from))));
+#else
+  return __builtin_convertvector(Read<Bytes>(from), I32);
+#endif
+}
+
+// Picks from 16 floats by each lane's low four bits.
+PK_INLINE F32 LookUp(const float* table, U32 index) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps(BitCast<__m512i>(index), Read<__m512>(table));
+#elif defined(__AVX2__)
+  const __m256i lanes = BitCast<__m256i>(index);
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(Read<__m256>(table), lanes),
+                          _mm256_permutevar8x32_ps(Read<__m256>(table + 8), lanes),
+                          BitCast<__m256>(index << 28));
+#elif defined(__aarch64__)
+  const U32 bytes = (index & 15U) * 0x04040404U + 0x03020100U;
+  return BitCast<F32>(vqtbl4q_u8(Read<uint8x16x4_t>(table), BitCast<uint8x16_t>(bytes)));
+#else
+  index &= 15U;
+  return F32{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+#endif
+}
+
 PK_INLINE F32 Load(const float* from) { return Read<F32>(from); }
 PK_INLINE F32 Load(const BFloat16* from) { return BitCast<F32>(LoadHalves(from) << 16); }
 
@@ -119,6 +155,8 @@ PK_INLINE F32 Load(const Float16* from) {
   return _mm512_cvtph_ps(Read<__m256i>(from));
 #elif defined(__F16C__)
   return _mm256_cvtph_ps(Read<__m128i>(from));
+#elif defined(__aarch64__)
+  return BitCast<F32>(vcvt_f32_f16(Read<float16x4_t>(from)));
 #else
   const U32 bits = LoadHalves(from), magnitude = bits & 0x7fffU;
   const U32 normal = (magnitude << 13) + (112U << 23);
@@ -143,6 +181,8 @@ PK_INLINE void Store(Float16* to, F32 value) {
   Write(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__F16C__)
   Write(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  Write(to, vcvt_f16_f32(BitCast<float32x4_t>(value)));
 #else
   const F32 magnitude = Abs(value);
   const U32 bits = BitCast<U32>(magnitude);

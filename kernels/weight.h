@@ -2,11 +2,21 @@
 #pragma once
 
 #include "buffers.h"
+#include "codes.h"
+#include "gemm.h"
 
 namespace portakern {
 
-// Codes come in blocks of this many rows. portakern/_quant/layout.py describes the packing.
-constexpr int64_t kRowBlock = 32;
+// Groups of rows are multiples of this.
+constexpr int64_t kHalfBlock = kRowBlock / 2;
+
+// A number for each group of each column: [tiles, groups, tile width].
+struct GroupValues {
+  enum class Type : uint8_t { kBFloat16, kFloat16, kFloat32, kE8M0, kE4M3, kInt8 };
+
+  const void* data = nullptr;
+  Type type = Type::kBFloat16;
+};
 
 struct Weight {
   int64_t rows = 0;
@@ -16,17 +26,30 @@ struct Weight {
   Floats floats;
   int64_t stride = 0;  // between stored rows of floats
 
-  int64_t bits = 0;  // 0 for floats
+  Format format = Format::kFloats;
+  int64_t bits = 0;
   const uint32_t* codes = nullptr;
-  const BFloat16* scales = nullptr;
   int64_t tile_width = 0;
-  int64_t group_size = 0;  // a multiple of kRowBlock
+  int64_t group_size = 0;  // a multiple of kHalfBlock
+  GroupValues scales{};
+  GroupValues shifts{};                 // none, zero points if they are int8, or else offsets
+  const float* outer_scales = nullptr;  // none, or one a column
+  int64_t first_column = 0;             // in a stack of weights, which share the arrays above
 
   static Weight Of(Matrix matrix, int64_t rows, int64_t columns) {
     return {rows, columns, matrix.transposed, matrix.floats, matrix.stride};
   }
 
-  bool IsQuantized() const { return bits != 0; }
+  void SetFormat(Format value) {
+    format = value;
+    WithDecoder(format, [&](auto decoder) { bits = decoder.kBits; });
+  }
+
+  bool IsQuantized() const { return format != Format::kFloats; }
+  bool HasShifts() const { return shifts.data != nullptr; }
+  bool TakesInt8() const {
+    return IsQuantized() && format <= Format::kInt8 && !transposed && group_size % kRowBlock == 0;
+  }
   int64_t StoredRows() const { return transposed ? columns : rows; }
   int64_t StoredColumns() const { return transposed ? rows : columns; }
   int64_t Blocks() const { return CeilDiv(StoredRows(), kRowBlock); }
@@ -47,45 +70,29 @@ struct Weight {
   Weight Expert(int64_t index) const {
     Weight other = *this;
     if (IsQuantized()) {
-      other.codes = CodesOf(index * RoundUp(StoredColumns(), tile_width));
-      other.scales = ScalesOf(index * RoundUp(StoredColumns(), tile_width));
+      other.first_column = index * RoundUp(StoredColumns(), tile_width);
     } else {
       other.floats = floats.From(index * rows * columns);
     }
     return other;
   }
 
-  // Where a stored column's words and scales begin. The next of each is tile_width further on.
-  const uint32_t* CodesOf(int64_t column) const { return codes + Start(column, Blocks() * bits); }
-  const BFloat16* ScalesOf(int64_t column) const { return scales + Start(column, Groups()); }
-
-  // Calls `function` with the width of a code as a compile-time constant.
-  template <class Function>
-  PK_INLINE void WithBits(Function function) const {
-    bits == 4 ? function(std::integral_constant<int, 4>{})
-              : function(std::integral_constant<int, 8>{});
+  PackedBlock BlockAt(int64_t block, int64_t column) const {
+    return {codes + Start(column, Blocks() * bits) + block * bits * tile_width, tile_width};
   }
 
- private:
+  // A level q stands for q * scale + offset. This writes those for each `run` of the stored rows,
+  // which must not straddle groups, in whole vectors of stored columns. Offsets are written only
+  // if the weight has shifts.
+  void DecodeGroups(Range stored_rows, int64_t run, Range stored_columns, Rows<float> to_scales,
+                    Rows<float> to_offsets) const;
+
+  // Where a stored column begins, in an array with `per_column` elements for each. Its next element
+  // is tile_width further on.
   int64_t Start(int64_t column, int64_t per_column) const {
     const int64_t lane = column & (tile_width - 1);
-    return (column - lane) * per_column + lane;
+    return (first_column + column - lane) * per_column + lane;
   }
 };
-
-// Rows 4 * quad to 4 * quad + 3 of a word's, a byte each.
-template <int kBits>
-PK_INLINE U32 QuadOf(U32 word, int quad) {
-  return word >> (kBits * quad) & ((1U << kBits) - 1) * 0x01010101U;
-}
-
-// The signed level of one of a word's rows.
-template <int kBits>
-PK_INLINE F32 LevelOf(U32 word, int row) {
-  // Flipping each code's top bit makes it two's complement.
-  const U32 flipped = word ^ (0xffffffffU / ((1U << kBits) - 1) << (kBits - 1));
-  const int position = 8 * (row % 4) + kBits * (row / 4);
-  return ToFloat(BitCast<I32>(flipped << (32 - kBits - position)) >> (32 - kBits));
-}
 
 }  // namespace portakern

@@ -25,6 +25,8 @@ _HANDLERS = (
     "attention_backward",
     "attention_bias_backward",
     "cross_entropy",
+    "norm",
+    "norm_backward",
     "ragged_dot",
     "ragged_weight_gradient",
 )

@@ -10,9 +10,21 @@ import numpy as np
 from portakern._backends.cpu import library
 from portakern._dispatch import Call
 from portakern._ops.matmul import rounded_for
-from portakern._quant import QuantizedArray
-from portakern._quant.formats import FORMATS
+from portakern._quant import QuantizedArray, formats
 from portakern._quant.layout import ROW_BLOCK
+
+# As `Format` in codes.h numbers them; 0 is a float weight.
+_DECODERS = (
+    *(f"int{bits}" for bits in range(1, 9)),
+    "fp4",
+    "nf4",
+    "fp6",
+    "fp6_e3m2",
+    "fp8",
+    "fp8_e5m2",
+)
+_DECODER_NUMBERS = {formats.lookup(name).numbers: i for i, name in enumerate(_DECODERS, 1)}
+_LEAST_GROUP = ROW_BLOCK // 2
 
 
 def objection(call: Call, x: Any, weights: Sequence[Any]) -> str | None:
@@ -22,12 +34,10 @@ def objection(call: Call, x: Any, weights: Sequence[Any]) -> str | None:
     for w in weights:
         if not isinstance(w, QuantizedArray):
             floats.append(w)
-        elif w.group_size % ROW_BLOCK and w.group_size < w.shape[-2]:
-            return f"it takes groups of a multiple of {ROW_BLOCK} rows, not {w.group_size}"
-        elif w.format not in ("int4", "int8") or len(jax.tree.leaves(w)) > 2:
-            return "it takes symmetric int4 and int8"
-        elif w.scales.dtype != jnp.bfloat16:
-            return f"it takes bfloat16 scales, not {w.scales.dtype}"
+        elif _group_size(w) % _LEAST_GROUP:
+            return f"it takes groups of a multiple of {_LEAST_GROUP} rows, not {w.group_size}"
+        else:
+            floats += [v for v in (w.scales, w.offsets) if v is not None and v.dtype != jnp.uint8]
     return library.objection(call, floats)
 
 
@@ -41,17 +51,31 @@ def pack(weights: Sequence[Any], transposed: bool = False) -> tuple[list[Any], n
     for w in weights:
         numbers += [columns(w, transposed), transposed]
         if isinstance(w, QuantizedArray):
-            operands += [w.codes, w.scales]
-            numbers += [FORMATS[w.format].bits, w.group_size + -w.group_size % ROW_BLOCK]
+            row, shifts = (
+                formats.lookup(w.format),
+                w.offsets if w.zero_points is None else w.zero_points,
+            )
+            operands += [v for v in (w.codes, w.scales, shifts, w.outer_scales) if v is not None]
+            parts = (shifts is not None) + 2 * (w.outer_scales is not None) + 4 * row.power_scales
+            numbers += [_DECODER_NUMBERS[row.numbers], _group_size(w), parts]
         else:
             operands.append(w)
-            numbers += [0, 0]
+            numbers += [0, 0, 0]
     return operands, np.array(numbers, np.int64)
+
+
+def _group_size(w: QuantizedArray) -> int:
+    return w.group_size if w.group_size < w.shape[-2] else max(w._stored_rows, ROW_BLOCK)
 
 
 def rounds_inside(input_format: str | None, *weights: Any) -> bool:
     """Whether the kernel multiplies integers. For other requests, XLA rounds the input first."""
-    return input_format == "int8" and all(isinstance(w, QuantizedArray) for w in weights)
+    return input_format == "int8" and all(
+        isinstance(w, QuantizedArray)
+        and formats.lookup(w.format).is_integer
+        and _group_size(w) % ROW_BLOCK == 0
+        for w in weights
+    )
 
 
 def product(

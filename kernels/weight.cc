@@ -1,0 +1,73 @@
+#include "weight.h"
+
+namespace portakern {
+namespace {
+
+enum class E8M0 : uint8_t {};
+enum class E4M3 : uint8_t {};
+
+PK_INLINE F32 Load(const int8_t* from) { return ToFloat(LoadBytes(from)); }
+PK_INLINE F32 Load(const E4M3* from) {
+  return FloatCodes<4, 3>::FromTop(BitCast<U32>(LoadBytes(from)) << 24);
+}
+PK_INLINE F32 Load(const E8M0* from) {
+  return BitCast<F32>(Max((LoadBytes(from) & 0xff) << 23, Splat(1 << 22)));
+}
+using portakern::Load;
+
+template <class Function>
+PK_INLINE void Visit(GroupValues values, Function function) {
+  switch (values.type) {
+    case GroupValues::Type::kBFloat16:
+      return function(static_cast<const BFloat16*>(values.data));
+    case GroupValues::Type::kFloat16:
+      return function(static_cast<const Float16*>(values.data));
+    case GroupValues::Type::kFloat32:
+      return function(static_cast<const float*>(values.data));
+    case GroupValues::Type::kE8M0:
+      return function(static_cast<const E8M0*>(values.data));
+    case GroupValues::Type::kE4M3:
+      return function(static_cast<const E4M3*>(values.data));
+    case GroupValues::Type::kInt8:
+      return function(static_cast<const int8_t*>(values.data));
+  }
+}
+
+void Decode(const Weight& weight, GroupValues values, Range rows, int64_t run, Range columns,
+            Rows<float> to) {
+  const int64_t groups = weight.Groups(), size = weight.group_size, width = weight.tile_width;
+  const int64_t first = rows.begin / size, ahead = CeilDiv(rows.size(), size) * width;
+  Visit(values, [&](const auto* data) {
+    int64_t group = first;
+    float* out = to.data;
+    for (int64_t row = rows.begin; row < rows.end; row += run, out += to.stride) {
+      // The rows that pad the last block may lie past the last group.
+      group += row >= (group + 1) * size && group + 1 < groups;
+      for (int64_t n = 0; n < columns.size(); n += kLanes) {
+        const auto* from = data + weight.Start(columns.begin + n, groups) + group * width;
+        Prefetch(from, ahead * int64_t{sizeof *from});
+        Store(out + n, Load(from));
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void Weight::DecodeGroups(Range stored_rows, int64_t run, Range stored_columns,
+                          Rows<float> to_scales, Rows<float> to_offsets) const {
+  Decode(*this, scales, stored_rows, run, stored_columns, to_scales);
+  if (HasShifts()) Decode(*this, shifts, stored_rows, run, stored_columns, to_offsets);
+  const bool zero_points = HasShifts() && shifts.type == GroupValues::Type::kInt8;
+  if (!zero_points && !outer_scales) return;
+  for (int64_t i = 0; i * run < stored_rows.size(); ++i) {
+    for (int64_t n = 0; n < stored_columns.size(); n += kLanes) {
+      F32 scale = Load(to_scales[i] + n);
+      if (outer_scales) scale *= Load(outer_scales + first_column + stored_columns.begin + n);
+      Store(to_scales[i] + n, scale);
+      if (zero_points) Store(to_offsets[i] + n, -scale * Load(to_offsets[i] + n));
+    }
+  }
+}
+
+}  // namespace portakern
