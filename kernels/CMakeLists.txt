@@ -24,20 +24,27 @@ list(GET jaxlib 1 jaxlib_folder)
 
 option(PORTAKERN_WERROR "Treat warnings as errors" OFF)
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
+file(GLOB handlers CONFIGURE_DEPENDS handlers_*.cc)
+list(REMOVE_ITEM sources ${handlers})
 
 # One library for each instruction set. In a single one, the linker could give baseline code an
 # inline function that was compiled for AVX-512.
 function(add_kernels isa)
-  set(target portakern_${isa})
-  add_library(${target} MODULE ${sources})
-  set_target_properties(${target} PROPERTIES
-    CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF
-    CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON PREFIX "" SUFFIX ".so")
-  target_include_directories(${target} SYSTEM PRIVATE "${jaxlib_folder}/include")
-  target_compile_definitions(${target} PRIVATE PORTAKERN_JAXLIB_VERSION="${jaxlib_version}")
-  target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno ${ARGN}
-    $<$<BOOL:${PORTAKERN_WERROR}>:-Werror>)
-  install(TARGETS ${target} LIBRARY DESTINATION portakern/_backends/cpu)
+  # XLA's header is slow to compile, and the handlers do little: build them as one, and lightly.
+  add_library(handlers_${isa} OBJECT ${handlers})
+  set_target_properties(handlers_${isa} PROPERTIES UNITY_BUILD ON POSITION_INDEPENDENT_CODE ON)
+  target_compile_options(handlers_${isa} PRIVATE -O1)
+  add_library(portakern_${isa} MODULE ${sources} $<TARGET_OBJECTS:handlers_${isa}>)
+  foreach(target handlers_${isa} portakern_${isa})
+    set_target_properties(${target} PROPERTIES
+      CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF
+      CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON PREFIX "" SUFFIX ".so")
+    target_include_directories(${target} SYSTEM PRIVATE "${jaxlib_folder}/include")
+    target_compile_definitions(${target} PRIVATE PORTAKERN_JAXLIB_VERSION="${jaxlib_version}")
+    target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno
+      ${ARGN} $<$<BOOL:${PORTAKERN_WERROR}>:-Werror>)
+  endforeach()
+  install(TARGETS portakern_${isa} LIBRARY DESTINATION portakern/_backends/cpu)
 endfunction()
 
 add_kernels(baseline)

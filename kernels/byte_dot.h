@@ -15,9 +15,14 @@ class ByteDot {
   static constexpr int kAccumulators = 12;
 
   PK_INLINE void Start(I32 sum) { sum_ = sum; }
-  // In assembly, because GCC copies the accumulator around the intrinsic and then spills.
   PK_INLINE void Add(U32 codes, I32 inputs) {
+#if defined(SIMDE_VERSION)
+    sum_ = BitCast<I32>(_mm512_dpbusd_epi32(BitCast<__m512i>(sum_), BitCast<__m512i>(codes),
+                                            BitCast<__m512i>(inputs)));
+#else
+    // In assembly, because GCC copies the accumulator around the intrinsic and then spills.
     asm("vpdpbusd %2, %1, %0" : "+v"(sum_) : "v"(codes), "v"(inputs));
+#endif
   }
   PK_INLINE void EndBlock() {}
 

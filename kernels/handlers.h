@@ -19,6 +19,7 @@
 namespace portakern {
 
 namespace ffi = xla::ffi;
+using Result = ffi::Result<ffi::AnyBuffer>;
 
 inline void Require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(what);

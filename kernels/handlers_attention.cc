@@ -4,8 +4,6 @@
 namespace portakern {
 namespace {
 
-using Result = ffi::Result<ffi::AnyBuffer>;
-
 // After query, key and value come the optional operands that the bits of `present` flag, in the
 // order of portakern/_backends/cpu/attention.py, and then whatever else the handler takes.
 class CallReader {

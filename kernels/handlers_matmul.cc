@@ -8,8 +8,6 @@
 namespace portakern {
 namespace {
 
-using Result = ffi::Result<ffi::AnyBuffer>;
-
 // Reads x, then the weights. Each has five numbers in the attribute `weights`: its columns, whether
 // it is transposed, its Format, its group size and its Parts. Its operands are floats, or else
 // codes, scales and those parts. Operands that are never read only make the call wait for them.

@@ -6,8 +6,6 @@
 namespace portakern {
 namespace {
 
-using Result = ffi::Result<ffi::AnyBuffer>;
-
 Floats VectorOf(const ffi::AnyBuffer& buffer, int64_t size) {
   if (buffer.element_count() == 0) return {};
   Require(HasShape(buffer, {size}), "a norm's weights must match the last axis of x");

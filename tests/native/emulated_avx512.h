@@ -1,0 +1,44 @@
+// Included before each kernel source, this builds the AVX-512 code for a processor with only AVX2.
+#pragma once
+
+#include <immintrin.h>
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/permutexvar.h>
+
+// Debian's SIMDe lacks the conversions, which are two of AVX2's each.
+namespace emulated {
+
+template <class Whole, class Half>
+Whole Join(Half low, Half high) {
+  const Half halves[2] = {low, high};
+  Whole whole;
+  __builtin_memcpy(&whole, halves, sizeof whole);
+  return whole;
+}
+
+template <class Half, class Whole>
+Half Part(Whole whole, int index) {
+  Half halves[2];
+  __builtin_memcpy(halves, &whole, sizeof whole);
+  return halves[index];
+}
+
+}  // namespace emulated
+
+#define PK_BY_HALVES(Whole, Half, function, x, ...)                              \
+  emulated::Join<Whole>(function(emulated::Part<Half>(x, 0) __VA_OPT__(, ) __VA_ARGS__), \
+                        function(emulated::Part<Half>(x, 1) __VA_OPT__(, ) __VA_ARGS__))
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtps_ph
+#undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi8_epi32
+#define _mm512_cvtph_ps(x) PK_BY_HALVES(__m512, __m128i, _mm256_cvtph_ps, x)
+#define _mm512_cvtps_ph(x, mode) PK_BY_HALVES(__m256i, __m256, _mm256_cvtps_ph, x, mode)
+#define _mm512_cvtepu16_epi32(x) PK_BY_HALVES(__m512i, __m128i, _mm256_cvtepu16_epi32, x)
+#define _mm512_cvtepi8_epi32(x) \
+  emulated::Join<__m512i>(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)))
+
+#define __AVX512F__ 1
+#define __AVX512VNNI__ 1
