@@ -24,6 +24,7 @@ from portakern import _compat
 from portakern._dispatch.computation import Computation, Types, bare
 from portakern._dispatch.op import Axes, Site
 from portakern._dispatch.sharding import assign_mesh_axes, spec_for, summed
+from portakern._quant.sharding import units
 
 _TARGET = "PortakernPartitioned"
 
@@ -110,7 +111,7 @@ def _sharding_rule(operands: Sequence[Axes], results: Sequence[Axes], types: Typ
             if name is None or name not in named:
                 named[name] = next(symbols)
             factors.append(named[name])
-            sizes[named[name]] = math.gcd(size, sizes.get(named[name], 0))
+            sizes[named[name]] = math.gcd(units(name, size), sizes.get(named[name], 0))
         mappings.append(f"[{', '.join(factors)}]")
     inputs, outputs = ", ".join(mappings[: len(operands)]), ", ".join(mappings[len(operands) :])
     extents = ", ".join(f"{symbol}={size}" for symbol, size in sizes.items())

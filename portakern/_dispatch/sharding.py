@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from portakern._compat import vmapped_mesh_axes
 from portakern._dispatch.computation import Arrays
 from portakern._dispatch.op import BATCH, Axes
+from portakern._quant.sharding import units
 
 # The mesh axes that each named dimension is split over.
 Assignment = dict[str | None, tuple[str, ...]]
@@ -89,7 +90,7 @@ def assign_mesh_axes(
     """
     axes = [*operand_axes, *result_axes][: len(types)]
     dimensions = [
-        (name, size, entry)
+        (name, units(name, size), entry)
         for t, spec, names in zip(types, specs, axes, strict=True)
         for name, size, entry in itertools.zip_longest(names, t.shape, _entries(spec))
         if name is not None

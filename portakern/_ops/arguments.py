@@ -78,6 +78,13 @@ def check_float(name: str, array: Any) -> None:
         )
 
 
+def check_weight_type(name: str, w: Any) -> None:
+    if isinstance(w, QuantizedArray):
+        w._check_leaves(name)
+    else:
+        check_float(name, w)
+
+
 def check_integer(name: str, array: Any) -> None:
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(f"{name} must hold integers, got {describe(array)}.")

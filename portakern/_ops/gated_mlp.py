@@ -14,11 +14,11 @@ from portakern._ops.matmul import (
     check_weight,
     depth_axis,
     input_gradient,
-    is_mixed,
     matmul,
     product,
     weight_gradient,
 )
+from portakern._ops.mixing import is_mixed
 from portakern._quant.inputs import check_input_format
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {

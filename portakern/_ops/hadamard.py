@@ -9,6 +9,7 @@ from portakern._dispatch import Op, declare, dispatch, leading_axes
 from portakern._ops import arguments as check
 from portakern._ops.matmul import check_activations
 from portakern._quant.hadamard import check_block_size, rotate
+from portakern._quant.sharding import InUnits
 
 
 def hadamard(x: Any, block_size: int, *, implementation: str | None = None) -> jax.Array:
@@ -35,8 +36,8 @@ def _checked(x: Any, block_size: int, implementation: str | None) -> jax.Array:
     return dispatch(HADAMARD, implementation, x=x, block_size=block_size)[0]
 
 
-def _axes(x: Any, **_: Any) -> Any:
-    axes = (*leading_axes(x.ndim - 1), None)
+def _axes(x: Any, block_size: int) -> Any:
+    axes = (*leading_axes(x.ndim - 1), InUnits("blocks", x.shape[-1] // block_size))
     return {"x": axes}, [axes]
 
 

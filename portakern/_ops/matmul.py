@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from portakern._dispatch import BlockSize, Op, declare, dispatch, leading_axes
 from portakern._ops import arguments as check
+from portakern._ops.mixing import as_stored
 from portakern._quant import QuantizedArray
 from portakern._quant.inputs import check_input_format, round_input
 from portakern._quant.layout import ROW_BLOCK
@@ -69,20 +70,10 @@ def check_activations(x: Any) -> None:
 
 
 def check_weight(name: str, w: Any, rows: int, source: str, *, transposed: bool = False) -> None:
-    if not isinstance(w, QuantizedArray):
-        check.check_float(name, w)
+    check.check_weight_type(name, w)
     if w.ndim != 2 or w.shape[transposed] != rows:
         expected = f"(N, {rows})" if transposed else f"({rows}, N)"
         raise ValueError(f"{name} must have shape {expected} to match {source}; got {w.shape}.")
-
-
-def is_mixed(w: Any) -> bool:
-    return isinstance(w, QuantizedArray) and w._is_mixed
-
-
-def as_stored(x: Any, w: Any) -> tuple[Any, Any]:
-    """Moves a weight's rotation or row order to its input, so that no kernel need know of them."""
-    return (w._mix(x), w._as_stored()) if is_mixed(w) else (x, w)
 
 
 def call_on_rows(

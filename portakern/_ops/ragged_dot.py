@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from portakern._dispatch import BlockSize, Op, declare, dispatch
 from portakern._dispatch.op import BATCH
 from portakern._ops import arguments as check
-from portakern._ops.matmul import input_gradient, is_mixed, product, weight_gradient
-from portakern._quant import QuantizedArray
+from portakern._ops.matmul import input_gradient, product, weight_gradient
+from portakern._ops.mixing import as_stored, is_mixed
 from portakern._quant.inputs import check_input_format
 
 _USUAL_TILE_ROWS = BlockSize(cpu=64, accelerator=256)
@@ -60,8 +60,7 @@ def _checked(
     lhs: Any, rhs: Any, group_sizes: Any, input_format: str | None, implementation: str | None
 ) -> jax.Array:
     check.check_float("lhs", lhs)
-    if not isinstance(rhs, QuantizedArray):
-        check.check_float("rhs", rhs)
+    check.check_weight_type("rhs", rhs)
     check.check_integer("group_sizes", group_sizes)
     if lhs.ndim != 2:
         raise ValueError(f"lhs must have shape (M, K), got {lhs.shape}.")
@@ -78,7 +77,7 @@ def _checked(
     row_numbers = jnp.arange(lhs.shape[0], dtype=jnp.int32)
     if is_mixed(rhs):
         experts = (jnp.cumsum(sizes)[:-1] <= row_numbers[:, None]).sum(-1)
-        lhs, rhs = rhs._mix(lhs, experts) if sizes.size else lhs, rhs._as_stored()
+        lhs, rhs = as_stored(lhs, rhs, experts) if sizes.size else (lhs, rhs._as_stored())
     return dispatch(
         RAGGED_DOT,
         implementation,

@@ -7,10 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 from portakern._quant import layout
 from portakern._quant.formats import FORMATS
 from portakern._quant.hadamard import rotate
+from portakern._quant.sharding import leaf_axes, leaf_shardings
 
 
 @jax.tree_util.register_dataclass
@@ -64,6 +66,21 @@ class QuantizedArray:
         """The values as an array, with any rotation or reordering undone."""
         return _dequantize(self, jnp.dtype(dtype))
 
+    def leaf_shardings(self, sharding: NamedSharding | PartitionSpec) -> Any:
+        """Turns a sharding of [..., K, N] into one for each leaf, in a tree like this one.
+
+        The result goes wherever JAX takes shardings or specs: `jax.device_put`, `in_shardings`,
+        `in_specs`.
+
+        >>> w = pk.quantize(jnp.ones((64, 32)), "int4")
+        >>> tuple(w.leaf_shardings(jax.P(None, "model")).codes)
+        ('model', None, None)
+
+        Raises:
+          ValueError: if a shard would not hold whole tiles of columns and whole groups of rows.
+        """
+        return leaf_shardings(self, sharding)
+
     def __repr__(self) -> str:
         shape = list(self.shape) if getattr(self.codes, "ndim", 0) >= 3 else "[?]"
         return f"QuantizedArray({self.format}{shape}, group_size={self.group_size})"
@@ -77,39 +94,30 @@ class QuantizedArray:
         """Whether the stored rows are not the weight's own. Kernels never get such a weight."""
         return self.rotation is not None or self.row_order is not None
 
+    def _check_leaves(self, name: str) -> None:
+        """Leaves that were sliced by hand, or by `shard_map`, may no longer fit each other."""
+        *leading, tiles, words, width = self.codes.shape
+        if not isinstance(words, int):
+            return
+        expected = (*leading, tiles, -(-self.shape[-2] // self.group_size), width)
+        if words % FORMATS[self.format].bits or self.scales.shape != expected:
+            raise ValueError(
+                f"{name} has codes {self.codes.shape} and scales {self.scales.shape}, which are not "
+                f"whole blocks and groups of {self}. To shard it, use its leaf_shardings()."
+            )
+
     def _as_stored(self) -> "QuantizedArray":
-        """The weight whose rows are the stored ones. Its input is `_mix(x)`."""
+        """The weight whose rows are the stored ones. Its input must be mixed as they were."""
         return dataclasses.replace(self, row_order=None, rotation=None)
 
-    def _mix(self, x: jax.Array, experts: Any = ...) -> jax.Array:
-        """Mixes the last axis as the rows were. `experts` picks each row's weight from a stack."""
-        if self.rotation is not None:
-            x = rotate(x, self.rotation).astype(x.dtype)
-        return x if self.row_order is None else _reorder(x, self.row_order[experts])
-
     def _unmix(self, values: jax.Array) -> jax.Array:
-        """The inverse of `_mix`, for float32 [..., any number of vectors, K]."""
+        """Undoes the rotation and the row order, for float32 [..., any number of vectors, K]."""
         if self.row_order is not None:
-            values = _reorder(values, jnp.argsort(self.row_order)[..., None, :])
+            values = reorder(values, jnp.argsort(self.row_order)[..., None, :])
         return values if self.rotation is None else rotate(values, self.rotation)
 
     def _leaf_axes(self, axes: tuple[Any, ...]) -> list[tuple[Any, ...]]:
-        """Carries the names of the dimensions [..., K, N] over to each leaf."""
-        *leading, rows, columns = axes
-        # The rows can be cut only between whole groups of whole blocks.
-        unit = math.lcm(self.group_size, layout.ROW_BLOCK)
-        rows = None if self.shape[-2] % unit or self._is_mixed else rows
-        columns = None if self.padding[1] else columns
-        grouped = (*leading, columns, rows, None)
-        leaves = [
-            *(
-                (leaf, grouped)
-                for leaf in (self.codes, self.scales, self.zero_points, self.offsets)
-            ),
-            (self.outer_scales, (*leading, columns, None, None)),
-            (self.row_order, (*leading, None)),
-        ]
-        return [names for leaf, names in leaves if leaf is not None]
+        return leaf_axes(self, axes)
 
     def _rows(self, start: Any, count: int) -> jax.Array:
         """`count` stored rows from `start`, both in whole blocks, as float32 [..., count, N]."""
@@ -145,7 +153,7 @@ class QuantizedArray:
         return self._unmix(values[..., None, :])[..., 0, :] if self._is_mixed else values
 
 
-def _reorder(x: jax.Array, order: jax.Array) -> jax.Array:
+def reorder(x: jax.Array, order: jax.Array) -> jax.Array:
     if order.ndim == 1:
         return jnp.take(x, order, axis=-1, mode="clip")
     return jnp.take_along_axis(x, jnp.broadcast_to(order, x.shape), -1, mode="clip")

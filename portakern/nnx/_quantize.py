@@ -11,6 +11,7 @@ from flax import nnx
 
 from portakern import _quant
 from portakern._quant.inputs import check_input_format
+from portakern._quant.quantize import Recipe
 from portakern.nnx._convert import convert
 from portakern.nnx._moe import MoE
 from portakern.nnx._report import Report
@@ -30,7 +31,10 @@ def quantize(
     *,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
-    group_size: int | None = None,
+    group_size: int | tuple[int, int] | str | None = None,
+    zero_point: str | None = None,
+    second_level: bool = False,
+    rotation: int | None = None,
     input_format: str | None = None,
 ) -> Report:
     """Quantizes the dense layers, embeddings and experts of any NNX model, in place.
@@ -50,7 +54,7 @@ def quantize(
       include: one or more shell-style patterns over dotted paths, such as "blocks.*.mlp". One that
         matches a module matches all inside it. None is every layer but the routers of `MoE`s.
       exclude: likewise; it wins over `include`.
-      group_size: as in `pk.quantize`.
+      group_size, zero_point, second_level, rotation: as in `pk.quantize`.
       input_format: if given, it is set on each layer that is quantized. See `pk.matmul`.
 
     Returns:
@@ -61,6 +65,13 @@ def quantize(
         or if a weight holds NaN or infinity.
     """
     check_input_format(input_format)
+    options = {
+        "group_size": group_size,
+        "zero_point": zero_point,
+        "second_level": second_level,
+        "rotation": rotation,
+    }
+    Recipe.of(format, **options)
     surveyed = survey(model)
     layers = [layer for layer in surveyed if _weights(layer)]
     wanted = None if include is None else _patterns("include", include, layers)
@@ -82,7 +93,7 @@ def quantize(
     for layer in chosen:
         for variable in _weights(layer):
             if id(variable) not in values:
-                values[id(variable)] = _quantized(layer, variable.get_value(), format, group_size)
+                values[id(variable)] = _quantized(layer, variable.get_value(), format, options)
     dtypes = [_weights(layer)[0].dtype for layer in chosen]
 
     for layer, dtype in zip(chosen, dtypes, strict=True):
@@ -166,7 +177,7 @@ def _without_shared(model: nnx.Module, chosen: list[Layer], report: Report) -> l
         chosen = [layer for layer in chosen if layer.path not in tied]
 
 
-def _quantized(layer: Layer, weight: Any, format: str, group_size: int | None) -> Any:
+def _quantized(layer: Layer, weight: Any, format: str, options: dict[str, Any]) -> Any:
     """Keeps the leading dimensions that layers stacked by `nnx.vmap` have."""
     module = layer.module
     if isinstance(weight, jax.ShapeDtypeStruct):
@@ -178,6 +189,6 @@ def _quantized(layer: Layer, weight: Any, format: str, group_size: int | None) -
         stacked = weight.shape[: -len(rows + columns)]
         weight = weight.reshape(*stacked, math.prod(rows), math.prod(columns))
     try:
-        return _quant.quantize(weight, format, group_size=group_size)
+        return _quant.quantize(weight, format, **options)
     except ValueError as error:
         raise ValueError(f"Cannot quantize {layer.path or 'the model'}: {error}") from None

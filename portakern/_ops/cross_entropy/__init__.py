@@ -10,7 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from portakern._dispatch import Op, declare, dispatch, leading_axes
 from portakern._ops import arguments as check
 from portakern._ops.cross_entropy import loss, portable
-from portakern._ops.matmul import as_stored, check_activations, check_weight
+from portakern._ops.matmul import check_activations, check_weight
+from portakern._ops.mixing import as_stored
 from portakern._quant import QuantizedArray
 
 _REDUCTIONS = ("mean", "sum", "none")

@@ -1,0 +1,82 @@
+"""Where a quantized weight can be cut, and what a cut of [..., K, N] means for its leaves."""
+
+import math
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from portakern._quant import layout
+
+if TYPE_CHECKING:
+    from portakern._quant.array import QuantizedArray
+
+
+class InUnits(str):
+    """The name of a dimension that consists of `count` units, none of which may be cut."""
+
+    units: Any
+
+    def __new__(cls, name: str, count: Any) -> Self:
+        self = super().__new__(cls, name)
+        self.units = count
+        return self
+
+
+def units(name: str | None, size: Any) -> Any:
+    """What the number of a dimension's shards must divide."""
+    return name.units if isinstance(name, InUnits) else size
+
+
+def leaf_axes(w: "QuantizedArray", axes: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    """Carries the names of the dimensions over to each leaf, less those that cannot be cut."""
+    *leading, rows, columns = axes
+    count, rest = divmod(w.shape[-2], _row_unit(w))
+    rows = None if rows is None or rest or w.row_order is not None else InUnits(rows, count)
+    columns = None if w.padding[1] else columns
+    grouped = (*leading, columns, rows, None)
+    leaves = [
+        *((leaf, grouped) for leaf in (w.codes, w.scales, w.zero_points, w.offsets)),
+        (w.outer_scales, (*leading, columns, None, None)),
+        (w.row_order, (*leading, None)),
+    ]
+    return [names for leaf, names in leaves if leaf is not None]
+
+
+def leaf_shardings(w: "QuantizedArray", sharding: Any) -> Any:
+    if not isinstance(sharding, NamedSharding | PartitionSpec):
+        raise ValueError(f"sharding must be a NamedSharding or a PartitionSpec, got {sharding!r}.")
+    named = isinstance(sharding, NamedSharding)
+    mesh, spec = (
+        (sharding.mesh, sharding.spec) if named else (jax.sharding.get_abstract_mesh(), sharding)
+    )
+    if len(spec) > w.ndim:
+        raise ValueError(f"sharding {spec} has more dimensions than {w}.")
+    entries = {str(i): entry for i, entry in enumerate(spec)}
+    for dimension, entry in enumerate(spec):
+        sizes = [mesh.shape.get(axis) for axis in jax.tree.leaves(entry)]
+        shards = None if None in sizes else math.prod(sizes)
+        if shards != 1 and (reason := _objection(w, dimension - w.ndim, shards or 1)):
+            raise ValueError(f"{w} cannot be sharded as {spec}: {reason}.")
+
+    specs = [
+        PartitionSpec(*map(entries.get, names))
+        for names in leaf_axes(w, tuple(map(str, range(w.ndim))))
+    ]
+    leaves = [sharding.update(spec=spec) for spec in specs] if named else specs
+    return jax.tree.structure(w).unflatten(leaves)
+
+
+def _row_unit(w: "QuantizedArray") -> int:
+    return math.lcm(w.group_size, layout.ROW_BLOCK, w.rotation or 1)
+
+
+def _objection(w: "QuantizedArray", dimension: int, shards: int) -> str | None:
+    size = w.shape[dimension]
+    if dimension == -1 and size % (shards * w.codes.shape[-1]):
+        return f"each shard needs whole tiles of {w.codes.shape[-1]} columns"
+    if dimension == -2 and w.row_order is not None:
+        return "its rows are stored in another order, so only its columns can be sharded"
+    if dimension == -2 and size % (shards * _row_unit(w)):
+        return f"each shard needs a multiple of {_row_unit(w)} rows"
+    return f"{shards} shards do not divide {size}" if size % shards else None
