@@ -9,13 +9,14 @@ import gc
 import jax
 import numpy as np
 import pytest
+from jax._src import compiler
+from jax._src.interpreters import pxla
 from models.checkpoints import FIXTURES
 
 import portakern as pk
-from jax._src import compiler
-from jax._src.interpreters import pxla
 
 LAST = 3
+LABELS = np.ones((2, 3, 2), int)
 
 
 @contextlib.contextmanager
@@ -71,7 +72,7 @@ CALLS = {
     "matmul": lambda x, _: pk.matmul(x, ones(8, 5), input_format="int8"),
     "gated_mlp": lambda x, _: pk.gated_mlp(x, ones(8, 5), ones(8, 5), ones(5, 8)),
     "ragged_dot": lambda x, _: pk.ragged_dot(jax.lax.reshape(x, (12, 8)), ones(2, 8, 5), [5, 6]),
-    "linear_cross_entropy": lambda x, _: pk.linear_cross_entropy(x, ones(8, 5), np.ones((2, 3, 2), int)),
+    "linear_cross_entropy": lambda x, _: pk.linear_cross_entropy(x, ones(8, 5), LABELS),
     "quantize": lambda x, _: pk.quantize(x, "int4").dequantize(),
     "explain": lambda x, _: (pk.explain(pk.rms_norm, x) and None, jax.lax.neg(x)),
 }  # fmt: skip

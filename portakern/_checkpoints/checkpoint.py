@@ -10,7 +10,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from portakern._checkpoints.config import Config, read_config
+from portakern._checkpoints.gguf.container import is_gguf, open_container
+from portakern._checkpoints.gguf.decoder import read_decoder
+from portakern._checkpoints.quantized import import_tensors
 from portakern._checkpoints.safetensors import open_tensors
+from portakern._checkpoints.saved import manifest, weights
 from portakern._checkpoints.source import Source
 from portakern._quant import QuantizedArray
 
@@ -45,17 +49,25 @@ class Checkpoint:
     """`tensors` has Transformers' names.
 
     A layer's experts may also be stacked, as `mlp.experts.gate_proj`, `up_proj` and `down_proj`.
-    `dtype` (of the activations) and `input_format` apply unless the caller names others.
+    The activations' `dtype`, and `input_formats` by tensor, apply unless the caller names others.
     """
 
     name: str
     config: Config
     tensors: Mapping[str, Entry]
     dtype: Any = None
-    input_format: str | None = None
+    input_formats: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
 
 
 def open_checkpoint(source: str | os.PathLike[str], files: contextlib.ExitStack) -> Checkpoint:
     """Reads headers only. The entries can be read until `files` is closed."""
+    if is_gguf(source):
+        return Checkpoint(os.fspath(source), *read_decoder(open_container(source, files)))
     folder = Source(source)
-    return Checkpoint(folder.name, read_config(folder), open_tensors(folder, files))
+    if manifest.is_manifest(path := folder.require(manifest.NAME)):
+        saved = manifest.read_manifest(path)
+        entries = weights.open_weights(path, saved.weights, open_tensors(folder, files))
+        formats = {name: entry.input_format for name, entry in entries.items()}
+        return Checkpoint(folder.name, saved.config, entries, saved.dtype, formats)
+    config = read_config(folder)
+    return Checkpoint(folder.name, config, import_tensors(folder, open_tensors(folder, files)))

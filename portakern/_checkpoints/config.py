@@ -1,10 +1,9 @@
 """Reads a decoder's config.json, as Transformers 4 and 5 write it."""
 
 import dataclasses
-import math
-from pathlib import Path
 from typing import Any
 
+from portakern._checkpoints.settings import Settings
 from portakern._checkpoints.source import Source, read_json
 from portakern._ops.rope_scaling import Scaling
 
@@ -97,65 +96,13 @@ class Config:
     tied_embeddings: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class _Settings:
-    """A file's values, with errors that name the file and the key."""
-
-    path: Path | None
-    values: dict[str, Any]
-
-    def error(self, message: str) -> ValueError:
-        return ValueError(f"{self.path}: {message}")
-
-    def get(self, key: str, default: Any = None) -> Any:
-        value = self.values.get(key)
-        return default if value is None else value
-
-    def expect(self, key: str, default: Any, is_valid: Any, meaning: str) -> Any:
-        value = self.get(key, default)
-        if not is_valid(value):
-            got = "it is missing" if value is None else f"got {value!r}"
-            raise self.error(f"{key} must be {meaning}; {got}.")
-        return value
-
-    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
-        def is_valid(value: Any) -> bool:
-            return type(value) is int and least <= value < 2**31
-
-        return int(self.expect(key, default, is_valid, f"a whole number of at least {least}"))
-
-    def number(self, key: str, default: float, above: float) -> float:
-        def is_valid(value: Any) -> bool:
-            return type(value) in (int, float) and above < value < math.inf
-
-        return float(self.expect(key, default, is_valid, f"a number above {above:g}"))
-
-    def flag(self, key: str, default: bool = False) -> bool:
-        return bool(self.expect(key, default, lambda value: value in (0, 1), "true or false"))
-
-    def one_of(self, key: str, default: str | None, choices: Any) -> str:
-        def is_valid(value: Any) -> bool:
-            return isinstance(value, str) and value in choices
-
-        return str(self.expect(key, default, is_valid, f"one of {', '.join(choices)}"))
-
-    def integers(self, key: str) -> tuple[int, ...]:
-        def listed(value: Any) -> list[Any]:
-            return value if isinstance(value, list) else [value]
-
-        def is_valid(value: Any) -> bool:
-            return all(type(item) is int and abs(item) < 2**31 for item in listed(value))
-
-        return tuple(listed(self.expect(key, [], is_valid, "a whole number or a list of them")))
-
-
 def read_config(source: Source) -> Config:
     path = source.require("config.json")
-    given = _Settings(path, read_json(path))
+    given = Settings(path, read_json(path))
     family = _family(given)
     if given.get("num_local_experts") is not None:
         given.values["num_experts"] = given.get("num_local_experts")
-    settings = _Settings(path, family.defaults | given.values | family.fixed)
+    settings = Settings(path, family.defaults | given.values | family.fixed)
 
     features, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
     key_heads = settings.count("num_key_value_heads", heads)
@@ -171,7 +118,7 @@ def read_config(source: Source) -> Config:
     if rope["rope_type"] == "yarn":
         context = max(context, int(rope["factor"] * rope["original_max_position_embeddings"]))
     generation_path = source.find("generation_config.json")
-    generation = _Settings(generation_path, read_json(generation_path))
+    generation = Settings(generation_path, read_json(generation_path))
     attention_bias = settings.flag("attention_bias")
     return Config(
         vocabulary_size=settings.count("vocab_size"),
@@ -194,28 +141,22 @@ def read_config(source: Source) -> Config:
     )
 
 
-def _family(settings: _Settings) -> _Family:
+def _family(settings: Settings) -> _Family:
     family = _FAMILIES[settings.one_of("model_type", None, _FAMILIES)]
     expected = [family.architecture]
     settings.expect("architectures", expected, lambda value: value in (expected, []), str(expected))
-    if method := settings.get("quantization_config"):
-        method = method.get("quant_method") if isinstance(method, dict) else method
-        raise settings.error(
-            f"quantization_config (method {method!r}) is not supported. Load the float checkpoint, "
-            "and quantize it while loading."
-        )
     for key in ("rope_interleaved", "attn_logit_softcapping", "final_logit_softcapping"):
         if settings.get(key):
             raise settings.error(f"{key} is not supported for {family.architecture}.")
     return family
 
 
-def _rope(settings: _Settings) -> Scaling:
+def _rope(settings: Settings) -> Scaling:
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     given = settings.expect(key, {}, lambda value: isinstance(value, dict), "an object or null")
     newer = settings.get("rope_parameters")
     inherited = newer if isinstance(newer, dict) else {}
-    base = _Settings(settings.path, settings.values | inherited | given).number(
+    base = Settings(settings.path, settings.values | inherited | given).number(
         "rope_theta", 1e4, above=1
     )
     parameters = given | {"rope_theta": base}
@@ -234,7 +175,7 @@ def _rope(settings: _Settings) -> Scaling:
         raise settings.error(f"{key} is not supported: {error}") from None
 
 
-def _layers(settings: _Settings, *, has_experts: bool) -> tuple[Layer, ...]:
+def _layers(settings: Settings, *, has_experts: bool) -> tuple[Layer, ...]:
     count = settings.count("num_hidden_layers")
     if count > _MOST_LAYERS:
         raise settings.error(f"num_hidden_layers must be at most {_MOST_LAYERS}; got {count}.")
@@ -264,7 +205,7 @@ def _layers(settings: _Settings, *, has_experts: bool) -> tuple[Layer, ...]:
     )
 
 
-def _experts(settings: _Settings) -> Experts | None:
+def _experts(settings: Settings) -> Experts | None:
     count, top_k = settings.count("num_experts", least=0), settings.count("num_experts_per_tok")
     if count == 0:
         return None

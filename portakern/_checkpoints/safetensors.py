@@ -2,16 +2,28 @@
 
 import contextlib
 import dataclasses
+import json
+import math
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, BinaryIO
 
+import jax.numpy as jnp
 import numpy as np
 
 from portakern._checkpoints import optional_import
 from portakern._checkpoints.source import Source, one_line, read_json
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = ("F32", "BF16", "F16")
+FLOATS = ("F32", "BF16", "F16")
+DTYPES = {
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BF16": np.dtype(jnp.bfloat16),
+    "F8_E4M3": np.dtype(jnp.float8_e4m3fn),
+    "F8_E5M2": np.dtype(jnp.float8_e5m2),
+    "F8_E8M0": np.dtype(jnp.float8_e8m0fnu),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,27 +32,33 @@ class Tensor:
     path: Path
     shape: tuple[int, ...]
     stored_type: str
-    file: Any
+    file: BinaryIO
+    start: int
     format: None = None
 
     def check_type(self) -> None:
-        if self.stored_type not in _FLOATS:
+        if self.stored_type not in FLOATS:
             raise ValueError(
                 f"{self.path}: tensor {self.name} is {self.stored_type}; supported are "
-                f"{', '.join(_FLOATS)}."
+                f"{', '.join(FLOATS)}, and the types that a quantization_config calls for."
             )
 
     def read(self) -> np.ndarray:
-        try:
-            return np.asarray(self.file.get_tensor(self.name))
-        except optional_import("safetensors").SafetensorError as error:
-            raise ValueError(f"{self.path}: cannot read {self.name}: {one_line(error)}") from None
+        # The safetensors package cannot give NumPy the 8-bit floats. A mapped file would count
+        # towards the process's memory, and crash it if it were cut.
+        if (dtype := DTYPES.get(self.stored_type)) is None:
+            raise ValueError(f"{self.path}: tensor {self.name} has the type {self.stored_type}.")
+        data = np.empty(math.prod(self.shape) * dtype.itemsize, np.uint8)
+        self.file.seek(self.start)
+        if self.file.readinto(data) != len(data):  # type: ignore[attr-defined]
+            raise ValueError(f"{self.path} is cut short, in tensor {self.name}.")
+        return data.view(dtype).reshape(self.shape)
 
 
 def open_tensors(source: Source, files: contextlib.ExitStack) -> dict[str, Tensor]:
     """Every tensor by name. Each header has been checked against its file's size."""
     if (single := source.find(_SINGLE)) is not None:
-        return _entries(single, files)
+        return open_file(single, files)
     if (index := source.find(_INDEX)) is None:
         raise FileNotFoundError(
             f"{source.name} has neither {_SINGLE} nor {_INDEX}. Pickled weights such as "
@@ -51,7 +69,7 @@ def open_tensors(source: Source, files: contextlib.ExitStack) -> dict[str, Tenso
         raise ValueError(f"{index} must have a weight_map from tensor names to file names.")
     for shard in shard_of.values():
         _check_inside(index, shard)
-    shards = {name: _entries(source.require(name), files) for name in sorted({*shard_of.values()})}
+    shards = {name: open_file(source.require(name), files) for name in sorted({*shard_of.values()})}
     for name, shard in shard_of.items():
         if name not in shards[shard]:
             raise ValueError(f"{index} puts tensor {name} in {shard}, which does not hold it.")
@@ -66,15 +84,23 @@ def _check_inside(index: Path, shard: Any) -> None:
     raise ValueError(f"{index} names {shard!r}, which is not a file inside the model's folder.")
 
 
-def _entries(path: Path, files: contextlib.ExitStack) -> dict[str, Tensor]:
+def open_file(path: Path, files: contextlib.ExitStack) -> dict[str, Tensor]:
     safetensors = optional_import("safetensors")
+    file = files.enter_context(path.open("rb"))
     try:
-        # A mapped file would count towards the process's memory, and crash it if it were cut.
-        file = files.enter_context(safetensors.safe_open(path, "numpy", backend="pread"))
-        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        # This checks every type, shape and offset against the others and the file's size.
+        with safetensors.safe_open(path, "numpy", backend="pread") as checked:
+            names = checked.keys()
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut short or is not safetensors: {one_line(error)}") from None
-    return {
-        name: Tensor(name, path, tuple(part.get_shape()), part.get_dtype(), file)
-        for name, part in slices.items()
-    }
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    data_start = file.tell()
+
+    def tensor(name: str) -> Tensor:
+        record = header[name]
+        if not isinstance(record, dict):
+            raise ValueError(f"{path}: tensor {name} is not described by a JSON object.")
+        start = data_start + record["data_offsets"][0]
+        return Tensor(name, path, tuple(record["shape"]), record["dtype"], file, start)
+
+    return {name: tensor(name) for name in names}

@@ -1,6 +1,17 @@
 """Loads pretrained decoders and generates text with them."""
 
 from portakern.models._generate import generate, stream
+from portakern.models._gguf import load_gguf_weight
+from portakern.models._import import import_weight
 from portakern.models._load import load, load_tokenizer
+from portakern.models._save import save
 
-__all__ = ["generate", "load", "load_tokenizer", "stream"]
+__all__ = [
+    "generate",
+    "import_weight",
+    "load",
+    "load_gguf_weight",
+    "load_tokenizer",
+    "save",
+    "stream",
+]

@@ -141,6 +141,7 @@ class Decoder(nnx.Module):
     def __init__(self, config: Config, dtype: Any, input_format: str | None) -> None:
         parts = _Parts(config, dtype, input_format)
         self._config, self.dtype = config, dtype
+        self._source: str | None = None  # where `save` finds the tokenizer
         self.embed = parts.embed()
         self.layers = nnx.List([Block(parts, layer) for layer in config.layers])
         self.norm = parts.norm(config.features)

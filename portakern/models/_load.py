@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._checkpoints.checkpoint import open_checkpoint
-from portakern._checkpoints.source import Source
 from portakern._checkpoints.tokenizer import Tokenizer, read_tokenizer
 from portakern._quant import QuantizedArray, formats
 from portakern._quant.inputs import check_input_format
@@ -20,6 +19,7 @@ from portakern.device._placement import Placement
 from portakern.models._decoder import Decoder
 from portakern.models._layout import Layout
 from portakern.models._plan import Item, Role, plan
+from portakern.models._save_structure import weighted_layers
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 # These two touch every token's logits, and suffer most from narrow codes.
@@ -58,12 +58,12 @@ def load(
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
-    """Loads tokenizer.json and the chat template, from a folder or a hub name.
+    """Loads a tokenizer and its chat template, from a folder, a hub name or a GGUF file.
 
     Returns:
       An object with `encode(text)`, `encode_chat(messages)` and `decode(tokens)`.
     """
-    return read_tokenizer(Source(source))
+    return read_tokenizer(source)
 
 
 def load_with_progress(
@@ -82,7 +82,11 @@ def load_with_progress(
         checkpoint = open_checkpoint(source, files)
         computed = next(x for x in (dtype, checkpoint.dtype, usual) if x is not None)
         config = checkpoint.config
-        model = Decoder(config, jnp.dtype(computed), input_format or checkpoint.input_format)
+        model = Decoder(config, jnp.dtype(computed), input_format)
+        model._source = _lasting_name(checkpoint.name)
+        if input_format is None and checkpoint.input_formats:
+            for name, layer in weighted_layers(model).items():
+                layer.input_format = checkpoint.input_formats.get(name)
         items = plan(model, checkpoint)
         if recipe is not None:
             _refuse_quantized(items)
@@ -93,6 +97,12 @@ def load_with_progress(
                 value = _quantized(item, recipe, layout.local_device)
             item.parameter.set_value(layout.place(value, item.role, config))
     return model
+
+
+def _lasting_name(source: str) -> str:
+    """One that still holds after the working directory changes."""
+    path = os.path.expanduser(source)
+    return os.path.abspath(path) if os.path.exists(path) else source
 
 
 def _checked_recipe(quantize: str | Recipe | None) -> Recipe | None:
