@@ -12,6 +12,7 @@ import portakern as pk
 
 PEER_TYPES = {"int4": "Q4_0", "int8": "Q8_0"}
 PREFILL_TOKENS, DECODE_TOKENS = 512, 128
+MODEL, GGUF_FOLDER = "HuggingFaceTB/SmolLM2-360M-Instruct", Path(tempfile.gettempdir(), "gguf")
 
 
 def compare(
@@ -51,10 +52,10 @@ def compare(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--quantize", choices=PEER_TYPES, default="int4")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--gguf-folder", type=Path, default=Path(tempfile.gettempdir(), "gguf"))
+    parser.add_argument("--gguf-folder", type=Path, default=GGUF_FOLDER)
     arguments = parser.parse_args()
     results = compare(arguments.model, arguments.quantize, arguments.rounds, arguments.gguf_folder)
     print(f"{timing.machine()}\nllama-cpp-python {llama_cpp_peer.system_info()}")

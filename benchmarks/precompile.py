@@ -12,8 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from portakern import device
-from portakern._precompile import precompile
+from portakern import device, precompile
 
 
 def mlp(x: jax.Array, weights: dict[str, jax.Array]) -> jax.Array:

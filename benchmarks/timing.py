@@ -11,6 +11,7 @@ import portakern as pk
 
 # Long enough for the last rival's threads to stop spinning.
 _REST_SECONDS = 0.03
+_TURN_SECONDS = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,21 +31,27 @@ class Timing:
         return (high - low) / self.median
 
 
-def in_turns(
-    rivals: Mapping[str, Callable[[], object]], rounds: int, calls: Mapping[str, int] | None = None
-) -> dict[str, Timing]:
-    """Seconds a call, after one untimed call. Each turn makes a rival's `calls` in a row."""
+def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:
+    """Seconds a call, after one untimed call. A quick rival makes many calls in a turn."""
     for run in rivals.values():
         run()
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, run in rivals.items():
             time.sleep(_REST_SECONDS)
-            for _ in range(calls[name] if calls else 1):
-                start = time.perf_counter()
+            turn_ends = time.perf_counter() + _TURN_SECONDS
+            while (start := time.perf_counter()) < turn_ends:
                 run()
                 seconds[name].append(time.perf_counter() - start)
     return {name: Timing(times) for name, times in seconds.items()}
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """How far a call raises the process's memory: its results, temporaries and native scratch."""
+    run()
+    with pk.device.track_memory("cpu") as usage:
+        run()
+    return usage.increase
 
 
 def threads() -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -39,8 +39,28 @@ class Workload:
     flops: float
     bytes_read: float
     tolerance: float = 1e-4
+    int8: bool = False
     # Turns the peer's results to JAX's layout, outside the timing.
     from_peer: Callable[[Any], Any] = lambda array: array
+
+    def check(self, names: Iterable[str]) -> None:
+        """Raises unless each of these rivals agrees with plain JAX."""
+        wanted = jax.tree.leaves(self.rivals[PLAIN]())
+        for name in set(names) - {PLAIN}:
+            arrays = jax.tree.leaves(self.rivals[name]())
+            arrays = map(self.from_peer, arrays) if name == self.peer else arrays
+            for pair in zip(arrays, wanted, strict=True):
+                got, right = (np.asarray(array).astype(np.float64) for array in pair)
+                if (
+                    not (error := np.linalg.norm(got - right) / np.linalg.norm(right))
+                    < self.tolerance
+                ):
+                    raise RuntimeError(f"{name} is {error:.1e} from plain JAX.")
+
+    def time(self, names: Iterable[str], rounds: int) -> dict[str, timing.Timing]:
+        rivals = {name: self.rivals[name] for name in names}
+        self.check(rivals)
+        return timing.in_turns(rivals, rounds)
 
 
 def normal(*shape: int, scale: float = 1) -> np.ndarray:
@@ -53,16 +73,19 @@ def _rotating(function: Callable[..., Any], inputs: Sequence[Sequence[Any]]) -> 
 
 
 def _copies(nbytes: int) -> range:
-    return range(-(-_ROTATED_BYTES // nbytes))
+    return range(min(-(-_ROTATED_BYTES // nbytes), 64))
 
 
 def _jax_rivals(ours: Any, plain: Any, inputs: Sequence[Sequence[Any]]) -> dict[str, Any]:
     inputs = jax.tree.map(jnp.array, inputs)
 
     def rival(function: Any, kernel: str | None) -> Callable[[], Any]:
-        with pk.use(kernel):
-            compiled = jax.jit(lambda *a: function(*a)).lower(*inputs[0]).compile()
-        return _rotating(lambda *a: jax.block_until_ready(compiled(*a)), inputs)
+        @jax.jit
+        def run(*arrays: Any) -> Any:
+            with pk.use(kernel):
+                return function(*arrays)
+
+        return _rotating(lambda *a: jax.block_until_ready(run(*a)), inputs)
 
     return {OURS: rival(ours, None), PORTABLE: rival(ours, "xla"), PLAIN: rival(plain, None)}
 
@@ -111,9 +134,14 @@ def attention(
     return Workload(rivals, PYTORCH, flops, nbytes, from_peer=lambda t: t.transpose(1, 2))
 
 
+@functools.lru_cache(maxsize=1)
+def _random_weight(depth: int, columns: int) -> np.ndarray:
+    return normal(depth, columns, scale=0.02)
+
+
 @functools.cache
 def _int4_weight() -> pk.QuantizedArray:
-    return pk.quantize(normal(_DEPTH, _COLUMNS, scale=0.02), "int4", group_size=128)
+    return pk.quantize(_random_weight(_DEPTH, _COLUMNS), "int4", group_size=128)
 
 
 def _onnx_session(weight: pk.QuantizedArray) -> onnxruntime.InferenceSession:
@@ -148,7 +176,35 @@ def int4_matmul(rows: int) -> Workload:
     sessions = [(_onnx_session(weight),) for _ in copies]
     rivals[ONNX] = _rotating(lambda session: session.run(None, {"x": x}), sessions)
     # Plain JAX leaves the inputs as floats, and ONNX Runtime rounds them in its own way.
-    return Workload(rivals, ONNX, 2 * rows * _DEPTH * _COLUMNS, weight.nbytes, tolerance=2e-2)
+    return Workload(rivals, ONNX, 2 * rows * _DEPTH * _COLUMNS, weight.nbytes, 2e-2, int8=True)
+
+
+def matmul(
+    rows: int, depth: int, columns: int, format: str = "float32", input_format: str | None = None
+) -> Workload:
+    """By a weight of any dtype or number format, beside plain JAX."""
+    x, weight = normal(rows, depth), _random_weight(depth, columns)
+    if "float" in format:
+        x, weight, plain = x.astype(format), weight.astype(format), jnp.matmul
+    else:
+        weight, plain = pk.quantize(weight, format), lambda x, w: x @ w.dequantize()
+    ours = functools.partial(pk.matmul, input_format=input_format)
+    rivals = _jax_rivals(ours, plain, [(x, weight) for _ in _copies(weight.nbytes)])
+    tolerance = 2e-2 if input_format or "16" in format else 1e-4
+    flops = 2 * rows * depth * columns
+    return Workload(rivals, PLAIN, flops, weight.nbytes, tolerance, input_format == "int8")
+
+
+def gated_mlp(rows: int, features: int, hidden: int) -> Workload:
+    shapes = (features, hidden), (features, hidden), (hidden, features)
+    x, weights = normal(rows, features), [normal(*shape, scale=0.02) for shape in shapes]
+    nbytes = 3 * weights[0].nbytes
+
+    def plain(x: Any, gate: Any, up: Any, down: Any) -> Any:
+        return jax.nn.silu(x @ gate) * (x @ up) @ down
+
+    rivals = _jax_rivals(pk.gated_mlp, plain, [(x, *weights) for _ in _copies(nbytes)])
+    return Workload(rivals, PLAIN, 6 * rows * features * hidden, nbytes)
 
 
 def bfloat16_matmul() -> Workload:
@@ -160,7 +216,9 @@ def bfloat16_matmul() -> Workload:
         for _ in copies
     ]
     rivals[PYTORCH] = _rotating(torch.nn.functional.linear, tensors)
-    return Workload(rivals, PYTORCH, 2 * weight.size, weight.nbytes, 1e-2, torch.Tensor.float)
+    return Workload(
+        rivals, PYTORCH, 2 * weight.size, weight.nbytes, 1e-2, from_peer=torch.Tensor.float
+    )
 
 
 def cross_entropy(tokens: int = 2048, depth: int = 576, vocabulary: int = 49152) -> Workload:
@@ -193,14 +251,18 @@ def ragged_dot(
     return Workload(rivals, PYTORCH, 2 * rows * depth * columns, lhs.nbytes + rhs.nbytes)
 
 
-def rms_norm(rows: int = 4096, features: int = 4096) -> Workload:
+def rms_norm(rows: int = 4096, features: int = 4096, backward: bool = True) -> Workload:
     arrays = normal(rows, features), normal(features), normal(rows, features)
 
     def plain(x: Any, scale: Any) -> Any:
         return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6) * scale
 
-    rivals = _jax_rivals(_with_gradients(pk.rms_norm, 2), _with_gradients(plain, 2), [arrays])
-    return Workload(rivals, PLAIN, 12 * rows * features, 3 * arrays[0].nbytes)
+    if backward:
+        rivals = _jax_rivals(_with_gradients(pk.rms_norm, 2), _with_gradients(plain, 2), [arrays])
+    else:
+        rivals = _jax_rivals(pk.rms_norm, plain, [arrays[:2]])
+    passes = 2 if backward else 1
+    return Workload(rivals, PLAIN, 5 * passes * rows * features, passes * arrays[0].nbytes)
 
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {

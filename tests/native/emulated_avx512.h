@@ -27,7 +27,7 @@ Half Part(Whole whole, int index) {
 
 }  // namespace emulated
 
-#define PK_BY_HALVES(Whole, Half, function, x, ...)                              \
+#define PK_BY_HALVES(Whole, Half, function, x, ...)                                      \
   emulated::Join<Whole>(function(emulated::Part<Half>(x, 0) __VA_OPT__(, ) __VA_ARGS__), \
                         function(emulated::Part<Half>(x, 1) __VA_OPT__(, ) __VA_ARGS__))
 #undef _mm512_cvtph_ps

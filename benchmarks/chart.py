@@ -1,0 +1,25 @@
+"""Draws the suite's ratios."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+
+def draw(machine: str, results: Mapping[str, Mapping[str, Any]], path: Path) -> None:
+    figure = Figure(figsize=(8, 0.3 * len(results) + 1.1), layout="constrained")
+    axes = figure.subplots()
+    labels = [f"{name} ({result['peer']})" for name, result in results.items()]
+    ratios = [result["ratio"] for result in results.values()]
+    bars = axes.barh(labels, ratios, color=["#2a78b5" if r >= 1 else "#c4452d" for r in ratios])
+    axes.bar_label(bars, fmt="%.2fx", padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.invert_yaxis()
+    axes.margins(x=0.12, y=0.02)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("portakern's speed over the peer's")
+    figure.suptitle(machine, fontsize="medium")
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "portakern"}):
+        figure.savefig(path, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))

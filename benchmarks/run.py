@@ -1,0 +1,104 @@
+"""Times portakern beside its portable forms, plain JAX and the fastest peer, in turns."""
+
+import argparse
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import chart
+import generation
+import limits
+import numpy as np
+import timing
+import torch
+import training
+import workloads
+from workloads import OURS, PLAIN, PORTABLE, PYTORCH
+
+Result = dict[str, Any]
+_TRAINING_ROUNDS = 3
+
+
+def _result(peer: str, times: Mapping[str, timing.Timing], peaks: Mapping[str, int]) -> Result:
+    rivals = {
+        name: {"seconds": taken.median, "spread": taken.spread, "peak_bytes": peaks.get(name)}
+        for name, taken in times.items()
+    }
+    return {"peer": peer, "ratio": times[peer].median / times[OURS].median, "rivals": rivals}
+
+
+def _kernel(name: str, rounds: int, machine: limits.Limits) -> Iterator[tuple[str, Result]]:
+    work = workloads.WORKLOADS[name]()
+    times = work.time(work.rivals, rounds)
+    peaks = {rival: timing.peak_bytes(run) for rival, run in work.rivals.items()}
+    share, limit = machine.share(times[OURS].median, work.flops, work.bytes_read, work.int8)
+    yield name, _result(work.peer, times, peaks) | {"share": share, "limit": limit}
+
+
+def _generation(quantize: str, rounds: int) -> Iterator[tuple[str, Result]]:
+    phases = generation.compare(generation.MODEL, quantize, rounds, generation.GGUF_FOLDER)
+    for phase, times in phases.items():
+        yield f"SmolLM2-360M {quantize} {phase}", _result("llama.cpp", times, {})
+
+
+def _training() -> Iterator[tuple[str, Result]]:
+    times, peaks, losses = {}, {}, {}
+    # In pairs, because all four do not fit in memory at once.
+    for names in ((OURS, PYTORCH), (PORTABLE, PLAIN)):
+        trainers = {name: training.Trainer(name) for name in names}
+        with contextlib.ExitStack() as stack:
+            for trainer in trainers.values():
+                stack.enter_context(trainer.process)
+            times |= timing.in_turns(trainers, _TRAINING_ROUNDS)
+        peaks |= {name: trainer.peak_bytes for name, trainer in trainers.items()}
+        losses |= {name: trainer.losses for name, trainer in trainers.items()}
+    for name, curve in losses.items():
+        np.testing.assert_allclose(curve, losses[PYTORCH], rtol=1e-3, err_msg=name)
+    yield "SmolLM2-135M training step", _result(PYTORCH, times, peaks)
+
+
+def _show(name: str, result: Result) -> None:
+    share = f"; {result['share']:.0%} of the {result['limit']} limit" if "share" in result else ""
+    print(f"{name}: {result['ratio']:.2f}x {result['peer']}{share}")
+    for rival, figures in result["rivals"].items():
+        line = f"  {rival:<13}{figures['seconds'] * 1e3:9.2f} ms  spread {figures['spread']:4.0%}"
+        peak = figures["peak_bytes"]
+        print(line if peak is None else f"{line}  peak {peak / 2**20:5.0f} MiB", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help="run the parts whose names hold any of these")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--json", type=Path, help="write the results here")
+    parser.add_argument("--chart", type=Path, help="draw the ratios here, as in speed.svg")
+    arguments = parser.parse_args()
+    torch.set_num_threads(timing.threads())
+    machine, rounds = limits.measure(), arguments.rounds
+    print(f"{timing.machine()}\n{machine}")
+
+    parts: dict[str, Callable[[], Iterator[tuple[str, Result]]]] = {
+        **{name: functools.partial(_kernel, name, rounds, machine) for name in workloads.WORKLOADS},
+        **{f"generation {q}": functools.partial(_generation, q, rounds) for q in ("int4", "int8")},
+        "training": _training,
+    }
+    chosen = [name for name in parts if any(part in name for part in arguments.only or [""])]
+    if not chosen:
+        parser.error(f"nothing matches; the parts are: {'; '.join(parts)}")
+    results = {}
+    for part in chosen:
+        for name, result in parts[part]():
+            results[name] = result
+            _show(name, result)
+    if arguments.json:
+        report = {"machine": timing.machine(), "limits": machine._asdict(), "results": results}
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    if arguments.chart:
+        chart.draw(timing.machine(), results, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()
