@@ -14,14 +14,9 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
-_FILE_TYPES = {
-    "Q4_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0,
-    "Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0,
-}
-
 
 def gguf_file(name: str, kind: str, folder: Path) -> Path:
-    """The hub model as a GGUF file of type "F32", "Q4_0" or "Q8_0", made on first use."""
+    """The hub model as a GGUF file of a type such as "F32" or "Q4_K_M", made on first use."""
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{name.replace('/', '--')}-{kind}.gguf"
     if path.exists():
@@ -30,12 +25,16 @@ def gguf_file(name: str, kind: str, folder: Path) -> Path:
     if kind == "F32":
         _convert(name, partial)
     else:
-        settings = llama_cpp.llama_model_quantize_default_params()
-        settings.ftype = _FILE_TYPES[kind]
-        source = bytes(gguf_file(name, "F32", folder))
-        if llama_cpp.llama_model_quantize(source, bytes(partial), ctypes.byref(settings)):
-            raise RuntimeError(f"llama.cpp could not quantize {name}.")
+        quantize(gguf_file(name, "F32", folder), partial, kind)
     return partial.rename(path)
+
+
+def quantize(source: Path, path: Path, kind: str) -> None:
+    settings = llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"]
+    settings.allow_requantize = True
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
+        raise RuntimeError(f"llama.cpp could not quantize {source}.")
 
 
 def weight_bytes(path: Path) -> int:
@@ -43,7 +42,6 @@ def weight_bytes(path: Path) -> int:
 
 
 def _convert(name: str, path: Path) -> None:
-    """With no tokenizer: both libraries are given the same tokens."""
     config = json.loads(Path(hf_hub_download(name, "config.json")).read_text())
     heads, key_heads = config["num_attention_heads"], config["num_key_value_heads"]
     writer = gguf.GGUFWriter(path, "llama")
@@ -56,7 +54,7 @@ def _convert(name: str, path: Path) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
+    _add_tokenizer(writer, name, config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     with safe_open(hf_hub_download(name, "model.safetensors"), "numpy") as file:
         for key in file.keys():  # noqa: SIM118
@@ -66,6 +64,35 @@ def _convert(name: str, path: Path) -> None:
                 halves = tensor.reshape(count, 2, -1, tensor.shape[1])
                 tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
             writer.add_tensor(names.get_name(key, try_suffixes=(".weight",)), tensor)
+    finish(writer)
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, name: str, config: dict) -> None:
+    """As SmolLM2's. It only makes the file whole: both libraries are given the same tokens."""
+    tokenizer, settings = (
+        json.loads(Path(hf_hub_download(name, file)).read_text("utf-8"))
+        for file in ("tokenizer.json", "tokenizer_config.json")
+    )
+    ids, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    if len(ids) != config["vocab_size"] or "SmolLM" not in name:
+        writer.add_tokenizer_model("none")
+        return
+    special = {token["id"] for token in tokenizer["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(ids, key=ids.get))
+    kinds = gguf.TokenType
+    writer.add_token_types(
+        [kinds.CONTROL if i in special else kinds.NORMAL for i in range(len(ids))]
+    )
+    writer.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    if template := settings.get("chat_template"):
+        writer.add_chat_template(template)
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -81,9 +108,12 @@ llama_cpp.llama_log_set(_silence, None)
 
 
 class Peer:
-    """Calls the C API directly, as llama-bench does, with flash attention on."""
+    """Calls the C API directly, as llama-bench does, with flash attention on.
 
-    def __init__(self, path: Path, threads: int, context: int = 1024) -> None:
+    With `exact`, it is off and the cache is float32, so that nothing is rounded to 16 bits.
+    """
+
+    def __init__(self, path: Path, threads: int, context: int = 1024, exact: bool = False) -> None:
         llama_cpp.llama_backend_init()
         defaults = llama_cpp.llama_model_default_params()
         model = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
@@ -93,6 +123,9 @@ class Peer:
         settings.n_ctx = context
         settings.n_threads = settings.n_threads_batch = threads
         settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        if exact:
+            settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+            settings.type_k = settings.type_v = llama_cpp.GGML_TYPE_F32
         self._context = llama_cpp.llama_init_from_model(model, settings)
         self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
         self._batch = llama_cpp.llama_batch_init(context, 0, 1)

@@ -1,16 +1,15 @@
 """Perplexity and size of each weight format beside llama.cpp's, on the same tokens.
 
-As llama-perplexity does, it scores the second half of each chunk of 512 tokens.
+As llama-perplexity does, it scores the second half of each chunk of 512 tokens. Quantized weights
+get int8 inputs. Each GGUF file is made by llama.cpp, and is then scored by both libraries.
 """
 
 import argparse
-import functools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import jax
-import llama_cpp_peer
 import numpy as np
 import timing
 
@@ -18,7 +17,6 @@ import portakern as pk
 
 CHUNK = 512
 SCORED = CHUNK // 2
-PEER_TYPES = {"float32": "F32", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 def perplexity(last_logits: Callable[[np.ndarray], np.ndarray], chunks: np.ndarray) -> float:
@@ -31,21 +29,42 @@ def perplexity(last_logits: Callable[[np.ndarray], np.ndarray], chunks: np.ndarr
     return float(np.exp(np.mean(losses)))
 
 
-def our_logits(model: Callable[[np.ndarray], jax.Array], chunk: np.ndarray) -> np.ndarray:
-    return np.asarray(model(chunk[None]))[0, -SCORED:]
+def report(name: str, score: float, size: int, remark: str = "") -> None:
+    print(f"{name:18} {score:7.3f} in {size / 1e6:5.1f} MB{remark}", flush=True)
 
 
-def peer_logits(peer: llama_cpp_peer.Peer, chunk: np.ndarray) -> np.ndarray:
-    peer.reset()
-    return peer.extend(chunk.tolist(), SCORED)
+def ours(source: str | Path, chunks: np.ndarray, **options: str) -> tuple[float, int]:
+    """The perplexity, and the bytes of the weights in memory."""
+    model = pk.models.load(source, device="cpu", **options)
+    score = perplexity(lambda chunk: np.asarray(model(chunk[None]))[0, -SCORED:], chunks)
+    return score, sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+
+
+def compare_gguf(kind: str, chunks: np.ndarray, arguments: argparse.Namespace) -> None:
+    import llama_cpp_peer  # Here, so that the other formats need no llama.cpp.
+
+    path = llama_cpp_peer.gguf_file(arguments.model, kind, arguments.gguf_folder)
+    peer = llama_cpp_peer.Peer(path, arguments.peer_threads)
+
+    def last_logits(chunk: np.ndarray) -> np.ndarray:
+        peer.reset()
+        return peer.extend(chunk.tolist(), SCORED)
+
+    theirs = perplexity(last_logits, chunks)
+    report(f"llama.cpp {kind}", theirs, llama_cpp_peer.weight_bytes(path))
+    score, size = ours(path, chunks, input_format="int8")
+    ratios = f"{score / theirs - 1:+.2%}, in {size / path.stat().st_size:.2f} times the file's size"
+    report(f"portakern {kind}", score, size, f": {ratios}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="such as the test split of WikiText-2")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--formats", nargs="+", choices=PEER_TYPES, default=list(PEER_TYPES))
+    parser.add_argument("--formats", nargs="*", default=["float32", "int8", "int4"])
+    parser.add_argument("--gguf-types", nargs="*", default=["Q4_0", "Q4_K_M", "Q8_0"])
     parser.add_argument("--chunks", type=int, default=16)
+    parser.add_argument("--peer-threads", type=int, default=timing.threads())
     parser.add_argument("--gguf-folder", type=Path, default=Path(tempfile.gettempdir(), "gguf"))
     arguments = parser.parse_args()
     tokens = pk.models.load_tokenizer(arguments.model).encode(arguments.text.read_text("utf-8"))
@@ -56,16 +75,9 @@ def main() -> None:
     for name in arguments.formats:
         quantized = {"quantize": name, "input_format": "int8"}
         options = {"dtype": name} if name == "float32" else quantized
-        model = pk.models.load(arguments.model, device="cpu", **options)
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
-        ours = perplexity(functools.partial(our_logits, model), chunks)
-        path = llama_cpp_peer.gguf_file(arguments.model, PEER_TYPES[name], arguments.gguf_folder)
-        peer = llama_cpp_peer.Peer(path, timing.threads())
-        theirs = perplexity(functools.partial(peer_logits, peer), chunks)
-        print(
-            f"{name}: {ours:.2f} in {size / 1e6:.1f} MB; llama.cpp {PEER_TYPES[name]}: "
-            f"{theirs:.2f} in {llama_cpp_peer.weight_bytes(path) / 1e6:.1f} MB"
-        )
+        report(f"portakern {name}", *ours(arguments.model, chunks, **options))
+    for kind in arguments.gguf_types:
+        compare_gguf(kind, chunks, arguments)
 
 
 if __name__ == "__main__":

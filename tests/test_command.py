@@ -76,7 +76,7 @@ def test_it_stops_at_the_end_of_the_context(command, tmp_path):
         (["--model", str(FIXTURES)], "has no config.json"),
         (["--model", str(FIXTURES / "qwen2")], "has no tokenizer.json"),
         (["--device", "nothing"], "cpu"),
-        (["--quantize", "int3"], "int4"),
+        (["--quantize", "int9"], "int4"),
         (["--max-tokens", "0"], "--max-tokens"),
         (["--temperature", "nan"], "temperature"),
         (["--top-p", "2"], "top_p"),

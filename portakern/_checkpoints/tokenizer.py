@@ -1,15 +1,21 @@
-"""Reads tokenizer.json and the chat template that goes with it."""
+"""Reads a model's tokenizer, and the chat template that goes with it."""
 
+import contextlib
 import datetime
 import json
 import operator
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from portakern._checkpoints import optional_import
-from portakern._checkpoints.source import Source, one_line, read_json, read_text
+from portakern._checkpoints.gguf import vocabulary
+from portakern._checkpoints.gguf.container import is_gguf, open_container
+from portakern._checkpoints.source import Source, one_line, read_text
+
+_DEFINITION, _SETTINGS, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 
 
 class Tokenizer:
@@ -59,11 +65,25 @@ class Tokenizer:
         return () if token is None else (token,)
 
 
-def read_tokenizer(source: Source) -> Tokenizer:
-    path = source.require("tokenizer.json")
-    text, tokenizers = read_text(path), optional_import("tokenizers")
+def tokenizer_files(source: str | os.PathLike[str]) -> dict[str, str]:
+    """The text of each of Transformers' files for it, by name; none if the model has none."""
+    if is_gguf(source):
+        with contextlib.ExitStack() as files:
+            return vocabulary.tokenizer_files(open_container(source, files))
+    folder = Source(source)
+    if (definition := folder.find(_DEFINITION, optional=False)) is None:
+        return {}
+    paths = {_DEFINITION: definition} | {name: folder.find(name) for name in (_SETTINGS, _TEMPLATE)}
+    return {name: read_text(path) for name, path in paths.items() if path is not None}
+
+
+def read_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
+    texts, tokenizers = tokenizer_files(source), optional_import("tokenizers")
+    definition = "tokenizer.ggml" if is_gguf(source) else _DEFINITION
+    if not texts:
+        raise FileNotFoundError(f"{source} has no {definition}.")
     try:
-        backend = tokenizers.Tokenizer.from_str(text)
+        backend = tokenizers.Tokenizer.from_str(texts[_DEFINITION])
         if hasattr(backend, "compile"):  # from version 1
             backend.truncation = backend.padding = None
             backend = backend.compile()
@@ -71,28 +91,31 @@ def read_tokenizer(source: Source) -> Tokenizer:
             backend.no_truncation()
             backend.no_padding()
     except Exception as error:  # The library raises nothing narrower.
-        raise ValueError(f"{path} is not a tokenizer: {one_line(error)}") from None
+        raise ValueError(f"{source}: {definition} is not a tokenizer: {one_line(error)}") from None
 
-    settings = read_json(source.find("tokenizer_config.json"))
+    try:
+        settings = json.loads(texts.get(_SETTINGS, "{}"))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{source}: {_SETTINGS} is not valid JSON: {error}.") from None
+    if not isinstance(settings, dict):
+        raise ValueError(f"{source}: {_SETTINGS} must hold a JSON object.")
     special = {
         key: value.get("content") if isinstance(value, dict) else value
         for key, value in settings.items()
         if key.endswith("_token")
     }
     special = {key: value for key, value in special.items() if isinstance(value, str)}
-    return Tokenizer(backend, _template(source, settings), special)
+    return Tokenizer(backend, texts.get(_TEMPLATE) or _template(source, settings), special)
 
 
-def _template(source: Source, settings: dict[str, Any]) -> str | None:
-    if (path := source.find("chat_template.jinja")) is not None:
-        return read_text(path)
+def _template(source: Any, settings: dict[str, Any]) -> str | None:
     template = settings.get("chat_template")
     if isinstance(template, list):
         named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
         template = named.get("default", template)
     if template is not None and not isinstance(template, str):
         raise ValueError(
-            f"{source.name}: chat_template in tokenizer_config.json must be text, or a list with "
+            f"{source}: chat_template in tokenizer_config.json must be text, or a list with "
             "one named 'default'."
         )
     return template

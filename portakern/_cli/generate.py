@@ -1,21 +1,23 @@
 """Answer a prompt with a pretrained model."""
 
 import argparse
+import contextlib
 import io
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from portakern._checkpoints.config import read_config
-from portakern._checkpoints.source import Source
+from portakern._checkpoints.checkpoint import open_checkpoint
 from portakern._checkpoints.tokenizer import Tokenizer, read_tokenizer
+from portakern._cli import progress
 from portakern._dispatch import explain
-from portakern._quant.formats import FORMATS
+from portakern._quant import QuantizedArray
+from portakern._quant.formats import FORMATS, lookup
 from portakern.device import DeviceInfo
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,13 +27,17 @@ _NONE = "none"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompt", help="the user's message")
-    add("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
+    add(
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a hub name, a folder or a .gguf file (default: %(default)s)",
+    )
     add("--device", help="such as cpu or cuda:1 (default: where JAX runs)")
-    add("--quantize", choices=[*FORMATS, _NONE], default=_NONE, help="the weights' format")
+    add("--quantize", default=_NONE, help=f"a format for float weights: {', '.join(FORMATS)}")
     add(
         "--input-format",
         choices=["int8", "fp8", _NONE],
-        help="the activations' format (default: int8 for integer weights on the CPU, else none)",
+        help="the activations' format (default: the saved one, or int8 for integers on the CPU)",
     )
     add("--max-tokens", type=int, default=256, help="at most, or the context's end (default: 256)")
     add("--temperature", type=float, default=0.0, help="0, the default, picks the likeliest token")
@@ -47,9 +53,9 @@ def run(arguments: argparse.Namespace) -> None:
     started = time.perf_counter()
     _keep_compiled_programs()
     device = DeviceInfo(arguments.device)
-    quantize = None if arguments.quantize == _NONE else arguments.quantize
-    usual_format = "int8" if quantize and device.platform == "cpu" else _NONE
-    input_format = arguments.input_format or usual_format
+    quantize = (
+        None if arguments.quantize == _NONE else lookup(arguments.quantize, "--quantize").name
+    )
 
     # All that can be refused is checked before the weights are read.
     if arguments.max_tokens < 1:
@@ -64,8 +70,9 @@ def run(arguments: argparse.Namespace) -> None:
         "key": key,
     }
     _sampling.checked_sampling(**sampling)
-    source = Source(arguments.model)
-    config, tokenizer = read_config(source), read_tokenizer(source)
+    with contextlib.ExitStack() as files:
+        config = open_checkpoint(arguments.model, files).config
+    tokenizer = read_tokenizer(arguments.model)
     prompt = tokenizer.encode_chat(arguments.prompt)
     if not 0 < len(prompt) < config.context_length:
         raise ValueError(
@@ -78,9 +85,10 @@ def run(arguments: argparse.Namespace) -> None:
         device,
         None,
         quantize,
-        None if input_format == _NONE else input_format,
-        _track,
+        None,
+        lambda items: progress.track(items, "Loading"),
     )
+    formats = _choose_input_formats(model, arguments.input_format, device.platform)
     steps = stream(
         model,
         [prompt],
@@ -97,8 +105,7 @@ def run(arguments: argparse.Namespace) -> None:
     isa = f", {device.kernel_isa}" if device.kernel_isa else ""
     report = {
         "device": f"{device.platform}:{device.index} ({device.kind}{isa})",
-        "formats": f"weights {quantize or 'as stored'}, inputs "
-        + (model.dtype.name if input_format == _NONE else input_format),
+        "formats": formats,
         "kernels": ", ".join(f"{op}={kernel}" for op, kernel in kernels),
         "speed": f"{len(prompt)} prompt tokens, first new one after {times[0] - started:.1f} s; "
         f"{len(times)} new, {_rate(times, started):.1f} tokens/s",
@@ -122,12 +129,26 @@ def _keep_compiled_programs() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def _track(items: list[Any]) -> Iterable[Any]:
-    if not sys.stderr.isatty():
-        return items
-    from rich import console, progress
+def _choose_input_formats(model: Any, asked: str | None, platform: str) -> str:
+    """Sets each layer's, and says what the blocks' weights and inputs then are."""
+    from portakern.models._plan import Role, slots
+    from portakern.models._save_structure import weighted_layers
 
-    return progress.track(items, "Loading", console=console.Console(stderr=True), transient=True)
+    layers = weighted_layers(model)
+    matrices = [slot for slot in slots(model) if slot.role not in (Role.VECTOR, Role.ROUTER)]
+    is_saved = any(layer.input_format for layer in layers.values())
+    weights, inputs = set(), set()
+    for name, parameter, role in matrices:
+        layer, weight = layers[name], parameter.get_value()
+        format = weight.format if isinstance(weight, QuantizedArray) else None
+        if asked is not None:
+            layer.input_format = None if asked == _NONE else asked
+        elif not is_saved and platform == "cpu" and format and FORMATS[format].is_integer:
+            layer.input_format = "int8"
+        if role not in (Role.EMBEDDING, Role.HEAD):
+            weights.add(format or "as stored")
+            inputs.add(layer.input_format or model.dtype.name)
+    return f"weights {' + '.join(sorted(weights))}, inputs {' + '.join(sorted(inputs))}"
 
 
 def _print_as_it_comes(tokenizer: Tokenizer, tokens: Iterator[int]) -> list[float]:

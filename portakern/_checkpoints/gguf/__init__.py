@@ -1,0 +1,1 @@
+"""Reads GGUF, the files of llama.cpp."""

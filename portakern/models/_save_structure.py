@@ -1,0 +1,83 @@
+"""What a saved model records of a decoder's layers, and the check that they hold nothing more."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from portakern._quant import QuantizedArray
+from portakern._quant.inputs import check_input_format
+from portakern.models._decoder import Decoder
+from portakern.models._plan import Role, slots
+
+# The first is saved, and the others do not change the logits.
+_FREE = ("input_format", "param_dtype", "_source")
+
+
+def weighted_layers(model: Decoder) -> dict[str, Any]:
+    """For each matrix by its name, the layer whose `input_format` applies to it."""
+    holders = {
+        id(value): node
+        for node in _nodes(model).values()
+        if not isinstance(node, nnx.Variable)
+        for value in vars(node).values()
+    }
+    matrices = (slot for slot in slots(model) if slot.role is not Role.VECTOR)
+    return {slot.name: holders[id(slot.parameter)] for slot in matrices}
+
+
+def check_structure(model: Any) -> None:
+    """Compares a model with the one that its config would build."""
+    if type(model) is not Decoder:
+        raise ValueError(f"model must come from pk.models.load, got {type(model).__name__}.")
+    given, built = _nodes(model), _nodes(Decoder(model._config, model.dtype, None))
+    for path in sorted(given.keys() | built.keys()):
+        if path not in built:
+            change: str | None = f"is an added {type(given[path]).__name__}"
+        elif path not in given:
+            change = "was removed, or is shared with another layer"
+        elif isinstance(built[path], nnx.Variable):
+            change = _changed_weight(path, given[path], built[path].get_value().shape)
+        else:
+            change = _changed_layer(given[path], built[path])
+        if change:
+            raise ValueError(
+                f"model cannot be saved: {path or 'it'} {change}. `save` keeps only weights and "
+                "input formats. Merge any adapters into the weights, or save the state with Orbax."
+            )
+
+
+def _nodes(model: Decoder) -> dict[str, Any]:
+    return {
+        ".".join(map(str, path)): node
+        for path, node in nnx.iter_graph(model, graph=True)
+        if isinstance(node, nnx.Module | nnx.Variable)
+    }
+
+
+def _changed_layer(layer: Any, built: Any) -> str | None:
+    if type(layer) is not type(built):
+        return f"is a {type(layer).__module__}.{type(layer).__name__}, not as it was loaded"
+    check_input_format(vars(layer).get("input_format"))
+    for name, value in vars(built).items():
+        is_setting = not isinstance(value, nnx.Module | nnx.Variable) and name not in _FREE
+        if is_setting and not name.startswith("_pytree") and vars(layer).get(name) != value:
+            return f"has {name}={vars(layer).get(name)!r:.60}, not {value!r:.60}"
+    return None
+
+
+def _changed_weight(path: str, variable: Any, shape: tuple[int, ...]) -> str | None:
+    if not isinstance(variable, nnx.Variable):
+        return f"is a {type(variable).__name__}, not a parameter"
+    value = variable.get_value()
+    if not isinstance(value, QuantizedArray | jax.Array | np.ndarray) or any(
+        isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(value)
+    ):
+        return "has no values, as under jit"
+    if isinstance(value, QuantizedArray):
+        shape = shape[::-1] if path == "embed.embedding" else shape
+    elif not jnp.issubdtype(value.dtype, jnp.floating) or value.dtype.itemsize < 2:
+        return f"is {value.dtype}, not floats of 16 bits or more"
+    return None if value.shape == shape else f"has shape {value.shape}, not {shape}"
