@@ -1,5 +1,6 @@
 import functools
 import io
+import os
 import sys
 import threading
 import warnings
@@ -14,8 +15,8 @@ from device.support import compilations
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
-from portakern import _precompile, device
-from portakern._precompile import precompile
+from portakern import device
+from portakern._precompile import padding, precompile
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -50,7 +51,7 @@ def test_loading_compiles_in_parallel(monkeypatch):
         both.wait()
         return compile_lowered(*arguments)
 
-    monkeypatch.setattr(_precompile.os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
     monkeypatch.setattr(jax.stages.Lowered, "compile", meet_and_compile)
     assert precompile(linear, rows(1), W, batch_sizes=[1, 2]).compiled_sizes == (1, 2)
 
@@ -110,7 +111,7 @@ def test_padding_objects_to_results_that_it_cannot_cut():
 @pytest.mark.parametrize("through_host", [True, False])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_arguments(axis_type, through_host, monkeypatch):
-    monkeypatch.setattr(_precompile, "_is_host_readable", lambda _: through_host)
+    monkeypatch.setattr(padding, "_is_host_readable", lambda _: through_host)
     mesh = Mesh(jax.devices("cpu"), ("x",), axis_types=(axis_type,))
     split, whole = (NamedSharding(mesh, PartitionSpec(*spec)) for spec in (["x"], []))
     x, w = jax.device_put(rows(8), split), jax.device_put(W, whole)
@@ -240,7 +241,7 @@ def test_short_memory_stops_loading_and_warns_once(cause, monkeypatch):
         return compile_lowered(lowered, options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(_precompile.os, "cpu_count", lambda: 1)
+        patch.setattr(os, "cpu_count", lambda: 1)
         if cause == "free memory":  # Enough to start, but not to run the first program as well.
             patch.setattr(device, "get_memory_info", lambda _: (100, 2000))
         else:
