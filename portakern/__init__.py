@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from portakern import device
-from portakern._dispatch import explain, register, use
+from portakern._dispatch import assume_chips, explain, register, use
 from portakern._ops.attention import dot_product_attention
 from portakern._ops.cross_entropy import linear_cross_entropy
 from portakern._ops.gated_mlp import gated_mlp
@@ -30,6 +30,7 @@ __all__ = [
     "Backend",
     "Kernel",
     "QuantizedArray",
+    "assume_chips",
     "device",
     "dot_product_attention",
     "explain",

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import jax
 
 from portakern._checkpoints.source import one_line
-from portakern._cli import generate, info
+from portakern._cli import check, generate, info, quantize, tune
 
-_COMMANDS = {"generate": generate, "info": info}
+_COMMANDS = {"generate": generate, "quantize": quantize, "info": info, "check": check, "tune": tune}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            _COMMANDS[arguments.command].run(arguments)
+            status = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # Python flushes stdout again at exit, and would complain.
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, ImportError, MemoryError, jax.errors.JaxRuntimeError) as error:
         print(f"portakern: {one_line(error)}", file=sys.stderr)
         return 1
-    return 0
+    return status or 0
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:

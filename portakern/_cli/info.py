@@ -16,10 +16,11 @@ import jax.numpy as jnp
 from portakern import _plugins, device
 from portakern._backends.cpu import library
 from portakern._checkpoints.source import one_line
-from portakern._dispatch import explain
+from portakern._dispatch import explain, tuned
 from portakern._ops.attention import dot_product_attention
 from portakern._ops.cross_entropy import linear_cross_entropy
 from portakern._ops.gated_mlp import gated_mlp
+from portakern._ops.hadamard import hadamard
 from portakern._ops.matmul import matmul
 from portakern._ops.norms import layer_norm, rms_norm
 from portakern._ops.ragged_dot import ragged_dot
@@ -51,6 +52,7 @@ def _report() -> dict[str, Any]:
         "devices": [_describe(each) for devices in found.values() for each in devices],
         "cpu_kernels": dataclasses.asdict(native),
         "kernels": {platform: _kernels(platform) for platform in found},
+        "tuning": _tuning(found),
         "failed_platforms": failed,
         "failed_backends": _plugins.failures(),
     }
@@ -84,6 +86,7 @@ def _kernels(platform: str) -> dict[str, Any]:
     def every_op(x: Any, heads: Any, weight: Any, experts: Any, labels: Any, sizes: Any) -> None:
         dot_product_attention(heads, heads, heads, is_causal=True)
         gated_mlp(x, weight, weight, weight)
+        hadamard(x, 32)
         layer_norm(x)
         linear_cross_entropy(x, weight, labels)
         matmul(x, weight)
@@ -93,7 +96,18 @@ def _kernels(platform: str) -> dict[str, Any]:
 
     arrays = (x, heads, weight, experts, integers((256,)), integers((8,)))
     records = explain(every_op, *arrays, platform=platform)
-    return {record.op: {"kernel": record.kernel, "rejected": record.rejected} for record in records}
+    return {
+        r.op: {"kernel": r.kernel, "settings": r.settings, "rejected": r.rejected} for r in records
+    }
+
+
+def _tuning(found: dict[str, list[jax.Device]]) -> dict[str, Any]:
+    kinds = {
+        platform: len(tuned.measurements(platform.lower(), devices[0].device_kind))
+        for platform, devices in found.items()
+    }
+    state = tuned.state()
+    return {"file": state.path and str(state.path), "kinds": kinds, "problem": state.problem}
 
 
 def _size(count: int | None) -> str:
@@ -113,6 +127,10 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     native = report["cpu_kernels"]
     usable = f"{native['instruction_set']} (this machine runs {', '.join(native['usable'])})"
     yield f"\nCPU instruction set: {native['problem'] or usable}"
+    tuning = report["tuning"]
+    used = [f"{n} kinds of call on {platform}" for platform, n in tuning["kinds"].items() if n]
+    summary = f"{', '.join(used) or 'none'} in {tuning['file']}" if tuning["file"] else "off"
+    yield f"\nTuning: {tuning['problem'] or summary}"
     for platform, ops in report["kernels"].items():
         yield f"\nKernels on {platform}, for a typical call"
         yield from (f"  {op:<22} {choice['kernel']}" for op, choice in ops.items())

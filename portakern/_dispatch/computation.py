@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from portakern._dispatch.choice import Choice
 from portakern._dispatch.op import Axes, Site
-from portakern._dispatch.registry import Choice
 
 Arrays = Sequence[Any]
 Types = Sequence[Any]  # anything with a shape and a dtype

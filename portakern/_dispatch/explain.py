@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from portakern._compat import jaxprs_in_params
+from portakern._dispatch.computation import Decision
 from portakern._dispatch.primitives import call_p, tangent_p
 from portakern._dispatch.registry import PORTABLE
 from portakern._dispatch.sharding import mesh_of
@@ -61,7 +62,7 @@ def explain(
     """Lists the kernel that each op in `fn(*args)` gets. Nothing is compiled or run.
 
     >>> x, w = jnp.ones((2, 64)), pk.quantize(jnp.ones((64, 16)), "int4")
-    >>> pk.explain(pk.matmul, x, w, platform="tpu")[0].kernel
+    >>> pk.explain(pk.matmul, x, w, platform="rocm")[0].kernel
     'xla'
 
     Args:
@@ -69,8 +70,8 @@ def explain(
         as it was.
       *args: its arguments; any array may be a `jax.ShapeDtypeStruct`.
       platform: any platform, present on this machine or not. By default, that of the arguments.
-      chip: a device kind, such as "TPU v5 lite". By default, that of the abstract mesh's device,
-        or else of a local device of the platform.
+      chip: a device kind, such as "TPU v5 lite". By default, the one that `assume_chips` names,
+        that of the abstract mesh's device, or else that of a local device of the platform.
 
     Returns:
       A list of records with `.op`, `.kernel` and `.rejected`, which prints as a table.
@@ -81,6 +82,18 @@ def explain(
         raise ValueError(f"platform must be a name such as 'cpu' or 'tpu', got {platform!r}.")
     if chip is not None and not (isinstance(chip, str) and chip):
         raise ValueError(f"chip must be a device kind such as 'TPU v5 lite', got {chip!r}.")
+    records = Explanation()
+    for where, decision in decisions(fn, args, platform, chip):
+        choice, direction = decision.choice, decision.direction
+        name, settings = choice.kernel.name if choice.kernel else PORTABLE, dict(choice.settings)
+        records.append(Record(decision.op, name, choice.rejected, direction, where, settings))
+    return records
+
+
+def decisions(
+    fn: Callable[..., Any], args: tuple[Any, ...], platform: str | None, chip: str | None
+) -> Iterator[tuple[str, Decision]]:
+    """The platform, and what lowering for it would decide, for each call of an op."""
     traced, inputs = _trace(fn, args)
     placed = [getattr(array, "sharding", None) for array in (*inputs, *traced.consts)]
     placed += [p for e in _equations(traced.jaxpr) for p in jax.tree.leaves(e.params)]
@@ -90,7 +103,6 @@ def explain(
     devices = max([s.num_devices for s in shardings] + [mesh.size for mesh in meshes])
     platform = {"gpu": "cuda"}.get(name := (platform or _platform(shardings)).lower(), name)
 
-    records = Explanation()
     for equation in _equations(traced.jaxpr, platform):
         if equation.primitive not in (call_p, tangent_p):
             continue
@@ -98,11 +110,7 @@ def explain(
         mesh = mesh_of(types)
         site = site_for(platform, mesh, mesh.manual_axes, max(devices, mesh.size))
         site = dataclasses.replace(site, chip=chip or site.chip)
-        decision = equation.params["computation"].choose(site, types)
-        choice, direction = decision.choice, decision.direction
-        name, settings = choice.kernel.name if choice.kernel else PORTABLE, dict(choice.settings)
-        records.append(Record(decision.op, name, choice.rejected, direction, platform, settings))
-    return records
+        yield platform, equation.params["computation"].choose(site, types)
 
 
 def _trace(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[Any]]:

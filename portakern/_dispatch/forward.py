@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from portakern._dispatch import registry
+from portakern._dispatch.choice import Choice, choose
 from portakern._dispatch.computation import (
     Arrays,
     Computation,
@@ -19,7 +20,7 @@ from portakern._dispatch.computation import (
     bare,
 )
 from portakern._dispatch.op import BATCH, Axes, Call, Op, Site
-from portakern._dispatch.registry import PORTABLE, Choice
+from portakern._dispatch.registry import PORTABLE
 from portakern._dispatch.settings import Settings
 from portakern._plugins import Kernel
 from portakern._quant import QuantizedArray
@@ -62,8 +63,9 @@ class Forward(Computation):
         for name, value in self.tree.unflatten(types).items():
             if isinstance(value, QuantizedArray):
                 whole = named.get(name, (None,) * value.ndim)
-                operands += value._leaf_axes(whole)
-                hidden |= set(whole) - set(operands[-1])
+                leaves = value._leaf_axes(whole)
+                operands += leaves
+                hidden |= set(whole) - set(leaves[0])
             else:
                 operands += [
                     named.get(name, (None,) * leaf.ndim) for leaf in jax.tree.leaves(value)
@@ -94,7 +96,7 @@ class Forward(Computation):
             self.precision,
         )
         objection = None if self.required else self.op.auto_sharding_objection
-        choice = registry.choose(
+        choice = choose(
             call,
             self.set_options,
             required=self.required,

@@ -1,19 +1,20 @@
-"""The table of ops and kernels, and the rule that picks among them."""
+"""The table of ops and kernels."""
 
 import dataclasses
 import math
 import numbers
 import threading
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 
 from portakern import _plugins
+from portakern._dispatch import tuned
 from portakern._dispatch.op import Call, Op
-from portakern._dispatch.settings import Settings, offered
+from portakern._dispatch.settings import Settings
 from portakern._plugins import Kernel
 
 PORTABLE = "xla"
@@ -28,16 +29,6 @@ _lock = threading.RLock()
 
 # Unlike a ContextVar, this is part of jit's cache key.
 preference = jax.make_user_context(None)
-
-
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    """The kernel for a call (None for the portable form), and why each other one lost."""
-
-    kernel: Kernel | None
-    rejected: dict[str, str]
-    failure: str | None = None  # the error to raise, if the kernel that is required cannot run
-    settings: Settings = dataclasses.field(default_factory=dict)
 
 
 def members(platform: str) -> tuple[str, ...]:
@@ -77,7 +68,8 @@ def register(
       options: the op's other arguments that the kernel honours.
       supports: takes a `Call` and returns None, or the reason for declining it.
       priority: the highest wins, and the later registration among equals. The portable form
-        stands at 0, so a kernel below that runs only when it is asked for by name.
+        stands at 0, so a kernel below that runs only when it is asked for by name, or where
+        `portakern tune` found it fastest.
       configure: takes a `Call` that the kernel supports, and returns a non-empty sequence of
         mappings of static settings, such as block sizes, best guess first. `forward` and
         `backward` get the first, or the one that `portakern tune` found fastest, as keywords.
@@ -176,6 +168,12 @@ def kernels(op: Op) -> list[tuple[str, Kernel]]:
     return [entry for entry in _table() if entry[1].op == op.name]
 
 
+def names_on(platform: str, op: str) -> list[str]:
+    """The portable form and the op's kernels on a platform."""
+    here = [k.name for where, k in kernels(_ops[op]) if platform.lower() in members(where)]
+    return [PORTABLE, *here]
+
+
 def check_name(name: Any, argument: str) -> None:
     # Now, and not at lowering: a backend that calls `register` clears JAX's caches.
     _load_backends()
@@ -198,60 +196,6 @@ def use(name: str | None) -> AbstractContextManager[Any]:
     return preference(name)
 
 
-def choose(
-    call: Call,
-    set_options: Collection[str],
-    *,
-    required: str | None,
-    preferred: str | None,
-    obstacle: str | None,
-) -> Choice:
-    """Picks the kernel for a call. `obstacle` is a reason that rules out every kernel."""
-    wanted = required or preferred
-    candidates = kernels(_ops[call.op])
-    candidates.sort(key=lambda entry: (entry[1].name == wanted, entry[1].priority))
-    winner: Kernel | None = None
-    rejected: dict[str, str] = {}
-    elsewhere: dict[str, str] = {}
-    for platform, kernel in reversed(candidates):  # The later of equals comes first.
-        if call.platform not in members(platform):
-            elsewhere[kernel.name] = f"it runs on {platform}, not {call.platform}"
-        elif kernel.name != wanted and (required or wanted == PORTABLE):
-            rejected[kernel.name] = f"{wanted} was asked for"
-        elif reason := obstacle or _objection(kernel, call, set_options):
-            rejected[kernel.name] = reason
-        elif winner is not None:
-            why = "was asked for" if winner.name == wanted else "has priority"
-            rejected[kernel.name] = f"{winner.name} {why}"
-        elif kernel.priority < 0 and kernel.name != wanted:
-            rejected[kernel.name] = f"{PORTABLE} has priority"
-        else:
-            winner = kernel
-    rejected = elsewhere | rejected
-    if winner is not None:
-        rejected.pop(winner.name, None)
-        return Choice(winner, rejected, settings=offered(winner, call)[0])
-    if required not in (None, PORTABLE):
-        reason = rejected.get(str(required), f"no such kernel is installed for {call.op}")
-        failure = f"implementation={required!r} cannot run this {call.op} on {call.platform}"
-        return Choice(None, rejected, f"{failure}: {reason}.")
-    return Choice(None, rejected)
-
-
-def _objection(kernel: Kernel, call: Call, set_options: Collection[str]) -> str | None:
-    if unknown := [name for name in set_options if name not in kernel.options]:
-        return f"it does not take {', '.join(unknown)}"
-    if kernel.supports is None:
-        return None
-    reason = kernel.supports(call)
-    if reason is not None and not (isinstance(reason, str) and reason):
-        raise ValueError(
-            f"supports of the {call.op} kernel {kernel.name!r} must return None or a reason, "
-            f"got {reason!r}."
-        )
-    return reason
-
-
 def fingerprint() -> tuple[int, ...]:
-    """Changes when a kernel is registered, for caches that `jax.clear_caches` does not reach."""
-    return tuple(id(kernel) for _, kernel in _registered)
+    """Changes with the kernels and the tuning, for caches beyond `jax.clear_caches`."""
+    return (tuned.generation(), *(id(kernel) for _, kernel in _registered))

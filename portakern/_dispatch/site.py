@@ -9,6 +9,30 @@ import jax
 from portakern._dispatch.op import Site
 from portakern._dispatch.registry import members
 
+# Part of jit's cache key, so that a program lowered for one chip is not reused for another.
+_assumed = jax.make_user_context(())
+
+
+def assume_chips(**chips: str) -> contextlib.AbstractContextManager[Any]:
+    """Chooses kernels for these chips, in programs that are lowered inside the block.
+
+    One exported module can then hold kernels for several platforms that this machine lacks.
+
+    >>> with pk.assume_chips(cuda="NVIDIA A100-SXM4-80GB", tpu="TPU v6 lite"):
+    ...     pk.explain(pk.rms_norm, jnp.ones((2, 8)), platform="cuda")[0].kernel
+    'xla'
+
+    Args:
+      **chips: a device kind, as `jax.Device.device_kind` gives it, for each platform's name.
+    """
+    for platform, chip in chips.items():
+        if not (isinstance(chip, str) and chip):
+            raise ValueError(
+                f"{platform} must be a device kind such as 'TPU v5 lite', got {chip!r}."
+            )
+    named = {member: chip for platform, chip in chips.items() for member in members(platform)}
+    return _assumed(tuple(sorted((dict(_assumed.value) | named).items())))
+
 
 def site_for(
     platform: str, mesh: Any, manual_axes: Collection[Any], devices: int, *, exporting: bool = False
@@ -41,7 +65,9 @@ def _partitioning_limit(platform: str, partly_manual: bool, exporting: bool) -> 
 
 
 def _chip(platform: str, mesh: Any) -> str | None:
-    """Lowering names only the platform, so ask the mesh, and else a local device."""
+    """Lowering names only the platform, so ask the caller, the mesh, and else a local device."""
+    if assumed := dict(_assumed.value).get(platform):
+        return str(assumed)
     device = mesh.abstract_device
     if device is not None and platform in members(getattr(device, "platform", platform)):
         return str(device.device_kind)

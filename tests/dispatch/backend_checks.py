@@ -49,11 +49,10 @@ def check_one_jitted_function_takes_each_platform_its_own_kernel():
     assert f(on_acme).devices() == on_acme.devices()
     assert_close(f(X), pk.rms_norm(X, implementation="xla"))
     assert_close(jax.grad(lambda x: f(x).sum())(on_acme), np.full_like(X, 5))
-    assert [pk.explain(f, x)[0].kernel for x in (on_acme, X)] == ["anvil", "xla"]
-    assert pk.explain(pk.matmul, on_acme, on_acme)[0].rejected == {
-        "native": "it runs on cpu, not acme",
-        "anvil": jax.devices("acme")[0].device_kind,
-    }
+    assert [pk.explain(f, x)[0].kernel for x in (on_acme, X)] == ["anvil", "native"]
+    rejected = pk.explain(pk.matmul, on_acme, on_acme)[0].rejected
+    assert rejected["native"] == "it runs on cpu, not acme"
+    assert rejected["anvil"] == jax.devices("acme")[0].device_kind
     with pytest.raises(ValueError, match="it runs on cpu, not acme"):
         pk.matmul(on_acme, on_acme, implementation="native")
 
@@ -74,7 +73,11 @@ def check_every_op_runs_on_the_plugin():
 
 
 def check_one_exported_module_serves_the_plugin_and_the_cpu():
-    exported = jax.export.export(jax.jit(pk.rms_norm), platforms=("acme", "cpu"))(X)
+    native = [jax.export.DisabledSafetyCheck.custom_call("portakern_norm")]
+    export = jax.export.export(
+        jax.jit(pk.rms_norm), platforms=("acme", "cpu"), disabled_checks=native
+    )
+    exported = export(X)
     assert_close(exported.call(jax.device_put(X, jax.devices("acme")[0])), X * 2)
     assert_close(exported.call(X), pk.rms_norm(X))
 

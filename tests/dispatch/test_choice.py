@@ -39,7 +39,7 @@ def test_priority_decides_and_then_the_later_registration():
     constant(4, "later", priority=5)
     assert ran() == 4
     rejected = pk.explain(pk.rms_norm, X)[0].rejected
-    assert rejected == {"high": "later has priority", "low": "later has priority"}
+    assert rejected == dict.fromkeys(("high", "low", "native"), "later has priority")
 
 
 def test_a_kernel_below_zero_runs_only_by_name():

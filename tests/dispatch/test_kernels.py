@@ -71,10 +71,11 @@ def test_the_portable_form_supplies_a_residual_that_the_kernel_lacks():
 
 
 def test_a_kernel_registered_between_the_passes_does_not_see_them():
-    _, pull_back = jax.vjp(pk.rms_norm, X)
-    before = pull_back(X)
-    register("rms_norm", forward=lambda x: x, backward=lambda cotangent, saved, x: saved[0])
-    assert_close(pull_back(X), before)
+    # No kernel of rope has a backward, so its forward pass saves nothing for one.
+    _, pull_back = jax.vjp(lambda x: pk.rope(x, np.arange(3)), Q)
+    before = pull_back(Q)
+    register("rope", forward=lambda x, positions: x, backward=lambda g, saved, *_: saved[0] * 2)
+    assert_close(pull_back(Q), before)
 
 
 @pytest.mark.parametrize(

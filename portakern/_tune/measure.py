@@ -1,0 +1,157 @@
+"""Finds a probe's candidates, checks each against the portable form, and times the right ones."""
+
+import dataclasses
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from portakern._dispatch import choice, registry, tuned, use
+from portakern._dispatch.explain import decisions
+from portakern._dispatch.registry import PORTABLE
+from portakern._dispatch.settings import offered
+from portakern._dispatch.tuning_file import Result
+from portakern._tune.probes import Probe
+from portakern.device._detection import platform_of
+from portakern.testing import _spread
+
+_ROUNDS = 5
+_TURN_SECONDS = 0.01
+# Shares of the largest right value. The first is eight roundings to bfloat16, to which an
+# accelerator rounds float32 operands too, and covers a rounded input that falls the other way.
+_NARROW_TOLERANCE, _FLOAT32_TOLERANCE = 2**-5, 2**-13
+
+
+class Tuner:
+    """Measures probes on one device, and keeps what several of them need."""
+
+    def __init__(self, device: jax.Device) -> None:
+        self._device, self._platform = device, platform_of(device)
+        self._made = functools.lru_cache(maxsize=12)(self._make)
+        self._flaw = functools.cache(self._conformance_failure)
+
+    def candidates(self, probe: Probe) -> tuple[dict[str, Any], list[Result]]:
+        """The probe's kind of call, and each kernel that supports it with each of its settings."""
+        key = jax.eval_shape(lambda: jax.random.key(0))
+        types = tuple(jax.eval_shape(maker, key) for maker in probe.makers)
+        kind, found = None, []
+        for name in registry.names_on(self._platform, probe.op):
+            with use(name), choice.trying():
+                where = self._platform, self._device.device_kind
+                chosen = next(decisions(probe.function, types, *where))[1].choice
+            assert chosen.call is not None
+            kind = tuned.kind_of(chosen.call)
+            if name == PORTABLE:
+                found.append(Result(name, {}))
+            elif chosen.kernel and chosen.kernel.name == name:
+                found += [Result(name, each) for each in offered(chosen.kernel, chosen.call)]
+        assert kind is not None
+        return kind, found
+
+    def measure(
+        self, probe: Probe, kind: Mapping[str, Any], candidates: Sequence[Result]
+    ) -> list[Result]:
+        """The candidates with their times, fastest first, and then those with a problem."""
+        args = [self._made(maker, seed) for seed, maker in enumerate(probe.makers)]
+        result = jax.eval_shape(probe.function, *args)
+        cotangent = self._make(lambda key: jax.random.normal(key, result.shape, result.dtype), -1)
+        expected = reference(_program(probe), cotangent, *args)
+        is_wide = (self._platform, kind["dtype"]) == ("cpu", "float32")
+        tolerance = _FLOAT32_TOLERANCE if is_wide and "input_format" not in kind else None
+
+        right, failed = [], []
+        for candidate in candidates:
+            problem = self._flaw(probe.op, candidate.kernel, kind["dtype"])
+            try:
+                if not problem:
+                    run = _compiled(probe, candidate, cotangent, args)
+                    problem = mismatch(run(), expected, tolerance or _NARROW_TOLERANCE)
+            except Exception as error:  # A kernel or its compiler may raise anything.
+                problem = _spread.describe(error)
+            if problem:
+                failed.append(dataclasses.replace(candidate, problem=problem))
+            else:
+                right.append((candidate, run))
+        times = seconds_in_turns([run for _, run in right])
+        timed = sorted(zip(times, right, strict=True), key=lambda pair: pair[0])
+        return [dataclasses.replace(c, seconds=float(f"{t:.4g}")) for t, (c, _) in timed] + failed
+
+    def _make(self, maker: Callable[[jax.Array], Any], seed: int) -> Any:
+        with jax.default_device(self._device):
+            return jax.jit(maker)(jax.device_put(jax.random.key(seed), self._device))
+
+    def _conformance_failure(self, op: str, kernel: str, dtype: str) -> str | None:
+        """One probe stands for many calls, so a kernel must get awkward ones right as well."""
+        if kernel == PORTABLE:
+            return None
+        with choice.trying():
+            return next(iter(_spread.check(op, kernel, dtype, self._device).failures), None)
+
+
+def _program(probe: Probe) -> Callable[..., Any]:
+    """A new function each time, since JAX would otherwise reuse another candidate's lowering."""
+
+    def program(cotangent: jax.Array, *args: Any) -> Any:
+        if not probe.trained:
+            return probe.function(*args)
+        varied, fixed = args[: probe.trained], args[probe.trained :]
+        result, pull_back = jax.vjp(lambda *varied: probe.function(*varied, *fixed), *varied)
+        return result, pull_back(cotangent)
+
+    return program
+
+
+def _compiled(
+    probe: Probe, candidate: Result, cotangent: jax.Array, args: Sequence[Any]
+) -> Callable[[], Any]:
+    with use(candidate.kernel), choice.trying(dataclasses.replace(candidate, seconds=0)):
+        program = jax.jit(_program(probe)).lower(cotangent, *args).compile()
+    return functools.partial(program, cotangent, *args)
+
+
+def reference(function: Callable[..., Any], *args: Any) -> Any:
+    """The portable forms' result in full float32."""
+
+    def widened(*args: Any) -> Any:
+        is_float = (isinstance(a, jax.Array) and jnp.issubdtype(a.dtype, jnp.inexact) for a in args)
+        pairs = zip(args, is_float, strict=True)
+        return function(*(arg.astype(jnp.float32) if flag else arg for arg, flag in pairs))
+
+    with use(PORTABLE), jax.default_matmul_precision("highest"):
+        return jax.block_until_ready(jax.jit(widened)(*args))
+
+
+@jax.jit
+def relative_error(got: Any, expected: Any) -> jax.Array:
+    """The largest in any leaf, as a share of its largest right value. NaN counts as infinite."""
+
+    def error(got: jax.Array, expected: jax.Array) -> jax.Array:
+        difference = abs(got.astype(jnp.float32) - expected)
+        return jnp.where(jnp.isnan(difference), jnp.inf, difference).max() / abs(expected).max()
+
+    return jnp.stack(list(map(error, jax.tree.leaves(got), jax.tree.leaves(expected)))).max()
+
+
+def mismatch(got: Any, expected: Any, tolerance: float = _NARROW_TOLERANCE) -> str | None:
+    error = float(relative_error(got, expected))
+    return None if error <= tolerance else f"its error is {error:.2g}, above {tolerance:.2g}"
+
+
+def seconds_in_turns(runs: Sequence[Callable[[], Any]]) -> list[float]:
+    """Each one's median time. They take turns, so that a slow spell falls on all of them."""
+
+    def turn(run: Callable[[], Any], calls: int) -> float:
+        # Waiting only for the last call keeps the device's queue full, as a model does.
+        start = time.perf_counter()
+        for _ in range(calls - 1):
+            run()
+        jax.block_until_ready(run())
+        return (time.perf_counter() - start) / calls
+
+    calls = [max(int(_TURN_SECONDS / max(turn(run, 1), 1e-5)), 1) for run in runs]
+    rounds = [list(map(turn, runs, calls)) for _ in range(_ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
