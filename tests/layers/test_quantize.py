@@ -45,6 +45,25 @@ def test_patterns_and_options():
 
 
 @pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        ("int8", {"zero_point": "integer", "second_level": True, "group_size": "channel"}),
+        ("mxfp8", {"rotation": 16}),
+    ],
+)
+def test_quantizes_options_reach_dense_layers_and_embeddings(format, options):
+    model = build(lambda r: nnx.Sequential(nnx.Embed(32, 32, rngs=r), nnx.Linear(32, 32, rngs=r)))
+    embed, linear = model.layers
+    table, kernel = (
+        pk.quantize(w, format, **options) for w in (embed.embedding[...].T, linear.kernel[...])
+    )
+    pk.nnx.quantize(model, format, **options)
+    assert_close((embed.embedding.get_value(), linear.kernel.get_value()), (table, kernel), 0)
+    rows = np.asarray(table.dequantize()).T[TOKENS]
+    assert_close(run(model, TOKENS), rows @ kernel.dequantize() + linear.bias[...])
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"include": ["layers.0", "head"]}, "include pattern 'head' matches no layer.*'layers.1'"),
@@ -53,6 +72,8 @@ def test_patterns_and_options():
         ({"exclude": "*"}, "no layer to quantize"),
         ({"format": "int99"}, "format must be"),
         ({"group_size": 0}, "group_size must be"),
+        ({"zero_point": "both"}, "zero_point must be"),
+        ({"rotation": 64}, "layers.0: rotation is 64, which does not divide"),
         ({"input_format": "int3"}, "input_format must be"),
         ({}, "layers.1: w holds NaN"),
     ],

@@ -9,7 +9,7 @@ import pytest
 
 import portakern as pk
 from portakern.testing._case import Draw
-from portakern.testing._cases.weights import quantized
+from portakern.testing._cases.weights import Quantized
 
 kernels = pytest.mark.parametrize("kernel", ["xla", "native"])
 
@@ -128,7 +128,7 @@ def test_a_mask_of_more_than_2_to_the_31_elements(kernel):
 
 def test_a_native_weight_of_more_than_2_to_the_31_elements():
     rows, tiles = 2**15, 513
-    small = quantized("int8", 32, 1024)(Draw(np.random.default_rng(0), None, {}))
+    small = Quantized("int8").maker(32, 1024)(Draw(np.random.default_rng(0), None, {}))
     codes = untouched_zeros((tiles, rows // 4, 128), np.uint32)
     scales = untouched_zeros((tiles, 1, 128), jnp.bfloat16)
     codes[-1, -8:], scales[-1] = small.codes[-1], small.scales[-1]
