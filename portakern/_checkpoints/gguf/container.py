@@ -168,7 +168,7 @@ class _Header:
         return Stored(name, self._path, shape, kind, size, offset, self._file)
 
     def _located(self, tensors: dict[str, Stored], alignment: int) -> dict[str, Stored]:
-        """The tensors must follow one another, so together they are no larger than the file."""
+        """The tensors must follow one another to the end of the file, which bounds their sizes."""
         first = self._file.tell() + -self._file.tell() % alignment
         located, offset = {}, 0
         for tensor in sorted(tensors.values(), key=lambda tensor: tensor.start):
@@ -184,6 +184,9 @@ class _Header:
                 )
             located[tensor.name] = dataclasses.replace(tensor, start=first + offset)
             offset += tensor.size + -tensor.size % alignment
+        # A header that lost a tensor also ends early, which would shift all the others.
+        if (spare := self._file_size - first - offset) > 0:
+            raise self._error(f"the last {spare} bytes belong to no tensor that the header lists.")
         return located
 
     def _string(self) -> str:

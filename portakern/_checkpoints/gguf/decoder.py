@@ -1,6 +1,7 @@
 """Reads a decoder's config from a GGUF file, and gives its tensors Transformers' names."""
 
 import re
+from collections.abc import Iterable, Iterator
 
 from portakern._checkpoints.config import Config, Experts, Layer
 from portakern._checkpoints.gguf.blocks import Tensor
@@ -41,6 +42,7 @@ _NEUTRAL = {
 def read_decoder(container: Container) -> tuple[Config, dict[str, Tensor]]:
     architecture = Metadata(container, "general").one_of("architecture", None, _ARCHITECTURES)
     config = _config(container, architecture)
+    _require(container, _needed(config))
     permuted = {"attn_q": config.heads, "attn_k": config.key_heads}
     tensors = {}
     for name, stored in container.tensors.items():
@@ -51,6 +53,27 @@ def read_decoder(container: Container) -> tuple[Config, dict[str, Tensor]]:
         heads = permuted.get(name.split(".")[-2]) if architecture == "llama" else None
         tensors[theirs] = Tensor(stored, heads)
     return config, tensors
+
+
+def _needed(config: Config) -> Iterator[str]:
+    """The loader would miss these too, but under names that the file does not use."""
+    yield "output_norm.weight"
+    for index, layer in enumerate(config.layers):
+        attention = ["attn_q", "attn_k", "attn_v"]
+        mlp = [f"ffn_{name}{'_exps' if layer.experts else ''}" for name in ("gate", "up", "down")]
+        weights = ["attn_norm", *attention, "attn_output", "ffn_norm", *mlp]
+        weights += ["attn_q_norm", "attn_k_norm"] * config.query_key_norm
+        weights += ["ffn_gate_inp"] if layer.experts else []
+        biases = attention * config.query_key_value_bias + ["attn_output"] * config.out_bias
+        biases += mlp if config.mlp_bias and not layer.experts else []
+        yield from (f"blk.{index}.{name}.weight" for name in weights)
+        yield from (f"blk.{index}.{name}.bias" for name in biases)
+
+
+def _require(container: Container, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in container.tensors:
+            raise ValueError(f"{container.path} lacks tensor {name}.")
 
 
 def _transformers_name(name: str) -> str | None:
@@ -83,9 +106,8 @@ def _config(container: Container, architecture: str) -> Config:
 
     # The layers are built before their tensors are matched, so the file must bound their number.
     layers = settings.count("block_count")
-    for name in (_EMBEDDING, *(f"blk.{i}.attn_q.weight" for i in range(min(layers, len(tensors))))):
-        if name not in tensors:
-            raise ValueError(f"{container.path} lacks tensor {name}.")
+    _require(container, [_EMBEDDING])
+    _require(container, (f"blk.{index}.attn_q.weight" for index in range(layers)))
     divisors = Tensor(tensors[_DIVISORS]) if _DIVISORS in tensors else None
     rope = read_rope(settings, head_dim, divisors)
     context = settings.count("context_length")
