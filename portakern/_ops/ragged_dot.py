@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from portakern._dispatch import BlockSize, Op, declare, dispatch
 from portakern._dispatch.op import BATCH
 from portakern._ops import arguments as check
-from portakern._ops.matmul import input_gradient, product, weight_gradient
+from portakern._ops.matmul import depth_axis, input_gradient, product, weight_gradient
 from portakern._ops.mixing import as_stored, is_mixed
 from portakern._quant.inputs import check_input_format
 
@@ -96,9 +96,10 @@ def _localise(group_sizes: jax.Array, row_numbers: jax.Array, **others: Any) -> 
     return {"group_sizes": ends - starts, **others}
 
 
-def _axes(**_: Any) -> Any:
+def _axes(rhs: Any, input_format: str | None, **_: Any) -> Any:
+    depth = depth_axis("depth", rhs, input_format)
     # Not the batch axis, since the rows of several vmapped examples do not form one call.
-    operands = {"lhs": (_ROWS, None), "row_numbers": (_ROWS,), "rhs": (None, None, "columns")}
+    operands = {"lhs": (_ROWS, depth), "row_numbers": (_ROWS,), "rhs": (None, depth, "columns")}
     return operands, [(_ROWS, "columns")]
 
 
