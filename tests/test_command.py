@@ -1,17 +1,28 @@
 import json
+import math
 import os
 import re
 import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 from device.support import install_backend, install_plugin_module, run_python
 from huggingface_hub import constants
-from models.checkpoints import FIXTURES, copy_of, edit_json, loaded, require_pretrained
+from models import gguf_files
+from models.checkpoints import (
+    FIXTURES,
+    copy_of,
+    edit_json,
+    edit_tensors,
+    loaded,
+    relative_error,
+    require_pretrained,
+)
 
 import portakern as pk
-from portakern._cli import generate, main
+from portakern._cli import generate, main, progress
 
 LLAMA = str(FIXTURES / "llama")
 
@@ -28,7 +39,16 @@ def command(capsys, monkeypatch):
             status = exit.code
         return status, *capsys.readouterr()
 
+    # However slow the machine, no line of progress comes before an error.
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", math.inf)
     return run
+
+
+def assert_one_line(result, message):
+    status, out, err = result
+    assert status != 0
+    assert (out, err.count("\n")) == ("", 1), err
+    assert message in err
 
 
 def test_the_default_model_answers(tmp_path):
@@ -80,14 +100,101 @@ def test_it_stops_at_the_end_of_the_context(command, tmp_path):
         (["--max-tokens", "0"], "--max-tokens"),
         (["--temperature", "nan"], "temperature"),
         (["--top-p", "2"], "top_p"),
-        (["--model", LLAMA], "context of 1024"),
+        (["--input-format", "int4"], "--input-format"),
+        ([], "context of 1024"),
     ],
 )
 def test_bad_input_gives_one_line(command, arguments, message):
-    status, out, err = command("generate", "x" * 1024, *arguments)
-    assert status != 0
-    assert (out, err.count("\n")) == ("", 1)
-    assert message in err
+    assert_one_line(command("generate", "x" * 1024, "--model", LLAMA, *arguments), message)
+
+
+def test_it_runs_a_gguf_file(command):
+    path = gguf_files.FOLDER / "qwen2.gguf"
+    tokenizer = pk.models.load_tokenizer(path)
+    model = pk.models.load(path, device="cpu", input_format="int8")
+    new = pk.models.generate(model, [tokenizer.encode_chat("hi")], max_new_tokens=8)
+    status, out, err = command("generate", "hi", "--model", str(path), "--max-tokens=8")
+    assert (status, out) == (0, tokenizer.decode(new[0]) + "\n")
+    assert re.search(r"Loading: .*weights int4, inputs int8.*matmul=native", err, re.S)
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-10])
+
+
+def with_a_token_beyond_the_vocabulary(folder):
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    more = [added[0] | {"id": 256 + len(added) + i, "content": c * 2} for i, c in enumerate("abch")]
+    edit_json(folder / "tokenizer.json", added_tokens=added + more)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda f: (f / "model.safetensors").unlink(), "neither model.safetensors"),
+        (lambda f: cut(f / "model.safetensors"), "model.safetensors is cut short"),
+        (lambda f: cut(f / "config.json"), "config.json is not valid JSON"),
+        (lambda f: cut(f / "tokenizer.json"), "tokenizer.json is not a tokenizer"),
+        (lambda f: edit_json(f / "config.json", intermediate_size=8), "the config implies"),
+        (lambda f: edit_json(f / "config.json", model_type="mamba"), "'mamba'"),
+        (lambda f: edit_json(f / "config.json", hidden_act="mish"), "hidden_act"),
+        (with_a_token_beyond_the_vocabulary, "vocabulary has only 260"),
+    ],
+)
+def test_a_bad_checkpoint_gives_one_line(command, damage, message, tmp_path):
+    damage(folder := copy_of("llama", tmp_path))
+    assert_one_line(command("generate", "hh", "--model", str(folder)), message)
+
+
+def test_a_cut_gguf_file_gives_one_line(command, tmp_path):
+    cut(path := gguf_files.rewritten("llama", tmp_path))
+    assert_one_line(command("generate", "hi", "--model", str(path)), f"{path} is cut short")
+
+
+def test_quantize_saves_what_load_makes_and_reports_each_layer(command, tmp_path):
+    status, out, err = command("quantize", LLAMA, str(tmp_path), "--input-format=int8")
+    assert status == 0
+    assert re.search(r"Quantizing: (\d+) of \1 tensors", err)
+    saved, wanted = pk.models.load(tmp_path, device="cpu"), loaded("llama", quantize="int4")
+    for ours, theirs in zip(jax.tree.leaves(saved), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    assert saved.layers[1].mlp.down.input_format == "int8"
+    assert pk.models.load_tokenizer(tmp_path).encode_chat("hi")[0] == 256
+
+    rows = {name: cells for name, *cells in map(str.split, out.splitlines()[1:-2])}
+    assert (len(rows), rows["model.embed_tokens"][0]) == (1 + 2 * 7, "int8")
+    weight, original = (m.layers[1].mlp.down.kernel.get_value() for m in (saved, loaded("llama")))
+    error = relative_error(weight.dequantize(), np.asarray(original, np.float64))
+    bits = 8 * weight.nbytes / original.size
+    cells = ["int4", f"{weight.nbytes:,}", f"{bits:.2f}", f"{error:.2%}"]
+    assert rows["model.layers.1.mlp.down_proj"] == cells
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([LLAMA, "--format=int9"], "int4"),
+        ([LLAMA, "--group-size=0"], "group_size"),
+        ([LLAMA, "--format=nf4", "--zero-point=float"], "zero_point"),
+        ([LLAMA, "--rotation=3"], "rotation"),
+        ([LLAMA, "--dtype=int8"], "dtype"),
+        ([str(gguf_files.FOLDER / "llama.gguf")], "already quantized"),
+    ],
+)
+def test_quantize_refuses_in_one_line(command, arguments, message, tmp_path):
+    assert_one_line(command("quantize", arguments[0], str(tmp_path / "q"), *arguments[1:]), message)
+    assert not list(tmp_path.iterdir())
+
+
+def test_quantize_keeps_its_source_and_names_a_weight_that_is_not_finite(command, tmp_path):
+    folder, name = copy_of("llama", tmp_path), "model.embed_tokens.weight"
+    assert_one_line(command("quantize", str(folder), str(folder)), "portakern did not write")
+    edit_tensors(
+        folder, lambda tensors: tensors.update({name: np.full_like(tensors[name], np.nan)})
+    )
+    result = command("quantize", str(folder), str(tmp_path / "q"))
+    assert_one_line(result, f"model.safetensors: tensor {name} holds NaN")
+    assert list(tmp_path.iterdir()) == [folder]
 
 
 def test_info(command):

@@ -79,6 +79,11 @@ def run(arguments: argparse.Namespace) -> None:
             f"The prompt has {len(prompt)} tokens, but the model's context of "
             f"{config.context_length} takes 1 to {config.context_length - 1}."
         )
+    if max(prompt) >= config.vocabulary_size:
+        raise ValueError(
+            f"{arguments.model}: the tokenizer gave token {max(prompt)}, but the model's "
+            f"vocabulary has only {config.vocabulary_size}."
+        )
 
     model = _load.load_with_progress(
         arguments.model,

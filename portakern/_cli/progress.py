@@ -9,7 +9,7 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 def track(items: list[Any], verb: str) -> Iterator[Any]:
-    """A bar on a terminal, and otherwise a line now and then."""
+    """A bar on a terminal, and otherwise a line now and then, and one at the end."""
     if sys.stderr.isatty():
         from rich import console, progress
 
@@ -21,3 +21,4 @@ def track(items: list[Any], verb: str) -> Iterator[Any]:
             print(f"{verb}: {done} of {len(items)} tensors", file=sys.stderr, flush=True)
             shown = time.monotonic()
         yield item
+    print(f"{verb}: {len(items)} of {len(items)} tensors", file=sys.stderr, flush=True)

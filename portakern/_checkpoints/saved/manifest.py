@@ -65,12 +65,16 @@ def read_manifest(path: Path) -> Manifest:
     def is_names(value: Any) -> bool:
         return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
-    return Manifest(
+    manifest = Manifest(
         _config(path, settings.get("model")),
         None if settings.get("dtype") is None else settings.one_of("dtype", None, _DTYPES),
         settings.expect("weights", None, lambda value: isinstance(value, dict), "an object"),
         settings.expect("files", None, is_names, "a list of names"),
     )
+    # Transformers' files may repeat a tied weight, so the loader would pass over it.
+    if manifest.config.tied_embeddings and "lm_head.weight" in manifest.weights:
+        raise settings.error("tied_embeddings is set, but the weights have an lm_head.weight.")
+    return manifest
 
 
 def record(path: Path, value: Any, keys: Iterable[str], owner: str = "the file") -> Settings:
@@ -83,7 +87,7 @@ def record(path: Path, value: Any, keys: Iterable[str], owner: str = "the file")
         )
     if missing := set(keys) - value.keys():
         raise ValueError(f"{path}: {owner} lacks the key {min(missing)!r}.")
-    return Settings(path, value)
+    return Settings(f"{path}, in {owner}", value)
 
 
 def _describe(config: Config) -> dict[str, Any]:
@@ -106,7 +110,7 @@ def _config(path: Path, value: Any) -> Config:
         raise settings.error("key_heads must divide heads, and head_dim must be even.")
     try:
         rope = Scaling(settings.get("rope"))
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise settings.error(f"rope is not supported: {error}") from None
     Settings(path, dict(rope)).number("rope_theta", 0, above=1)
     layers = settings.get("layers")

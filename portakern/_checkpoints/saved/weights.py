@@ -43,7 +43,7 @@ def describe(
         }
         leaves = {f"{name}.{leaf}": getattr(value, leaf) for leaf in _LEAVES}
     tensors = {key: np.ascontiguousarray(x) for key, x in leaves.items() if x is not None}
-    checksum = _checksum(tensors.values())
+    checksum = _checksum(value, tensors.values())
     return {"crc32": checksum, "input_format": input_format, "quantization": quantization}, tensors
 
 
@@ -73,9 +73,10 @@ class Weight:
 
     def read(self) -> np.ndarray | QuantizedArray:
         arrays = {leaf: tensor.read() for leaf, tensor in self.leaves.items()}
-        if _checksum(arrays.values()) != self.checksum:
+        value = QuantizedArray(**arrays, **self.static) if self.static else arrays[""]
+        if _checksum(value, arrays.values()) != self.checksum:
             raise ValueError(f"{self.path} is damaged: tensor {self.name} fails its checksum.")
-        return QuantizedArray(**arrays, **self.static) if self.static else arrays[""]
+        return value
 
 
 def open_weights(
@@ -136,8 +137,10 @@ def _layout(
     return (*leading, columns, rows), {"format": row.name, **static}
 
 
-def _checksum(arrays: Iterable[np.ndarray]) -> int:
+def _checksum(value: np.ndarray | QuantizedArray, arrays: Iterable[np.ndarray]) -> int:
     checksum = 0
+    if isinstance(value, QuantizedArray):  # Other settings could fit the same shapes.
+        checksum = zlib.crc32(f"{value.format} {value.group_size} {value.rotation or 0}".encode())
     for array in arrays:
         checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
     return checksum
