@@ -41,7 +41,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(file=sys.stderr)
         return 130
     except (ValueError, OSError, ImportError, MemoryError, jax.errors.JaxRuntimeError) as error:
-        print(f"portakern: {one_line(error)}", file=sys.stderr)
+        # XLA's errors may hold a whole module.
+        print(f"portakern: {one_line(error):.2000}", file=sys.stderr)
         return 1
     return status or 0
 

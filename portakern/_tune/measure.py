@@ -15,7 +15,7 @@ from portakern._dispatch.explain import decisions
 from portakern._dispatch.registry import PORTABLE
 from portakern._dispatch.settings import offered
 from portakern._dispatch.tuning_file import Result
-from portakern._tune.probes import Probe
+from portakern._tune.probes import Floats, Probe
 from portakern.device._detection import platform_of
 from portakern.testing import _spread
 
@@ -58,8 +58,8 @@ class Tuner:
         """The candidates with their times, fastest first, and then those with a problem."""
         args = [self._made(maker, seed) for seed, maker in enumerate(probe.makers)]
         result = jax.eval_shape(probe.function, *args)
-        cotangent = self._make(lambda key: jax.random.normal(key, result.shape, result.dtype), -1)
-        expected = reference(_program(probe), cotangent, *args)
+        cotangent = self._made(Floats(result.shape, result.dtype.name), -1)
+        expected = reference(program_of(probe), cotangent, *args)
         is_wide = (self._platform, kind["dtype"]) == ("cpu", "float32")
         tolerance = _FLOAT32_TOLERANCE if is_wide and "input_format" not in kind else None
 
@@ -92,7 +92,7 @@ class Tuner:
             return next(iter(_spread.check(op, kernel, dtype, self._device).failures), None)
 
 
-def _program(probe: Probe) -> Callable[..., Any]:
+def program_of(probe: Probe) -> Callable[..., Any]:
     """A new function each time, since JAX would otherwise reuse another candidate's lowering."""
 
     def program(cotangent: jax.Array, *args: Any) -> Any:
@@ -109,7 +109,7 @@ def _compiled(
     probe: Probe, candidate: Result, cotangent: jax.Array, args: Sequence[Any]
 ) -> Callable[[], Any]:
     with use(candidate.kernel), choice.trying(dataclasses.replace(candidate, seconds=0)):
-        program = jax.jit(_program(probe)).lower(cotangent, *args).compile()
+        program = jax.jit(program_of(probe)).lower(cotangent, *args).compile()
     return functools.partial(program, cotangent, *args)
 
 

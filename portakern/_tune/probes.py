@@ -42,14 +42,16 @@ _QUANTIZED = (("int4", None), ("int4", "int8"), ("int8", None), ("int8", "int8")
 
 @dataclasses.dataclass(frozen=True)
 class Floats:
-    """Normal values in a dtype or a number format. A weight's are scaled to keep sums near 1."""
+    """Random values in a dtype or a number format. A weight's are scaled to keep sums near 1."""
 
     shape: tuple[int, ...]
     format: str
     depth: int = 1
 
     def __call__(self, key: jax.Array) -> Any:
-        values = jax.random.normal(key, self.shape, jnp.float32) * self.depth**-0.5
+        # Not normal: jax 0.12 draws those with an instruction that older plugins lack.
+        bound = (3 / self.depth) ** 0.5
+        values = jax.random.uniform(key, self.shape, jnp.float32, -bound, bound)
         is_dtype = "float" in self.format
         return values.astype(self.format) if is_dtype else quantize(values, self.format)
 
