@@ -1,0 +1,1 @@
+"""The TPU kernels' Pallas code. Importing any of it imports Pallas."""

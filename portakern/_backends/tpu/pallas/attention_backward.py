@@ -1,0 +1,166 @@
+"""Attention's three gradients in one pass, of five products. See `attention_layout.py`.
+
+A span of keys and the sums of its gradients stay in VMEM while every block of rows goes by. Longer
+sequences take a call for each span, so that the memory stays linear in the length.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from portakern._backends.tpu.chips import Chip
+from portakern._backends.tpu.pallas import attention_layout as shared
+from portakern._backends.tpu.pallas.attention_layout import LOG2_E, Blocks, Layout
+from portakern._backends.tpu.pallas.launch import Blocked, launch, nbytes
+from portakern._backends.tpu.pallas.vectors import chunk_at, dot, for_each
+from portakern._ops.attention.blocks import Problem
+
+
+def gradients(
+    problem: Problem,
+    cotangent: jax.Array,
+    residual: jax.Array,
+    expected: jax.Array,
+    blocks: Blocks,
+    chip: Chip,
+) -> tuple[jax.Array, ...]:
+    """`residual` is finite, and `expected` is each row's sum of the cotangent times the result."""
+    layout = Layout(problem, blocks)
+    query, d_out = layout.heads(problem.query), layout.heads(cotangent)
+    key, value = layout.keys(problem.key), layout.keys(problem.value)
+    # A row of padding has a cotangent of 0, and so adds nothing.
+    statistics = layout.rows(jnp.stack([residual * LOG2_E, expected], -1))
+    schedule, limits, segments = layout.schedule(), layout.limits(), layout.key_segments()
+    batch, key_heads, keys, _ = key.shape
+    spans = keys // blocks.span
+
+    def by_rows(array: Any) -> Blocked:
+        shape = (None, None, array.shape[2], blocks.rows)
+        return array, pl.BlockSpec(shape, lambda b, k, i, *_: (b, k, 0, i))
+
+    def by_keys(array: jax.Array) -> Blocked:
+        shape = (None, None, blocks.span, array.shape[3])
+        return array, pl.BlockSpec(shape, lambda b, k, i, _, span: (b, k, span[0], 0))
+
+    def gradient_of(array: jax.Array) -> Blocked:
+        shape = (blocks.span, array.shape[3])
+        result = jax.ShapeDtypeStruct((batch, key_heads, *shape), array.dtype)
+        return result, pl.BlockSpec((None, None, *shape), lambda b, k, *_: (b, k, 0, 0))
+
+    by_segments = pl.BlockSpec((None, blocks.span, 1), lambda b, k, i, _, span: (b, span[0], 0))
+    d_query = jax.ShapeDtypeStruct(query.shape, query.dtype if spans == 1 else jnp.float32)
+    cost = shared.cost_of(
+        problem,
+        3 * key.shape[3] + 2 * value.shape[3],
+        nbytes(query, d_out, statistics, d_query) + 2 * nbytes(key, value) // spans,
+        calls=spans,
+    )
+
+    def over_span(span: jax.Array) -> tuple[jax.Array, Any]:
+        results = launch(
+            functools.partial(_kernel, layout),
+            "attention_backward",
+            chip,
+            grid=(batch, key_heads, layout.row_blocks),
+            parallel=2,
+            cost=cost,
+            scalars=[schedule, span.reshape(1)],
+            inputs={
+                "query": by_rows(query),
+                "d_out": by_rows(d_out),
+                "statistics": by_rows(statistics),
+                "key": by_keys(key),
+                "value": by_keys(value),
+                "scale": shared.scale_of(problem),
+                "limits": (
+                    limits,
+                    pl.BlockSpec((None, 3, blocks.rows), lambda b, k, i, *_: (b, 0, i)),
+                ),
+                "segments": None if segments is None else (segments, by_segments),
+            },
+            outputs={
+                "d_query": by_rows(d_query),
+                "d_key": gradient_of(key),
+                "d_value": gradient_of(value),
+            },
+            scratch={
+                "query_sum": pltpu.VMEM((query.shape[2], blocks.rows), jnp.float32),
+                "key_sum": pltpu.VMEM((blocks.span, key.shape[3]), jnp.float32),
+                "value_sum": pltpu.VMEM((blocks.span, value.shape[3]), jnp.float32),
+            },
+        )
+        return results["d_query"], (results["d_key"], results["d_value"])
+
+    def add_span(total: jax.Array, span: jax.Array) -> tuple[jax.Array, Any]:
+        part, others = over_span(span)
+        return total + part, others
+
+    def from_spans(stack: jax.Array, like: jax.Array) -> jax.Array:
+        stack = stack.reshape(spans, batch, key_heads, blocks.span, -1).transpose(1, 0, 3, 2, 4)
+        return stack.reshape(batch, keys, key_heads, -1)[:, : like.shape[1], :, : like.shape[3]]
+
+    if spans == 1:
+        total, (d_key, d_value) = over_span(jnp.int32(0))
+    else:
+        indices = jnp.arange(spans, dtype=jnp.int32)
+        total, (d_key, d_value) = jax.lax.scan(add_span, jnp.zeros_like(d_query), indices)
+    return (
+        layout.from_rows(total.astype(query.dtype), problem.query.shape[3]),
+        from_spans(d_key, problem.key),
+        from_spans(d_value, problem.value),
+    )
+
+
+def _kernel(
+    layout: Layout,
+    schedule: Any,
+    span: Any,
+    *,
+    query: Any,
+    d_out: Any,
+    statistics: Any,
+    key: Any,
+    value: Any,
+    scale: Any,
+    limits: Any,
+    segments: Any,
+    d_query: Any,
+    d_key: Any,
+    d_value: Any,
+    query_sum: Any,
+    key_sum: Any,
+    value_sum: Any,
+) -> None:
+    row_block, size = pl.program_id(2), layout.blocks.keys
+
+    def clear(block: Any) -> None:
+        for sums in (key_sum, value_sum):
+            sums[chunk_at(block, size)] = jnp.zeros((size, sums.shape[1]), sums.dtype)
+
+    def step(keys: Any, mask: Any) -> None:
+        products = dot(key[keys], query[...])
+        logits, squashed = shared.logits_of(products, scale[0], layout.problem.logits_soft_cap)
+        weights = jnp.exp2(mask(logits) - statistics[0:1])
+        value_sum[keys] += dot(weights.astype(d_out.dtype), d_out[...], (1, 1))
+        d_logits = weights * (dot(value[keys], d_out[...]) - statistics[1:2])
+        if squashed is not None:
+            d_logits *= 1 - squashed * squashed
+        d_logits = d_logits.astype(query.dtype)
+        key_sum[keys] += dot(d_logits, query[...], (1, 1))
+        query_sum[...] += dot(key[keys], d_logits, (0, 0))
+
+    def store(block: Any) -> None:
+        keys = chunk_at(block, size)
+        d_key[keys] = (key_sum[keys] * scale[0]).astype(d_key.dtype)
+        d_value[keys] = value_sum[keys].astype(d_value.dtype)
+
+    pl.when(row_block == 0)(lambda: for_each(key.shape[0] // size, clear))
+    query_sum[...] = jnp.zeros_like(query_sum)
+    entry = layout.entry(pl.program_id(0), row_block)
+    layout.visit(schedule, entry, span[0], limits, segments, step)
+    d_query[...] = (query_sum[...] * scale[0]).astype(d_query.dtype)
+    pl.when(row_block == layout.row_blocks - 1)(lambda: for_each(key.shape[0] // size, store))

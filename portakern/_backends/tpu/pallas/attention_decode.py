@@ -1,0 +1,156 @@
+"""Attention for a few queries, which reads the cache once, where it lies.
+
+[S, K, H] is taken as S * K keys, and every query head meets all of them; a mask keeps those of its
+own key head. The matrix unit has rows to spare for that, and picking a head out of the cache's
+tiles would cost more.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from portakern._backends.tpu.chips import SUBLANES, Chip
+from portakern._backends.tpu.pallas import attention_layout as shared
+from portakern._backends.tpu.pallas.attention_layout import LOG2_E
+from portakern._backends.tpu.pallas.launch import Blocked, launch, nbytes
+from portakern._backends.tpu.pallas.vectors import dot, finite, positions, select
+from portakern._backends.tpu.sizes import count
+from portakern._ops.attention.blocks import Problem
+
+
+def attend(problem: Problem, block: int, chip: Chip) -> tuple[jax.Array, jax.Array]:
+    """The result and the residual. `block` counts the keys of all heads."""
+    batch, queries, heads, size = problem.query.shape
+    _, keys, key_heads, value_size = problem.value.shape
+    key, value = (a.reshape(batch, keys * key_heads, -1) for a in (problem.key, problem.value))
+
+    def as_rows(array: jax.Array) -> jax.Array:
+        return shared.pad_to(array.reshape(array.shape[0], queries * heads, -1), 1, SUBLANES)
+
+    first, end, ids = jnp.unstack(shared.limits_of(problem), axis=1)
+    first, end = first * key_heads, end * key_heads
+    own_head = jnp.arange(heads, dtype=jnp.int32) // (heads // key_heads)
+    limits = jnp.broadcast_arrays(first[..., None], end[..., None], ids[..., None], own_head)
+    start, stop = shared.seen_keys(first, end)
+    query = as_rows(problem.query)
+    rows = query.shape[1]
+
+    def block_at(b: Any, step: Any, start: Any, stop: Any) -> Any:
+        """A block that no query sees is replaced by one that is seen, and so is not read."""
+        last = jax.lax.div(jnp.maximum(stop[b] - 1, 0), block)
+        return jnp.minimum(jnp.maximum(step, jax.lax.div(start[b], block)), last)
+
+    def by_rows(array: Any) -> Blocked:
+        return array, pl.BlockSpec((None, *array.shape[1:]), lambda b, *_: (b, 0, 0))
+
+    def by_keys(array: jax.Array) -> Blocked:
+        shape = (None, block, array.shape[2])
+        return array, pl.BlockSpec(shape, lambda b, *at: (b, block_at(b, *at), 0))
+
+    segments = None
+    if problem.segment_ids is not None:
+        segments = (
+            shared.pad_to(jnp.repeat(problem.segment_ids[1], key_heads, 1), 1, block)[:, None],
+            pl.BlockSpec((None, 1, block), lambda b, *at: (b, 0, block_at(b, *at))),
+        )
+    out = jax.ShapeDtypeStruct((batch, rows, value_size), query.dtype)
+    statistic = pltpu.VMEM((rows, 1), jnp.float32)
+    results = launch(
+        functools.partial(_kernel, key_heads, problem.logits_soft_cap),
+        "attention_decode",
+        chip,
+        grid=(batch, count(keys * key_heads, block)),
+        parallel=1,
+        cost=shared.cost_of(
+            problem, (size + value_size) * key_heads, nbytes(query, key, value, out)
+        ),
+        scalars=[start, stop],
+        inputs={
+            "query": by_rows(query),
+            "key": by_keys(key),
+            "value": by_keys(value),
+            "scale": shared.scale_of(problem),
+            "sinks": (
+                as_rows(shared.sinks_of(problem))[0],
+                pl.BlockSpec((rows, 1), lambda *_: (0, 0)),
+            ),
+            "limits": by_rows(as_rows(jnp.stack(limits, -1))),
+            "segments": segments,
+        },
+        outputs={
+            "out": by_rows(out),
+            "residual": by_rows(jax.ShapeDtypeStruct((batch, rows, 1), jnp.float32)),
+        },
+        scratch={
+            "peak": statistic,
+            "total": statistic,
+            "weighted": pltpu.VMEM((rows, value_size), jnp.float32),
+        },
+    )
+    return (
+        results["out"][:, : queries * heads].reshape(batch, queries, heads, value_size),
+        results["residual"][:, : queries * heads].reshape(batch, queries, heads),
+    )
+
+
+def _kernel(
+    key_heads: int,
+    soft_cap: float | None,
+    start: Any,
+    stop: Any,
+    *,
+    query: Any,
+    key: Any,
+    value: Any,
+    scale: Any,
+    sinks: Any,
+    limits: Any,
+    segments: Any,
+    out: Any,
+    residual: Any,
+    peak: Any,
+    total: Any,
+    weighted: Any,
+) -> None:
+    b, step, block = pl.program_id(0), pl.program_id(1), key.shape[0]
+    offset = step * block
+
+    @pl.when(step == 0)
+    def _start() -> None:
+        peak[...] = sinks[...]
+        total[...] = jnp.where(sinks[...] == -jnp.inf, 0.0, 1.0)
+        weighted[...] = jnp.zeros_like(weighted)
+
+    def update(is_last: bool) -> None:
+        index = positions((1, block), 1, offset)
+        seen = (limits[:, 0:1] <= index) & (index < limits[:, 1:2])
+        if key_heads > 1:
+            is_power = key_heads & (key_heads - 1) == 0
+            head = index & (key_heads - 1) if is_power else jax.lax.rem(index, key_heads)
+            seen &= limits[:, 3:4] == head
+        if segments is not None:
+            seen &= limits[:, 2:3] == segments[...]
+        logits, _ = shared.logits_of(dot(query[...], key[...], (1, 1)), scale[0], soft_cap)
+        logits = jnp.where(seen, logits, -jnp.inf)
+        old_peak = peak[...]
+        peak[...] = new_peak = jnp.maximum(old_peak, logits.max(1, keepdims=True))
+        weights, decay = (jnp.exp2(each - finite(new_peak)) for each in (logits, old_peak))
+        total[...] = total[...] * decay + weights.sum(1, keepdims=True)
+        values = value[...]
+        if is_last:  # What lies past the end may be NaN, which a weight of 0 would not remove.
+            values = select(positions(values.shape, 0) < stop[b] - offset, values, 0)
+        weighted[...] = weighted[...] * decay + dot(weights.astype(values.dtype), values)
+
+    @pl.when((start[b] < offset + block) & (offset < stop[b]))
+    def _visit() -> None:
+        jax.lax.cond(stop[b] < offset + block, lambda: update(True), lambda: update(False))
+
+    @pl.when(step == pl.num_programs(1) - 1)
+    def _finish() -> None:
+        sums = total[...]
+        out[...] = (weighted[...] * (1 / jnp.where(sums == 0, 1, sums))).astype(out.dtype)
+        residual[...] = peak[...] * (1 / LOG2_E) + jnp.log(sums)

@@ -1,0 +1,132 @@
+"""Attention for many queries, with a running softmax. See `attention_layout.py`."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from portakern._backends.tpu.chips import Chip
+from portakern._backends.tpu.pallas import attention_layout as shared
+from portakern._backends.tpu.pallas.attention_layout import LOG2_E, Blocks, Layout
+from portakern._backends.tpu.pallas.launch import Blocked, launch, nbytes
+from portakern._backends.tpu.pallas.vectors import dot, finite
+from portakern._ops.attention.blocks import Problem
+
+
+def attend(problem: Problem, blocks: Blocks, chip: Chip) -> tuple[jax.Array, jax.Array]:
+    """The result and the residual."""
+    layout = Layout(problem, blocks)
+    query = layout.heads(problem.query)
+    key, value = layout.keys(problem.key), layout.keys(problem.value)
+    batch, key_heads, _, rows = query.shape
+    spans, per_span = key.shape[2] // blocks.span, blocks.span // blocks.keys
+
+    def span_at(b: Any, i: Any, span: Any, schedule: Any) -> Any:
+        """A span that the rows do not see is replaced by one that they do, and so is not read."""
+        entry = layout.entry(b, i)
+        first = jax.lax.div(schedule[entry], per_span)
+        last = jax.lax.div(jnp.maximum(schedule[entry + 1] - 1, 0), per_span)
+        return jnp.minimum(jnp.maximum(span, first), last)
+
+    def by_rows(array: Any) -> Blocked:
+        shape = (None, None, array.shape[2], blocks.rows)
+        return array, pl.BlockSpec(shape, lambda b, k, i, *_: (b, k, 0, i))
+
+    def by_keys(array: jax.Array) -> Blocked:
+        shape = (None, None, blocks.span, array.shape[3])
+        return array, pl.BlockSpec(shape, lambda b, k, i, *at: (b, k, span_at(b, i, *at), 0))
+
+    out = jax.ShapeDtypeStruct((batch, key_heads, value.shape[3], rows), query.dtype)
+    residual = jax.ShapeDtypeStruct((batch, key_heads, 1, rows), jnp.float32)
+    segments = layout.key_segments()
+    by_segments = pl.BlockSpec(
+        (None, blocks.span, 1), lambda b, k, i, *at: (b, span_at(b, i, *at), 0)
+    )
+    statistic = pltpu.VMEM((1, blocks.rows), jnp.float32)
+    reads = 1 if spans == 1 else layout.row_blocks
+    results = launch(
+        functools.partial(_kernel, layout),
+        "attention",
+        chip,
+        grid=(batch, key_heads, layout.row_blocks, spans),
+        parallel=3,
+        cost=shared.cost_of(
+            problem,
+            query.shape[2] + value.shape[3],
+            nbytes(query, out, residual) + reads * nbytes(key, value),
+        ),
+        scalars=[layout.schedule()],
+        inputs={
+            "query": by_rows(query),
+            "key": by_keys(key),
+            "value": by_keys(value),
+            "scale": shared.scale_of(problem),
+            "sinks": (
+                layout.rows(shared.sinks_of(problem)[..., None])[0],
+                pl.BlockSpec((None, 1, blocks.rows), lambda b, k, i, *_: (k, 0, i)),
+            ),
+            "limits": (
+                layout.limits(),
+                pl.BlockSpec((None, 3, blocks.rows), lambda b, k, i, *_: (b, 0, i)),
+            ),
+            "segments": None if segments is None else (segments, by_segments),
+        },
+        outputs={"out": by_rows(out), "residual": by_rows(residual)},
+        scratch={
+            "peak": statistic,
+            "total": statistic,
+            "weighted": pltpu.VMEM((value.shape[3], blocks.rows), jnp.float32),
+        },
+    )
+    return (
+        layout.from_rows(results["out"], problem.value.shape[3]),
+        layout.from_rows(results["residual"], 1)[..., 0],
+    )
+
+
+def _kernel(
+    layout: Layout,
+    schedule: Any,
+    *,
+    query: Any,
+    key: Any,
+    value: Any,
+    scale: Any,
+    sinks: Any,
+    limits: Any,
+    segments: Any,
+    out: Any,
+    residual: Any,
+    peak: Any,
+    total: Any,
+    weighted: Any,
+) -> None:
+    span = pl.program_id(3)
+
+    @pl.when(span == 0)
+    def _start() -> None:
+        peak[...] = sinks[...]
+        total[...] = jnp.where(sinks[...] == -jnp.inf, 0.0, 1.0)
+        weighted[...] = jnp.zeros_like(weighted)
+
+    def step(keys: Any, mask: Any) -> None:
+        products = dot(key[keys], query[...])
+        logits = mask(shared.logits_of(products, scale[0], layout.problem.logits_soft_cap)[0])
+        old_peak = peak[...]
+        peak[...] = new_peak = jnp.maximum(old_peak, logits.max(0, keepdims=True))
+        weights, decay = (jnp.exp2(each - finite(new_peak)) for each in (logits, old_peak))
+        total[...] = total[...] * decay + weights.sum(0, keepdims=True)
+        added = dot(value[keys], weights.astype(value.dtype), (0, 0))
+        weighted[...] = weighted[...] * decay + added
+
+    entry = layout.entry(pl.program_id(0), pl.program_id(2))
+    layout.visit(schedule, entry, span, limits, segments, step)
+
+    @pl.when(span == pl.num_programs(3) - 1)
+    def _finish() -> None:
+        sums = total[...]
+        out[...] = (weighted[...] * (1 / jnp.where(sums == 0, 1, sums))).astype(out.dtype)
+        residual[...] = peak[...] * (1 / LOG2_E) + jnp.log(sums)
