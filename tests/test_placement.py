@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax._src import compiler
 from jax._src.interpreters import pxla
-from models.checkpoints import FIXTURES
+from models.checkpoints import FIXTURES, QUANTIZED
 
 import portakern as pk
 
@@ -73,6 +73,7 @@ CALLS = {
     "gated_mlp": lambda x, _: pk.gated_mlp(x, ones(8, 5), ones(8, 5), ones(5, 8)),
     "ragged_dot": lambda x, _: pk.ragged_dot(jax.lax.reshape(x, (12, 8)), ones(2, 8, 5), [5, 6]),
     "linear_cross_entropy": lambda x, _: pk.linear_cross_entropy(x, ones(8, 5), LABELS),
+    "hadamard": lambda x, _: pk.hadamard(x, 4),
     "quantize": lambda x, _: pk.quantize(x, "int4").dequantize(),
     "explain": lambda x, _: (pk.explain(pk.rms_norm, x) and None, jax.lax.neg(x)),
 }  # fmt: skip
@@ -80,7 +81,7 @@ CALLS = {
 
 def test_every_public_function_is_listed():
     functions = {name for name in pk.__all__ if name.islower()}
-    assert functions - CALLS.keys() == {"device", "precompile", "register", "use"}
+    assert functions - CALLS.keys() == {"assume_chips", "device", "precompile", "register", "use"}
 
 
 @pytest.mark.parametrize(
@@ -107,3 +108,19 @@ def test_models(family, options, monkeypatch):
         results = [model(tokens), model.loss(tokens, tokens), next(unfinished)]
         results.append(pk.models.generate(model, tokens, **settings))
     assert all(leaf.devices() == key.devices() for leaf in jax.tree.leaves((model, results)))
+
+
+def test_importing_and_saving(monkeypatch, tmp_path):
+    device, folder = f"cpu:{LAST}", QUANTIZED / "gptq_act_order"
+    gguf = FIXTURES.parent / "fixtures_gguf" / "llama.gguf"
+    with only_the_last_device(monkeypatch):
+        pk.models.save(model := pk.models.load(folder, device=device), tmp_path / "saved")
+        results = [
+            model,
+            pk.models.load(tmp_path / "saved", device=device),
+            pk.models.load(gguf, device=device),
+            pk.models.load_gguf_weight(gguf, "blk.0.ffn_up.weight", device=device),
+            w := pk.models.import_weight(folder, layer="model.layers.0.mlp.up_proj", device=device),
+            pk.matmul(ones(2, 64), w),
+        ]
+    assert all(leaf.devices() == {jax.devices()[LAST]} for leaf in jax.tree.leaves(results))

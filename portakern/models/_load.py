@@ -37,14 +37,15 @@ def load(
     """Loads a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3-MoE checkpoint.
 
     Args:
-      source: a folder with config.json and safetensors weights, or a hub name.
+      source: a folder with config.json and safetensors weights, a hub name or a .gguf file. Weights
+        that are already quantized are repacked, with no value changed.
       device: a name such as "cpu" or "cuda:1", a `jax.Device` or a `DeviceInfo`. A mesh shards the
         weights along its axis "model", or else its last; a `NamedSharding`, along the axes that
         its spec names.
       dtype: of the weights and the activations. None keeps the weights as they are stored, and
         computes in float32 on the CPU and in bfloat16 elsewhere.
-      quantize: "int4" or "int8", applied to each matrix as it is read. The embedding and the
-        output head keep at least 8 bits.
+      quantize: a format of `pk.quantize`, such as "int4", applied to each matrix as it is read. The
+        embedding and the output head keep at least 8 bits.
       input_format: as in `pk.matmul`, for every matrix but a router.
 
     Returns:
@@ -91,11 +92,14 @@ def load_with_progress(
         if recipe is not None:
             _refuse_quantized(items)
         for item in track(items):
+            value: Any
             if recipe is None or item.role in (Role.VECTOR, Role.ROUTER):
                 value = _as_stored(item, dtype)
             else:
                 value = _quantized(item, recipe, layout.local_device)
-            item.parameter.set_value(layout.place(value, item.role, config))
+            # Without the wait, host copies would pile up behind slow transfers.
+            item.parameter.set_value(jax.block_until_ready(layout.place(value, item.role, config)))
+            del value
     return model
 
 

@@ -5,11 +5,11 @@ import enum
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from flax import nnx
 
 from portakern._checkpoints.checkpoint import Checkpoint, Entry
+from portakern._checkpoints.experts import stack
 from portakern._quant import QuantizedArray
 from portakern.models._decoder import Block, Decoder
 from portakern.nnx import MoE
@@ -91,10 +91,10 @@ class Item:
 
     def read(self) -> np.ndarray | QuantizedArray:
         """As `Entry.read`."""
-        parts: list[Any] = [entry.read() for entry in self.entries]
         if self.stacked:
-            return jax.tree.map(lambda *leaves: np.stack(leaves), *parts)
-        return parts[0] if self.rows is None else parts[0][..., self.rows, :]
+            return stack([entry.read() for entry in self.entries], self.entries)
+        value: Any = self.entries[0].read()
+        return value if self.rows is None else value[..., self.rows, :]
 
 
 class _Planner:

@@ -1,5 +1,6 @@
-"""The tiny checkpoints that make_fixtures.py wrote, and ways to alter a copy of one."""
+"""The tiny checkpoints that the make_*.py scripts wrote, and ways to alter a copy of one."""
 
+import contextlib
 import functools
 import json
 import os
@@ -8,23 +9,43 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 import portakern as pk
+from portakern._checkpoints.safetensors import open_file
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
+QUANTIZED = Path(__file__).parent / "quantized"
+# Each folder there, with the format of its down projection.
+IMPORTED = {
+    **dict.fromkeys(("awq", "gptq_4bit", "gptq_act_order", "ct_int4_zero_points"), "int4"),
+    **dict.fromkeys(("fp8_block", "ct_fp8_block", "ct_fp8_channel", "modelopt_fp8"), "fp8_e4m3"),
+    **dict.fromkeys(("ct_mxfp4", "mxfp4_experts"), "mxfp4"),
+    **dict.fromkeys(("ct_nvfp4", "modelopt_nvfp4"), "nvfp4"),
+    **dict.fromkeys(("gptq_3bit", "ct_mixed"), "int3"),
+    **dict.fromkeys(("ct_int8", "gptq_mixed"), "int8"),
+    "gptq_v2_2bit": "int2",
+}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REMOVE = object()
 
 
+def folder_of(name):
+    return (QUANTIZED if name in IMPORTED else FIXTURES) / name
+
+
+def config_of(name):
+    return json.loads((folder_of(name) / "config.json").read_text())["quantization_config"]
+
+
 @functools.cache
 def loaded(family, **options):
-    return pk.models.load(FIXTURES / family, device="cpu", **options)
+    return pk.models.load(folder_of(family), device="cpu", **options)
 
 
 def expected(family):
-    return dict(np.load(FIXTURES / family / "expected.npz"))
+    return dict(np.load(folder_of(family) / "expected.npz"))
 
 
 def relative_error(got, wanted):
@@ -32,7 +53,7 @@ def relative_error(got, wanted):
 
 
 def copy_of(family, parent):
-    return Path(shutil.copytree(FIXTURES / family, parent / "modèle d'été"))
+    return Path(shutil.copytree(folder_of(family), parent / "modèle d'été"))
 
 
 def edit_json(path, **changes):
@@ -40,8 +61,14 @@ def edit_json(path, **changes):
     path.write_text(json.dumps({key: v for key, v in values.items() if v is not REMOVE}))
 
 
+def read_tensors(folder):
+    """The safetensors package cannot give NumPy the 8-bit floats."""
+    with contextlib.ExitStack() as files:
+        return {k: v.read() for k, v in open_file(folder / "model.safetensors", files).items()}
+
+
 def edit_tensors(folder, edit):
-    tensors = load_file(folder / "model.safetensors")
+    tensors = read_tensors(folder)
     edit(tensors)
     save_file(tensors, folder / "model.safetensors")
 

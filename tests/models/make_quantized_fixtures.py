@@ -124,6 +124,7 @@ def compressed_tensors(folder, *groups):
     from compressed_tensors import quantization as q
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.compressors.base import BaseCompressor
+    from compressed_tensors.compressors.nvfp4 import base as fp4
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     schemes = {}
@@ -156,6 +157,8 @@ def compressed_tensors(folder, *groups):
     model.save_pretrained(folder)
     compressor.update_config(folder)
 
+    # Its FP4 reader would round each weight to bfloat16.
+    fp4.unpack_fp4_from_uint8 = partial(fp4.unpack_fp4_from_uint8, dtype=torch.float32)
     weights = {}
     for name, parts in saved_layers(folder, "weight_scale").items():
         scheme = layers[name].quantization_scheme
@@ -288,7 +291,11 @@ WRITERS = {
     "gptq_3bit": partial(gptqmodel, bits=3, group_size=64, **ORDERED),
     "gptq_v2_2bit": partial(gptqmodel, bits=2, group_size=16, format="gptq_v2", sym=False),
     "gptq_mixed": partial(
-        gptqmodel, bits=4, group_size=32, dynamic={".*down_proj": {"bits": 8, "group_size": -1}}
+        gptqmodel,
+        bits=4,
+        group_size=32,
+        act_group_aware=False,
+        dynamic={".*down_proj": {"bits": 8, "group_size": -1}},
     ),
     "gptq_4bit": partial(auto_round, format="auto_gptq", bits=4, group_size=32, sym=True),
     "awq": partial(auto_round, format="auto_awq", bits=4, group_size=32, sym=False),

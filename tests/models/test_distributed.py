@@ -3,12 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+import pytest
 from device.support import run_python
 from models.checkpoints import expected, loaded
 
 _SECONDS_BEFORE_GIVING_UP = 300
 
 
+@pytest.mark.thorough
 def test_two_processes_give_the_one_process_loss_and_gradients(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -248,7 +248,7 @@ def test_a_damaged_header_gives_an_error_or_the_same_model(tmp_path):
         ("/no/such/folder", {}, "neither a folder nor a hub name"),
         (FIXTURES / "smollm2.npz", {}, "is a file"),
         (None, {}, "source must be"),
-        (FIXTURES / "llama", {"quantize": "int3"}, "quantize must be one of int4, int8"),
+        (FIXTURES / "llama", {"quantize": "int9"}, "quantize must be one of .*int4"),
         (FIXTURES / "llama", {"input_format": "int4"}, "input_format must be"),
         (FIXTURES / "llama", {"dtype": "int8"}, "dtype must be"),
         (FIXTURES / "llama", {"device": "cpu:9"}, "cpu:9"),

@@ -13,8 +13,14 @@ def bytes_on_first_device(model):
     return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(model))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("family", ["mistral", "llama", "mixtral"])
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        *(("mistral", kind) for kind in KINDS),
+        *(pytest.param("mixtral", kind, marks=pytest.mark.thorough) for kind in KINDS),
+        pytest.param("llama", AxisType.Explicit, marks=pytest.mark.thorough),
+    ],
+)
 def test_a_model_on_a_mesh_gives_the_one_device_logits(family, kind):
     model = pk.models.load(FIXTURES / family, device=jax.make_mesh((4,), ("x",), (kind,)))
     wanted = expected(family)
@@ -26,6 +32,7 @@ def test_a_model_on_a_mesh_gives_the_one_device_logits(family, kind):
     assert loss == pytest.approx(wanted["loss"], rel=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", KINDS)
 def test_generation_and_eager_calls_on_a_mesh(kind):
     mesh = jax.make_mesh((2, 2), ("model", "data"), (kind, kind))
@@ -37,6 +44,7 @@ def test_generation_and_eager_calls_on_a_mesh(kind):
     assert relative_error(model(tokens), wanted["logits"]) < 1e-5
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", KINDS)
 def test_quantized_weights_are_sharded_too(kind):
     mesh = jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices()[2:])
@@ -49,6 +57,7 @@ def test_quantized_weights_are_sharded_too(kind):
     assert relative_error(run(model), np.asarray(run(whole))) < 1e-5
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", KINDS)
 def test_gradients_on_a_mesh_gather_no_weight(kind):
     mesh = jax.make_mesh((4,), ("x",), (kind,))

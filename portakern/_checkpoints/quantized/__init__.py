@@ -29,6 +29,7 @@ _METHODS: dict[str, Callable[[Settings], list[Scheme]]] = {
 }
 # Older writers keep their settings beside config.json. Each is sought only if such a part exists.
 _OWN_FILES = {"qweight": "quantize_config.json", "weight_scale": "hf_quant_config.json"}
+_CODE_PARTS = ("qweight", "weight_packed", "blocks")
 _QUANTIZED_PARTS = ("qweight", "qzeros", "scales", "blocks", "weight_")
 # These are for activations and the cache, which stay floats.
 _UNUSED_PART = re.compile(r"(input|output|activation|[qkv]|kv)_(global_)?(scale|zero_point)")
@@ -123,6 +124,8 @@ def match(layer: Layer, schemes: list[Scheme]) -> Packed:
 def import_tensors(source: Source, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """The checkpoint's entries: one for each quantized layer, and every float tensor."""
     if (settings := find_settings(source, tensors)) is None:
+        for name in (name for name in tensors if _split(name)[1] in _CODE_PARTS):
+            raise fault(tensors[name], "is quantized, but config.json has no quantization_config")
         return dict(tensors)
     schemes = schemes_in(settings)
     entries = {name: tensor for name, tensor in tensors.items() if _split(name)[1] == "bias"}
