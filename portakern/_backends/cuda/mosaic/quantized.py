@@ -1,0 +1,174 @@
+"""The product with a quantized weight, which is expanded only in registers.
+
+It computes the transpose, W^T x^T. wgmma takes its left operand from registers and lets the right
+one be as narrow as 8, so one row of x wastes little.
+
+A thread keeps whole words of codes. Cutting the same field from each word of a block gives every
+eighth (or fourth) row of W, so the fields side by side are the block's rows in another order. XLA
+puts x in that order beforehand, and no field moves between threads.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from portakern._backends.cuda.hopper import ROWS, round_up
+from portakern._backends.cuda.mosaic import launch, tiles
+from portakern._backends.cuda.weights import DEPTH, scale_rows
+from portakern._quant import QuantizedArray, layout
+from portakern._quant.formats import E4M3, FORMATS, Integers
+
+
+def product(
+    x: jax.Array,
+    w: QuantizedArray,
+    groups: jax.Array | None,
+    dtype: Any,
+    *,
+    height: int,
+    warpgroups: int,
+    splits: int,
+    stages: int,
+) -> jax.Array:
+    """bfloat16 [M, K] times `w`. Given `groups`, each tile of `height` rows has its own weight.
+
+    `splits` thread blocks share the depth, so that a few rows can occupy every multiprocessor.
+    """
+    numbers, columns = FORMATS[w.format].numbers, w.shape[-1]
+    words, steps = DEPTH * numbers.bits // 32, pl.cdiv(w.shape[-2], DEPTH)
+    share, rows = pl.cdiv(steps, splits), round_up(x.shape[0], height)
+    splits = pl.cdiv(steps, share)
+    weight, steps_per_scale = _operands(w, warpgroups * ROWS)
+    _, count, _, width = weight["codes"].shape
+    per_tile, runs = width // (warpgroups * ROWS), DEPTH // min(scale_rows(w), DEPTH)
+    grid = tiles.banded(rows // height, count * per_tile)
+    part_type = jnp.dtype(dtype if splits == 1 else jnp.float32)
+
+    def body(position: Any, operands: Any, result: Any, staged: Any) -> None:
+        x, weight, groups = operands
+        split, band, column, place = position
+        row, first = band * grid[2] + place, split * share
+        group = 0 if groups is None else groups[band, place]
+        tile, part = lax.div(column, per_tile), lax.rem(column, per_tile)
+
+        def compute(loop: Any) -> None:
+            wg = launch.warpgroup(warpgroups)
+
+            def step(_: Any, fetched: Any, total: jax.Array) -> jax.Array:
+                values = _expanded(fetched, pl.ds(wg * ROWS, ROWS), numbers)
+                launch.release_loads()
+                return launch.add_product(total, values, launch.transposed(fetched["x"]))
+
+            total = loop(step, launch.zeros(height)).astype(part_type)
+            out = staged.at[wg]
+            launch.transposed(out)[...] = plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED)
+            span = pl.ds((column * warpgroups + wg) * ROWS, ROWS)
+            launch.write((out, result.at[split, pl.ds(row * height, height), span]))
+
+        def source(name: str) -> Any:
+            size, every = (words, 1) if name == "codes" else (runs, steps_per_scale)
+            shape = (None, None, size, warpgroups * ROWS)
+            return weight[name], shape, lambda k: (group, tile, lax.div(first + k, every), part)
+
+        @pl.when(row < rows // height if groups is None else group >= 0)
+        def _() -> None:
+            sources = {name: source(name) for name in weight}
+            sources["x"] = (x, (height, DEPTH), lambda k: (row, first + k))
+            count = jnp.minimum(steps - first, share) if steps % share else share
+            launch.stream(compute, sources, steps=(count,), stages=stages, warpgroups=warpgroups)
+
+    x = launch.padded(x, {0: rows, 1: steps * DEPTH})
+    parts = launch.launch(
+        f"{w.format}_product",
+        body,
+        (
+            x.reshape(rows, steps, words, -1).mT.reshape(x.shape),
+            weight,
+            None if groups is None else tiles.filled(groups, grid),
+        ),
+        jax.ShapeDtypeStruct((splits, rows, count * width), part_type),
+        grid=(splits, *grid),
+        warpgroups=warpgroups,
+        scratch=(plgpu.SMEM((warpgroups, height, ROWS), part_type),),
+    )
+    return parts[:, :, :columns].sum(0).astype(dtype)
+
+
+def _operands(w: QuantizedArray, least_width: int) -> tuple[dict[str, jax.Array], int]:
+    """The leaves as [E, tiles, rows, width], and how many steps share a row of scales.
+
+    A usual weight is passed as it is. Narrow tiles are joined, and odd groups are cut into runs.
+    """
+    row, run = FORMATS[w.format], scale_rows(w)
+    scales = w.scales
+    if scales.dtype == jnp.uint8 or w.outer_scales is not None:
+        scales = row.decode_scales(scales) * (1 if w.outer_scales is None else w.outer_scales)
+    grouped = {"scales": scales, "zero_points": w.zero_points, "offsets": w.offsets}
+    leaves = {name: leaf for name, leaf in grouped.items() if leaf is not None}
+    if run < w.group_size:
+        leaves = {name: jnp.repeat(leaf, w.group_size // run, -2) for name, leaf in leaves.items()}
+    leaves = {
+        name: launch.padded(a, {a.ndim - 2: max(a.shape[-2], DEPTH // run)})
+        for name, a in leaves.items()
+    }
+    # TMA sees the codes as tiles of 8 words, and reads zeros past the last.
+    words = max(round_up(w.codes.shape[-2], 8), DEPTH * row.bits // 32)
+    leaves["codes"] = launch.padded(w.codes, {w.codes.ndim - 2: words})
+
+    def widened(leaf: jax.Array) -> jax.Array:
+        leaf = leaf if leaf.ndim == 4 else leaf[None]
+        if leaf.shape[3] % least_width == 0:
+            return leaf
+        flat = layout.untile(leaf)
+        flat = launch.padded(flat, {2: round_up(flat.shape[2], least_width)})
+        return flat.reshape(*flat.shape[:2], -1, least_width).swapaxes(1, 2)
+
+    return {name: widened(leaf) for name, leaf in leaves.items()}, max(run // DEPTH, 1)
+
+
+def _expanded(fetched: dict[str, Any], columns: Any, numbers: Any) -> jax.Array:
+    """A block of W^T as bfloat16 [columns, DEPTH]."""
+    codes = launch.transposed(fetched["codes"].at[:, columns])
+    words = plgpu.load(codes, layout=plgpu.Layout.WGMMA_TRANSPOSED, optimized=False)
+    words = plgpu.layout_cast(words, launch.MATRIX)
+
+    def per_word(name: str) -> Any:
+        if (ref := fetched.get(name)) is None:
+            return None
+        runs = (launch.per_row(ref.at[i, columns]).astype(jnp.float32) for i in range(ref.shape[0]))
+        found, *later = (launch.spread(run, words.shape) for run in runs)
+        for i, run in enumerate(later, 1):
+            reached = launch.indices(words.shape, 1) >= i * words.shape[1] // ref.shape[0]
+            found = jnp.where(reached, run, found)
+        return found
+
+    scales, zero_points, offsets = map(per_word, ("scales", "zero_points", "offsets"))
+    fields = []
+    for row in range(32 // numbers.bits):
+        levels = _levels(words, 8 * (row % 4) + numbers.bits * (row // 4), numbers)
+        values = (levels if zero_points is None else levels - zero_points) * scales
+        fields.append((values if offsets is None else values + offsets).astype(jnp.bfloat16))
+    return jnp.concatenate(fields, 1)
+
+
+def _levels(words: jax.Array, shift: int, numbers: Any) -> jax.Array:
+    """The field at `shift` in each word, decoded as float32."""
+    field = (1 << numbers.bits) - 1
+    if isinstance(numbers, Integers):
+        # A conversion runs at a quarter of the rate of a mask. So the field stays where it is, in
+        # the mantissa of a float whose exponent gives the field's lowest bit the value 1.
+        if shift >= 16:
+            words, shift = words >> 16, shift - 16
+        power = 23 - shift
+        bits = words & jnp.uint32(field << shift) | jnp.uint32((127 + power) << 23)
+        return lax.bitcast_convert_type(bits, jnp.float32) - (2.0**power - numbers.lowest)
+    if numbers == E4M3:
+        # These bits as a float16 are the level over 256, subnormals included.
+        top = lax.bitcast_convert_type(words << (24 - shift), jnp.int32)
+        bits = ((top >> 17) & ~0x407F).astype(jnp.int16)
+        return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 256
+    return numbers.decode(lax.bitcast_convert_type((words >> shift) & field, jnp.int32))

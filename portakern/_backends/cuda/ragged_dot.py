@@ -1,0 +1,89 @@
+"""`ragged_dot` and its gradient in Mosaic GPU."""
+
+from typing import Any
+
+import jax
+
+from portakern._backends.cuda import hopper, limits, weights
+from portakern._dispatch import Call
+from portakern._plugins import Kernel
+from portakern._quant import QuantizedArray
+
+_TALLEST_TILE = 2 * hopper.ROWS
+
+
+def _height(lhs: Any, rhs: Any) -> int:
+    # Twice the mean, so that most groups read their weight once.
+    rows = 2 * -(-lhs.shape[0] // rhs.shape[0])
+    if isinstance(rhs, QuantizedArray):
+        return weights.tile_height(rows)
+    return hopper.tile_rows(rows, hopper.ROWS, _TALLEST_TILE)
+
+
+def _supports(call: Call) -> str | None:
+    lhs, rhs, _ = call.arrays
+
+    def rows() -> int:
+        return lhs.shape[0] + rhs.shape[0] * _height(lhs, rhs)
+
+    if isinstance(rhs, QuantizedArray):
+        return weights.objection(call, rows, [rhs])
+    if reason := hopper.objection(call):
+        return reason
+    if rhs.dtype != lhs.dtype:
+        return f"it takes float weights of the rows' dtype, not {rhs.dtype}"
+    if call.options["input_format"]:
+        return "it takes input_format only with quantized weights"
+    sides = [hopper.round_up(size, _TALLEST_TILE) for size in rhs.shape[1:]]
+    return limits.size_objection((rows(), max(sides)), (rhs.shape[0], *sides))
+
+
+def _configure(call: Call) -> list[dict[str, int]]:
+    lhs, rhs, _ = call.arrays
+    height = _height(lhs, rhs)
+    if isinstance(rhs, QuantizedArray):
+        return weights.candidates(height)
+    shapes = [(256, 3), (128, 5)] if height == _TALLEST_TILE else [(128, 3), (64, 4)]
+    return [{"width": width, "stages": stages} for width, stages in shapes]
+
+
+def _forward(lhs: Any, rhs: Any, sizes: Any, *, input_format: Any, **settings: Any) -> jax.Array:
+    from portakern._backends.cuda.mosaic import grouped, tiles
+
+    layout = tiles.Tiles(sizes, lhs.shape[0], _height(lhs, rhs))
+    if isinstance(rhs, QuantizedArray):
+        rows = layout.spread(weights.operand(lhs, rhs, input_format))
+        settings |= {"height": layout.height, "groups": layout.groups}
+        return layout.gathered(weights.multiply(rows, rhs, lhs.dtype, **settings))
+    return layout.gathered(grouped.product(layout.spread(lhs), rhs, layout, **settings))
+
+
+def _backward(
+    cotangent: Any,
+    saved: Any,
+    lhs: Any,
+    rhs: Any,
+    sizes: Any,
+    *,
+    input_format: Any,
+    **settings: Any,
+) -> tuple[Any, Any]:
+    from portakern._backends.cuda.mosaic import grouped, tiles
+
+    if isinstance(rhs, QuantizedArray):
+        return None, None
+    layout = tiles.Tiles(sizes, lhs.shape[0], _height(lhs, rhs), least=1)
+    cotangent = layout.spread(cotangent)
+    d_lhs = layout.gathered(grouped.product(cotangent, rhs, layout, transposed=True, **settings))
+    return d_lhs, grouped.weight_gradient(layout.spread(lhs), cotangent, layout, **settings)
+
+
+KERNEL = Kernel(
+    "ragged_dot",
+    name=hopper.NAME,
+    forward=_forward,
+    backward=_backward,
+    options=("input_format",),
+    supports=_supports,
+    configure=_configure,
+)

@@ -1,0 +1,76 @@
+"""Which quantized weights the Mosaic GPU product takes, and how it cuts the work."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from portakern._backends.cuda import hopper, limits
+from portakern._dispatch import Call
+from portakern._ops.matmul import rounded_for
+from portakern._quant import QuantizedArray
+from portakern._quant.formats import FORMATS
+
+DEPTH = 128  # the weight's rows in one step of the pipeline
+_LEAST_RUN = 16
+_LEAST_STEPS = 4  # in a split, so that its pipeline fills
+_TALLEST_TILE = 128
+
+
+def objection(call: Call, rows: Any, weights: Any) -> str | None:
+    """`rows` is a function, since it may be asked only once the shapes are known."""
+    if not all(isinstance(w, QuantizedArray) for w in weights):
+        return "it takes only quantized weights"
+    # float16 has too little range for a scale times a code.
+    if reason := hopper.objection(call, ("bfloat16",)):
+        return reason
+    for w in weights:
+        if FORMATS[w.format].bits not in (4, 8):
+            return f"it takes formats of 4 or 8 bits, not {w.format}"
+        if scale_rows(w) < _LEAST_RUN:
+            return f"it takes groups of a multiple of {_LEAST_RUN} rows, not {w.group_size}"
+    sides = (hopper.round_up(size, DEPTH) for w in weights for size in w.shape[-2:])
+    return limits.size_objection((hopper.round_up(rows(), _TALLEST_TILE), max(sides)))
+
+
+def scale_rows(w: QuantizedArray) -> int:
+    """A run of rows that never straddles two groups, and that divides `DEPTH` or is a multiple."""
+    if w.group_size >= w.shape[-2]:
+        return hopper.round_up(w.group_size, DEPTH)
+    return w.group_size if w.group_size % DEPTH == 0 else math.gcd(w.group_size, DEPTH)
+
+
+def tile_height(rows: int) -> int:
+    return hopper.tile_rows(rows, 8, _TALLEST_TILE)
+
+
+def candidates(height: int) -> list[dict[str, int]]:
+    """`blocks` is how many thread blocks to aim at for each multiprocessor."""
+    if height == _TALLEST_TILE:
+        return [{"blocks": 1, "stages": 3}, {"blocks": 1, "stages": 2}]
+    return [{"blocks": 4, "stages": 4}, {"blocks": 8, "stages": 3}, {"blocks": 2, "stages": 6}]
+
+
+def multiply(
+    x: jax.Array,
+    w: QuantizedArray,
+    dtype: Any,
+    *,
+    height: int,
+    blocks: int,
+    stages: int,
+    groups: jax.Array | None = None,
+) -> jax.Array:
+    """The result has whole tiles of rows."""
+    from portakern._backends.cuda.mosaic import quantized
+
+    warpgroups = 2 if height == _TALLEST_TILE else 1
+    tiles = -(-x.shape[0] // height) * -(-w.shape[-1] // (warpgroups * hopper.ROWS))
+    splits = min(blocks * hopper.MULTIPROCESSORS // tiles, w.shape[-2] // (_LEAST_STEPS * DEPTH))
+    sizes = {"height": height, "warpgroups": warpgroups, "stages": stages}
+    return quantized.product(x, w, groups, dtype, splits=max(splits, 1), **sizes)
+
+
+def operand(x: jax.Array, w: QuantizedArray, input_format: str | None) -> jax.Array:
+    return rounded_for(x, w, input_format).astype(jnp.bfloat16)
