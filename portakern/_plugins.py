@@ -14,7 +14,10 @@ import jax
 ENTRY_POINT_GROUP = "portakern.backends"
 
 # Named as a vendor's entry point is, so that a built-in backend has no way in that a vendor lacks.
-_BUILT_IN = (importlib.metadata.EntryPoint("cpu", "portakern._backends.cpu:load", "built-in"),)
+_BUILT_IN = tuple(
+    importlib.metadata.EntryPoint(name, f"portakern._backends.{name}:load", "built-in")
+    for name in ("cpu", "cuda", "tpu")
+)
 
 
 @dataclasses.dataclass(frozen=True)
