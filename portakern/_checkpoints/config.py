@@ -16,6 +16,7 @@ _ACTIVATIONS = {
     "relu": "relu",
 }
 _MOST_LAYERS = 4096
+_LONGEST_CONTEXT = 2**31 - 1  # positions are int32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +117,8 @@ def read_config(source: Source) -> Config:
     rope = _rope(settings)
     context = settings.count("max_position_embeddings")
     if rope["rope_type"] == "yarn":
-        context = max(context, int(rope["factor"] * rope["original_max_position_embeddings"]))
+        stretched = rope["factor"] * rope["original_max_position_embeddings"]
+        context = max(context, int(min(stretched, _LONGEST_CONTEXT)))
     generation_path = source.find("generation_config.json")
     generation = Settings(generation_path, read_json(generation_path))
     attention_bias = settings.flag("attention_bias")
@@ -171,7 +173,7 @@ def _rope(settings: Settings) -> Scaling:
         parameters.setdefault("original_max_position_embeddings", original)
     try:
         return Scaling(parameters)
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise settings.error(f"{key} is not supported: {error}") from None
 
 

@@ -1,7 +1,7 @@
 """Checks the values in a config, one key at a time."""
 
 import dataclasses
-import math
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,9 @@ class Settings:
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
-        return default if value is None else value
+        if isinstance(value, list):
+            return [_whole(item) for item in value]
+        return default if value is None else _whole(value)
 
     def expect(self, key: str, default: Any, is_valid: Any, meaning: str) -> Any:
         value = self.get(key, default)
@@ -35,7 +37,7 @@ class Settings:
 
     def number(self, key: str, default: float, above: float) -> float:
         def is_valid(value: Any) -> bool:
-            return type(value) in (int, float) and above < value < math.inf
+            return type(value) in (int, float) and above < value <= sys.float_info.max
 
         return float(self.expect(key, default, is_valid, f"a number above {above:g}"))
 
@@ -66,3 +68,10 @@ class Settings:
         for key in keys:
             if self.get(key):
                 raise self.error(f"{key} is not supported.")
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one type of number, so some programs write 12 as 12.0."""
+    return (
+        int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
+    )

@@ -85,9 +85,10 @@ def read_json(path: Path | None) -> dict[str, Any]:
     """A JSON object; an empty one for a file that is not there."""
     if path is None:
         return {}
+    text = read_text(path)
     try:
-        value = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise ValueError(f"{path} must hold a JSON object, not a {type(value).__name__}.")

@@ -29,6 +29,7 @@ IMPORTED = {
 }
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REMOVE = object()
+ODD_VALUES = (None, True, -1, 0, 3, 2**31 - 1, 10**400, 0.5, 1e308, "", "x", [], [0, 1], {"a": 1})
 
 
 def folder_of(name):

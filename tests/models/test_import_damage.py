@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from models.checkpoints import (
     IMPORTED,
+    ODD_VALUES,
     QUANTIZED,
     config_of,
     copy_of,
@@ -154,7 +155,6 @@ def test_a_tensor_of_another_shape_or_type(name, tmp_path):
     assert refused >= 2
 
 
-_ODD_VALUES = (None, True, -1, 0, 3, 2**31 - 1, 2**70, 0.5, "", "x", [], [0, 1], [[]], {"a": 1})
 _UNREAD = ("meta", "input_activations")
 
 
@@ -174,8 +174,8 @@ def test_an_odd_setting(name):
     paths = list(paths_in(config))
     for _ in range(150):
         (*outer, key), changed = paths[random.integers(len(paths))], copy.deepcopy(config)
-        functools.reduce(operator.getitem, outer, changed)[key] = _ODD_VALUES[
-            random.integers(len(_ODD_VALUES))
+        functools.reduce(operator.getitem, outer, changed)[key] = ODD_VALUES[
+            random.integers(len(ODD_VALUES))
         ]
         try:
             weight = pk.models.import_weight(layer, changed, device="cpu")

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import jax
@@ -7,6 +8,7 @@ import pytest
 from models.checkpoints import (
     FAMILIES,
     FIXTURES,
+    ODD_VALUES,
     REMOVE,
     SMOLLM,
     copy_of,
@@ -25,9 +27,9 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 
 def assert_matches(folder, family):
-    wanted = expected(family)
-    logits = pk.models.load(folder, device="cpu")(wanted["tokens"])
-    assert relative_error(logits, wanted["logits"]) < 1e-5
+    model = pk.models.load(folder, device="cpu")
+    assert model._config == loaded(family)._config
+    jax.tree.map(np.testing.assert_array_equal, *map(jax.tree.leaves, (model, loaded(family))))
 
 
 @pytest.mark.parametrize("kernel", ["native", "xla"])
@@ -117,6 +119,13 @@ def test_files_as_windows_saves_them(encoding, tmp_path):
     assert chat == pk.models.load_tokenizer(FIXTURES / "llama").encode_chat("é")
 
 
+def test_whole_numbers_may_have_a_point(tmp_path):
+    folder = copy_of("llama", tmp_path)
+    for path in folder.glob("*config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text("utf-8"), parse_int=float)))
+    assert pk.models.load(folder, device="cpu")._config == loaded("llama")._config
+
+
 def test_a_tied_table_may_be_saved_as_the_head(tmp_path):
     folder = copy_of("llama", tmp_path)
     edit_tensors(folder, lambda tensors: tensors.update({"lm_head.weight": tensors.pop(EMBEDDING)}))
@@ -150,6 +159,8 @@ def test_experts_may_be_saved_as_whole_stacks(tmp_path):
         ({"num_key_value_heads": 3}, "must divide"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be at most"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps must be a number"),
+        ({"rms_norm_eps": 10**400}, "rms_norm_eps must be a number"),
+        ({"hidden_size": 48.5}, "hidden_size must be a whole number"),
         ({"tie_word_embeddings": "no"}, "tie_word_embeddings must be true or false"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_parameters .*'longrope'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling .*'dynamic'"),
@@ -223,6 +234,27 @@ def test_a_bad_tensor_is_named(edit, message, tmp_path):
     edit_tensors(folder, edit)
     with pytest.raises(ValueError, match=message):
         pk.models.load(folder, device="cpu", quantize="int4")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_odd_setting_gives_an_error_or_a_model(family, tmp_path):
+    path, random = copy_of(family, tmp_path) / "config.json", np.random.default_rng(0)
+    config, refused = json.loads(path.read_text()), 0
+    for _ in range(60):
+        changed = copy.deepcopy(config)
+        section = changed["rope_parameters"] if random.random() < 0.3 else changed
+        section[random.choice(list(section))] = ODD_VALUES[random.integers(len(ODD_VALUES))]
+        path.write_text(json.dumps(changed))
+        try:
+            model = pk.models.load(path.parent, device="cpu")
+        except ValueError as error:
+            message = str(error)
+        else:
+            assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model))
+            continue
+        assert path.parent.name in message
+        refused += 1
+    assert refused > 20
 
 
 def test_a_damaged_header_gives_an_error_or_the_same_model(tmp_path):
