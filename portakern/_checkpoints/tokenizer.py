@@ -99,12 +99,12 @@ def read_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
         raise ValueError(f"{source}: {_SETTINGS} is not valid JSON: {error}.") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{source}: {_SETTINGS} must hold a JSON object.")
-    special = {
+    named = {
         key: value.get("content") if isinstance(value, dict) else value
         for key, value in settings.items()
         if key.endswith("_token")
     }
-    special = {key: value for key, value in special.items() if isinstance(value, str)}
+    special = {key: value for key, value in named.items() if isinstance(value, str)}
     return Tokenizer(backend, texts.get(_TEMPLATE) or _template(source, settings), special)
 
 

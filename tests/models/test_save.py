@@ -3,8 +3,10 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -94,6 +96,35 @@ def test_a_mesh_loads_and_saves_the_same_files(tmp_path):
     assert not all(leaf.is_fully_replicated for leaf in jax.tree.leaves(model))
     pk.models.save(model, tmp_path / "mesh")
     assert contents(tmp_path / "mesh") == contents(tmp_path / "one")
+
+
+@pytest.mark.thorough
+def test_two_processes_save_one_model_and_share_a_failure(tmp_path):
+    script = """if True:
+        import functools, sys, jax, pytest, portakern as pk
+        from jax._src.lib import _jax
+        address, index, source, folder = sys.argv[1:]
+        # Left alone, Gloo listens on the host's own address.
+        gloo = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+        _jax.make_gloo_tcp_collectives = gloo
+        local = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+        jax.distributed.initialize(address, 2, int(index), **local)
+        model = pk.models.load(source, device=jax.sharding.Mesh(jax.devices(), "model"))
+        pk.models.save(model, folder)
+        with pytest.raises(OSError, match="Process 0" if int(index) else "is a file"):
+            pk.models.save(model, folder + "/config.json")
+        jax.distributed.shutdown()
+    """
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def run(index):
+        arguments = (address, index, FIXTURES / "llama", tmp_path)
+        run_python("-c", script, *arguments, timeout=300, JAX_NUM_CPU_DEVICES="1")
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, "01"))
+    assert_same(load(tmp_path), loaded("llama"))
 
 
 def test_version_1_still_loads():

@@ -92,7 +92,8 @@ def record(path: Path, value: Any, keys: Iterable[str], owner: str = "the file")
 
 def _describe(config: Config) -> dict[str, Any]:
     def experts(of: Experts | None) -> dict[str, Any] | None:
-        return of and {key: getattr(of, key) for key in (*_EXPERT_COUNTS, "normalize_weights")}
+        keys = (*_EXPERT_COUNTS, "normalize_weights")
+        return None if of is None else {key: getattr(of, key) for key in keys}
 
     plain = (*_COUNTS, *_FLAGS, "stop_tokens", "activation", "epsilon")
     return {key: getattr(config, key) for key in plain} | {

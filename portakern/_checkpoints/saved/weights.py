@@ -72,7 +72,7 @@ class Weight:
                 )
 
     def read(self) -> np.ndarray | QuantizedArray:
-        arrays = {leaf: tensor.read() for leaf, tensor in self.leaves.items()}
+        arrays: dict[str, Any] = {leaf: tensor.read() for leaf, tensor in self.leaves.items()}
         value = QuantizedArray(**arrays, **self.static) if self.static else arrays[""]
         if _checksum(value, arrays.values()) != self.checksum:
             raise ValueError(f"{self.path} is damaged: tensor {self.name} fails its checksum.")
@@ -100,7 +100,8 @@ def _weight(path: Path, name: str, value: Any, tensors: dict[str, Tensor]) -> We
     if missing := [key for key in needed if key not in tensors]:
         raise ValueError(f"{path.parent}: the weights lack tensor {missing[0]}.")
     first = tensors[needed[0]]
-    leaves, shape, static = {"": first}, first.shape, {}
+    leaves, shape = {"": first}, first.shape
+    static: dict[str, Any] = {}
     if quantization is not None:
         leaves = {leaf: tensors[key] for leaf in _LEAVES if (key := f"{name}.{leaf}") in tensors}
         shape, static = _layout(path, name, quantization, leaves)
