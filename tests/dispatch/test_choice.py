@@ -74,7 +74,7 @@ def test_supports_sees_types_options_and_the_chip():
     w = pk.quantize(np.ones((4, 3), np.float32), "int8")
     with jax.default_matmul_precision("highest"):
         (record,) = pk.explain(lambda x: pk.matmul(x, w, input_format="int8"), X)
-    assert record.rejected == {"picky": "no"}
+    assert record.rejected["picky"] == "no"
     call = calls[0]
     assert (call.op, call.platform, call.precision) == ("matmul", "cpu", "highest")
     assert call.chip == jax.devices()[0].device_kind

@@ -36,7 +36,8 @@ def test_types_stand_for_arrays_on_any_platform():
     x = jax.ShapeDtypeStruct((2**20, 2**10), jnp.bfloat16)
     w = jax.eval_shape(lambda: pk.quantize(jnp.ones((2**10, 64)), "int4"))
     (here,) = pk.explain(pk.matmul, x, w)
-    assert (here.op, here.kernel, here.rejected, here.platform) == ("matmul", "native", {}, "cpu")
+    assert (here.op, here.kernel, here.platform) == ("matmul", "native", "cpu")
+    assert here.rejected.keys() == {"mosaic_gpu", "mosaic_tpu"}
     for platform in ("tpu", "rocm", "acme"):
         (there,) = pk.explain(pk.matmul, x, w, platform=platform)
         assert there.rejected["native"] == f"it runs on cpu, not {platform}"
@@ -75,10 +76,11 @@ def test_it_prints_as_a_table():
     def f(x):
         return pk.matmul(pk.matmul(pk.matmul(x, W), W), W, implementation="xla")
 
+    absent = "mosaic_tpu: it runs on tpu, not cpu; mosaic_gpu: it runs on cuda, not cpu"
     assert str(pk.explain(f, X)).splitlines() == [
         "op      calls  kernel  rejected",
-        "matmul  2      native",
-        "matmul  1      xla     native: xla was asked for",
+        f"matmul  2      native  {absent}",
+        f"matmul  1      xla     {absent}; native: xla was asked for",
     ]
     assert str(pk.explain(jnp.sin, X)) == "op  calls  kernel  rejected"
 
