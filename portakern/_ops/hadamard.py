@@ -13,7 +13,7 @@ from portakern._quant.sharding import InUnits
 
 
 def hadamard(x: Any, block_size: int, *, implementation: str | None = None) -> jax.Array:
-    """Multiplies each block of the last axis by Sylvester's Hadamard matrix over `sqrt(block_size)`.
+    """Multiplies each block of the last axis by Sylvester's matrix over `sqrt(block_size)`.
 
     The transform is orthonormal, and is its own inverse.
 

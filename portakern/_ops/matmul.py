@@ -171,7 +171,7 @@ def _result_types(x: Any, w: Any, transposed: bool, **_: Any) -> list[jax.ShapeD
 
 
 def depth_axis(name: str, w: Any, input_format: str | None) -> str | None:
-    """Rounding for a float weight takes its scale from the whole row, which must then stay whole."""
+    """Rounding for a float weight takes its scale from the whole row, which must stay whole."""
     return name if input_format is None or isinstance(w, QuantizedArray) else None
 
 

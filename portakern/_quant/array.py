@@ -102,8 +102,8 @@ class QuantizedArray:
         expected = (*leading, tiles, -(-self.shape[-2] // self.group_size), width)
         if words % FORMATS[self.format].bits or self.scales.shape != expected:
             raise ValueError(
-                f"{name} has codes {self.codes.shape} and scales {self.scales.shape}, which are not "
-                f"whole blocks and groups of {self}. To shard it, use its leaf_shardings()."
+                f"{name} has codes {self.codes.shape} and scales {self.scales.shape}, which are "
+                f"not whole blocks and groups of {self}. To shard it, use its leaf_shardings()."
             )
 
     def _as_stored(self) -> "QuantizedArray":

@@ -21,7 +21,7 @@ class ConformanceTest(parameterized.TestCase):
     ...     kernel = "native"
     ...     device = "cpu"
     ...     ops = ("matmul",)
-    ...     declines = ("groups of a multiple of 32 rows",)
+    ...     declines = ("groups of a multiple of 16 rows",)
 
     Attributes:
       kernel: the kernel's name, as `implementation=` takes it.

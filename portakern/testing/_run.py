@@ -44,7 +44,9 @@ class Outcome:
         return f"{self.case}: error {self.error:.2g} of {self.case.tolerance:.2g} in {self.where}"
 
 
-def run_case(case: Case, kernel: str, device: DeviceLike) -> Outcome:
+def run_case(
+    case: Case, kernel: str, device: DeviceLike, compiler_options: dict[str, Any] | None = None
+) -> Outcome:
     """Compiles the values and the gradients as one program, and compares them with the oracle's."""
     draw = case.draw()
     static = {name: value for name, value in draw.made.items() if not _is_traced(value)}
@@ -84,7 +86,7 @@ def run_case(case: Case, kernel: str, device: DeviceLike) -> Outcome:
             for want, dtype in zip(expected, dtypes, strict=True)
         ]
         inputs = arrays, put(cotangents)
-        compiled = jax.jit(program).lower(*inputs).compile()
+        compiled = jax.jit(program).lower(*inputs).compile(compiler_options)
         results, gradients = jax.device_get(compiled(*inputs))
 
     errors = {

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import portakern as pk
+from portakern.testing._case import Draw
+from portakern.testing._cases.weights import Quantized
 
 BATCH = 4
 
@@ -19,11 +21,11 @@ class Row:
 
     Attributes:
       makers: one function an argument, of a NumPy generator.
-      model: the heads or the columns. A quantized weight's columns are dimension 0 of its leaves.
+      model: the heads or the columns.
       inner: a dimension that the op sums over.
       native: how many native calls the value and its gradients take at least; 0 if it has none.
-      gathers: what the op is documented to gather: "batch", or "vocabulary", which only a kernel
-        under automatic sharding does.
+      gathers: the kinds of dimension that the op is documented to gather.
+      xla_gathers, native_gathers: those that one kernel adds under automatic sharding.
     """
 
     name: str
@@ -34,7 +36,9 @@ class Row:
     model: tuple
     inner: tuple
     native: int = 0
-    gathers: tuple = ()
+    gathers: tuple = ("inner",)
+    xla_gathers: tuple = ()
+    native_gathers: tuple = ()
 
     @functools.cache  # noqa: B019
     def arguments(self, seed=0):
@@ -54,8 +58,8 @@ def weight(*shape):
     return floats(*shape, scale=shape[-2] ** -0.5)
 
 
-def quantized(format, *shape):
-    return lambda rng: jax.device_get(pk.quantize(weight(*shape)(rng), format))
+def quantized(kind, *shape):
+    return lambda rng: kind.maker(*shape)(Draw(rng, None, {}))
 
 
 def dense(w):
@@ -106,6 +110,11 @@ def plain_rope(x, positions):
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
 
+def plain_hadamard(x):
+    matrix = functools.reduce(np.kron, [np.float32([[1, 1], [1, -1]])] * 4) / 4
+    return x @ np.kron(np.eye(x.shape[-1] // 16, dtype=np.float32), matrix)
+
+
 N = None
 X, KEYS = floats(BATCH, 3, 32), floats(BATCH, 5, 2, 8)
 LOSS_ARGUMENTS = X, weight(32, 12), integers(0, 12, BATCH, 3)
@@ -116,23 +125,26 @@ ROWS = [
         (floats(BATCH, 5, 4, 8), KEYS, KEYS, floats(1, 4, 5, 5), integers(2, 6, BATCH)),
         (0, 0, 0, N, 0), (2, 2, 2, 1, N), (3, 3, N, N, N), native=3),
     Row("matmul", pk.matmul, plain_matmul, (X, weight(32, 6)),
-        (0, N), (N, 1), (2, 0), native=1),
-    Row("matmul_int4", pk.matmul, plain_matmul, (X, quantized("int4", 32, 32)),
-        (0, N), (N, 0), (2, N), native=2),
+        (0, N), (N, 1), (2, 0), native=1, gathers=()),
+    Row("matmul_int4", pk.matmul, plain_matmul,
+        (floats(BATCH, 3, 64), quantized(Quantized("int4", shift="zero_points"), 64, 32)),
+        (0, N), (N, 1), (2, 0), native=2, gathers=(), xla_gathers=("inner",)),
     Row("gated_mlp", pk.gated_mlp, plain_gated_mlp,
-        (X, weight(32, 32), quantized("int8", 32, 32), weight(32, 6)),
-        (0, N, N, N), (N, N, N, 1), (N, 1, 0, 0), native=2),
+        (X, weight(32, 32), quantized(Quantized("int8"), 32, 32), weight(32, 6)),
+        (0, N, N, N), (N, N, N, 1), (N, 1, 1, 0), native=2, gathers=()),
     Row("ragged_dot", pk.ragged_dot, plain_ragged_dot,
         (floats(8, 8), weight(3, 8, 6), integers(0, 4, 3)),
-        (0, N, N), (N, 2, N), (1, 1, N), native=3, gathers=("batch",)),
+        (0, N, N), (N, 2, N), (1, 1, N), native=3, gathers=(), xla_gathers=("batch",)),
     Row("mean_loss", pk.linear_cross_entropy, lambda *args: plain_losses(*args).mean(),
-        LOSS_ARGUMENTS, (0, N, 0), (N, 1, N), (2, 0, N), native=1, gathers=("vocabulary",)),
+        LOSS_ARGUMENTS, (0, N, 0), (N, 1, N), (2, 0, N), native=1, native_gathers=("model",)),
     Row("token_losses", functools.partial(pk.linear_cross_entropy, reduction="none"), plain_losses,
-        LOSS_ARGUMENTS, (0, N, 0), (N, 1, N), (2, 0, N), native=2, gathers=("vocabulary",)),
+        LOSS_ARGUMENTS, (0, N, 0), (N, 1, N), (2, 0, N), native=2, native_gathers=("model",)),
     Row("rms_norm", pk.rms_norm, plain_rms_norm, (X, floats(32)),
-        (0, N), (N, N), (2, 0)),
+        (0, N), (N, N), (2, 0), native=2),
     Row("layer_norm", pk.layer_norm, plain_layer_norm, (X, floats(32), floats(32)),
-        (0, N, N), (N, N, N), (2, 0, 0)),
+        (0, N, N), (N, N, N), (2, 0, 0), native=2),
+    Row("hadamard", functools.partial(pk.hadamard, block_size=16), plain_hadamard, (X,),
+        (0,), (N,), (2,), gathers=()),
     Row("rope", pk.rope, plain_rope, (KEYS, integers(0, 9, BATCH, 5)),
         (0, 0), (2, N), (3, N)),
 ]

@@ -15,6 +15,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import portakern as pk
+from portakern._dispatch import registry
 
 
 def is_float(argument):
@@ -79,11 +80,16 @@ def first(args):
 
 
 def others(args):
-    return (None, *[0] * (len(args) - 1))
+    return (None, *[0] * (len(args) - 1)) if len(args) > 1 else (0,)
 
 
 def vmap(f, subset):
     return lambda *args: jax.vmap(f, subset(args))(*args)
+
+
+def nested_vmap(f):
+    """An op of one argument has no others, so its batch serves as the inner axis."""
+    return vmap(vmap(f, first), others)
 
 
 def stacked(row, subset):
@@ -160,9 +166,7 @@ TRANSFORMATIONS = {
     "scan": T(lambda f, _: with_gradients(scan(f))),
     "vmap_of_grad": T(lambda f, _: vmap(with_gradients(f), every), mapped=every),
     "grad_of_vmap": T(mapped_gradients, mapped=first),
-    "grad_of_nested_vmap": T(
-        lambda f, _: with_gradients(vmap(vmap(f, first), others)), mapped=every
-    ),
+    "grad_of_nested_vmap": T(lambda f, _: with_gradients(nested_vmap(f)), mapped=every),
     "shard_map": T(
         lambda f, row: with_gradients(shard_map(f, row)),
         lambda f, row: with_gradients(loop_over_shards(f, row)),
@@ -181,7 +185,7 @@ def placed(row, args, mesh, split):
     """Heads or columns are split over one mesh axis while the batch is over the other."""
     if split == "mapped":
         specs = [spec(dimension, "batch") for dimension in first(args)]
-    elif split == "model" and "batch" not in row.gathers:
+    elif split == "model" and "batch" not in row.xla_gathers:
         specs = [
             P(*({b: "batch", m: "model"}.get(i) for i in range(max(b or 0, m or 0) + 1)))
             for b, m in zip(row.batch, row.model, strict=True)
@@ -189,7 +193,14 @@ def placed(row, args, mesh, split):
     else:
         axes = ("batch", "model") if split == "batch" else "model"
         specs = [spec(dimension, axes) for dimension in getattr(row, split)]
-    return [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(args, specs, strict=True)]
+
+    def put(argument, spec):
+        sharding = NamedSharding(mesh, spec)
+        if isinstance(argument, pk.QuantizedArray):
+            sharding = argument.leaf_shardings(sharding)
+        return jax.device_put(argument, sharding)
+
+    return list(map(put, args, specs))
 
 
 @functools.cache
@@ -217,9 +228,10 @@ def check_compiled(row, kernel, f, transformation):
     else:
         assert not calls
     assert {record.kernel for record in records if record.direction == "forward"} == {kernel}
-    if (kernel, transformation.sharding) == ("native", (AxisType.Auto, "model")):
-        split = "vocabulary"
-    if split not in ("inner", *row.gathers):
+    gathers = row.gathers
+    if AxisType.Auto in transformation.sharding:
+        gathers += row.native_gathers if kernel == "native" else row.xla_gathers
+    if split not in gathers:
         assert "all-gather" not in program.as_text()
 
 
@@ -253,14 +265,36 @@ CHECKS = {"eager": check_eager, "export": check_export} | {
     name: functools.partial(check_compiled, transformation=transformation)
     for name, transformation in TRANSFORMATIONS.items()
 }
-KERNELS = [
-    pytest.param(row, kernel, id=f"{row.name}-{kernel}")
-    for row in ROWS
-    for kernel in (("xla", "native") if row.native else ("xla",))
-]
+KERNELS = [(row, kernel) for row in ROWS for kernel in ("xla", "native")[: 1 + bool(row.native)]]
 
 
-@pytest.mark.parametrize("transformation", CHECKS)
-@pytest.mark.parametrize(("row", "kernel"), KERNELS)
+def combinations():
+    """The usual run has a share of each op's and each transformation's. CI runs the rest."""
+    for row, kernel in KERNELS:
+        stride = 3 if kernel == "xla" else 2
+        for i, name in enumerate(CHECKS, ROWS.index(row)):
+            marks = [pytest.mark.thorough] if i % stride and name != "grad" else []
+            yield pytest.param(row, kernel, name, id=f"{row.name}-{kernel}-{name}", marks=marks)
+
+
+@pytest.mark.parametrize(("row", "kernel", "transformation"), list(combinations()))
 def test_transformation(row, kernel, transformation):
     CHECKS[transformation](row, kernel, functools.partial(row.op, implementation=kernel))
+
+
+def test_the_table_has_every_op_and_every_cpu_kernel():
+    def records(row):
+        return [(r.op, r.kernel) for r in pk.explain(row.op, *row.arguments(), platform="cpu")]
+
+    chosen = {row: records(row) for row in ROWS}
+    assert {op for ((op, _),) in chosen.values()} == set(registry._ops)
+    assert all((kernel == "native") == bool(row.native) for row, ((_, kernel),) in chosen.items())
+
+
+def test_under_automatic_sharding_the_loss_prefers_the_portable_form():
+    row = next(row for row in ROWS if row.name == "mean_loss")
+    args = placed(row, row.arguments(), mesh_of(AxisType.Auto), "model")
+    (record,) = pk.explain(row.op, *args)
+    assert record.kernel == "xla"
+    assert "sharded vocabulary" in record.rejected["native"]
+    assert "all-gather" not in compiled(with_gradients(row.op), *args).as_text()

@@ -1,18 +1,23 @@
-"""Runs the table on the native kernels of the instruction set that the environment names."""
+"""Runs the table on the native kernels of the instruction set that the environment names.
+
+With an argument `n`, it runs one in `n` of each op's cases.
+"""
 
 import sys
+
+from dispatch.helpers import QUICK
 
 from portakern._backends import cpu
 from portakern.testing._cases import CASES
 from portakern.testing._run import run_case
 
 
-def main():
+def main(stride=1):
     ops = {kernel.op for kernel in cpu.load().kernels}
-    cases = [case for op in CASES if op in ops for case in CASES[op]]
+    cases = [case for op in CASES if op in ops for case in CASES[op][::stride]]
     passed = 0
     for case in cases:
-        outcome = run_case(case, "native", "cpu")
+        outcome = run_case(case, "native", "cpu", QUICK)
         if outcome.passed or (outcome.declined and "groups_of_24" in case.name):
             passed += 1
         else:
@@ -22,4 +27,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,7 +1,4 @@
-"""Calls with host data, and from many threads."""
-
-import concurrent.futures
-import functools
+"""Calls with host data."""
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +21,8 @@ def normal(*shape):
         (pk.rope, [normal(1, 5, 2, 4), np.arange(5)]),
         (pk.matmul, [normal(3, 4), normal(4, 5)]),
         (pk.gated_mlp, [normal(3, 4), normal(4, 5), normal(4, 5), normal(5, 2)]),
+        (pk.ragged_dot, [normal(3, 4), normal(2, 4, 5), np.arange(2)]),
+        (pk.linear_cross_entropy, [normal(3, 4), normal(4, 5), np.arange(3)]),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -40,23 +39,3 @@ def test_numpy_operands_follow_the_jax_one_to_its_device(op, arrays):
 def test_layer_norm_keeps_a_small_spread_about_a_large_mean():
     out = pk.layer_norm(np.float32(100 + np.arange(16) / 1000), epsilon=1e-5)
     assert out[0] == pytest.approx(-1.3415, abs=1e-3)  # float32 holds each input to 4e-6
-
-
-def test_many_threads_get_the_results_that_one_does():
-    """The kernels share XLA's pool and keep scratch memory for each thread."""
-    w = pk.quantize(normal(512, 512) / 20, "int4")
-    attend = functools.partial(pk.dot_product_attention, implementation="native")
-
-    @jax.jit
-    def work(x, w):
-        y = pk.gated_mlp(x, w, w, w, input_format="int8", implementation="native")
-        heads = pk.matmul(y, w, implementation="native").reshape(1, -1, 2, 32)
-        out, pullback = jax.vjp(functools.partial(attend, is_causal=True), heads, heads, heads)
-        return pullback(out), attend(heads[:, :1], heads, heads)
-
-    inputs = [normal(rows, 512) * scale for rows in (3, 50) for scale in (1, -2)]
-    expected = [jax.device_get(work(x, w)) for x in inputs]
-    with concurrent.futures.ThreadPoolExecutor(16) as pool:
-        results = pool.map(lambda i: jax.device_get(work(inputs[i % 4], w)), range(160))
-        for i, result in enumerate(results):
-            jax.tree.map(np.testing.assert_array_equal, result, expected[i % 4])

@@ -7,53 +7,54 @@ import sys
 from pathlib import Path
 
 import pytest
+from dispatch.helpers import QUICK, native_calls
 
-import portakern as pk
+from portakern._backends import cpu
 from portakern._backends.cpu import library
+from portakern._dispatch import registry
 from portakern.testing._cases import CASES
 from portakern.testing._run import run_case
 
-UNEVEN_GROUPS = "it takes groups of a multiple of 32 rows, not 24"
+NATIVE_OPS = {kernel.op for kernel in cpu.load().kernels}
 
 
-def native_calls(outcome):
+def cases(ops, stride):
+    """The usual run has one in `stride` of each op's cases. CI runs the rest."""
     return [
-        part.split('"')[0]
-        for part in outcome.compiled.as_text().split('custom_call_target="portakern_')[1:]
+        pytest.param(case, id=repr(case), marks=[pytest.mark.thorough] if i % stride else [])
+        for op in CASES
+        if op in ops
+        for i, case in enumerate(CASES[op])
     ]
 
 
-class PortableTest(pk.testing.ConformanceTest):
-    kernel = "xla"
-    device = "cpu"
-
-    def _judge(self, outcome):
-        super()._judge(outcome)
-        assert not native_calls(outcome)
+@pytest.mark.parametrize("case", cases(CASES, stride=5))
+def test_portable(case):
+    outcome = run_case(case, "xla", "cpu", QUICK)
+    assert outcome.passed, outcome
+    assert not native_calls(outcome.compiled.as_text())
 
 
-class NativeTest(pk.testing.ConformanceTest):
-    kernel = "native"
-    device = "cpu"
-    declines = (UNEVEN_GROUPS,)
+@pytest.mark.parametrize("case", cases(NATIVE_OPS, stride=1))
+def test_native(case):
+    outcome = run_case(case, "native", "cpu", QUICK)
+    if "groups_of_24" in case.name:
+        assert outcome.declined == "it takes groups of a multiple of 16 rows, not 24"
+        return
+    assert outcome.passed, outcome
+    calls = native_calls(outcome.compiled.as_text())
+    assert calls
+    if case.op == "matmul":
+        assert len(calls) == 1 + ("x" in case.wrt)
+    if case.op == "dot_product_attention" and case.wrt:
+        assert "portakern_attention_backward" in calls
+        assert ("portakern_attention_bias_backward" in calls) == ("bias" in case.wrt)
+    if case.op.endswith("_norm") and case.wrt:
+        assert "portakern_norm_backward" in calls
 
-    def _judge(self, outcome):
-        super()._judge(outcome)
-        case = outcome.case
-        assert bool(outcome.declined) == ("groups_of_24" in case.name)
-        if not outcome.declined:
-            calls = native_calls(outcome)
-            assert calls
-            if case.op == "matmul":
-                assert len(calls) == 1 + ("x" in case.wrt)
-            if case.op == "dot_product_attention" and case.wrt:
-                assert "attention_backward" in calls
-                assert ("attention_bias_backward" in calls) == ("bias" in case.wrt)
 
-
-def test_the_native_suite_covers_each_native_op():
-    for op in ("dot_product_attention", "matmul", "gated_mlp"):
-        assert all(hasattr(NativeTest, f"test_{case}") for case in CASES[op])
+def test_every_op_has_cases():
+    assert set(CASES) == set(registry._ops)
 
 
 def test_no_two_cases_share_a_name():
@@ -61,15 +62,18 @@ def test_no_two_cases_share_a_name():
     assert len(names) == len(set(names))
 
 
-def test_every_other_instruction_set_passes(subtests):
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.thorough)])
+def test_every_other_instruction_set_passes(stride, subtests):
     loaded = library.load()
     assert "baseline" in loaded.usable
-    script = Path(__file__).with_name("native_cases.py")
     for name in sorted(set(loaded.usable) - {loaded.instruction_set}):
         with subtests.test(name):
-            environment = os.environ | {library.ISA_VARIABLE: name}
             done = subprocess.run(
-                [sys.executable, script], env=environment, capture_output=True, text=True
+                [sys.executable, "-m", "ops.native_cases", str(stride)],
+                cwd=Path(__file__).parents[1],
+                env=os.environ | {library.ISA_VARIABLE: name},
+                capture_output=True,
+                text=True,
             )
             assert done.returncode == 0, done.stdout + done.stderr
             assert done.stdout.startswith(f"{name} passed")
@@ -86,6 +90,9 @@ def test_every_other_instruction_set_passes(subtests):
         ("matmul", "gradients"),
         ("matmul", "straight_through"),
         ("gated_mlp", "gelu_exact"),
+        ("ragged_dot", "gradients"),
+        ("linear_cross_entropy", "every_option"),
+        ("hadamard", "odd_sizes"),
     ],
 )
 def test_float64_is_computed_in_float64(op, name):
@@ -98,7 +105,7 @@ def test_float64_is_computed_in_float64(op, name):
     )
     if "scale" in case.wrt and op == "dot_product_attention":
         case = dataclasses.replace(case, wrt=("query", "key", "value"))  # that scale is float32
-    outcome = run_case(case, "xla", "cpu")
+    outcome = run_case(case, "xla", "cpu", QUICK)
     assert outcome.passed, outcome
-    if hasattr(NativeTest, f"test_{op}_takes_some_case"):
+    if op in NATIVE_OPS:
         assert "not float64" in run_case(case, "native", "cpu").declined

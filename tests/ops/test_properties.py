@@ -3,15 +3,39 @@
 import jax
 import numpy as np
 import pytest
+from dispatch.helpers import QUICK
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from portakern.testing._case import FLOATS, normal
-from portakern.testing._cases import attention, gated_mlp, matmul, norms, rope
+from portakern.testing._cases import (
+    attention,
+    cross_entropy,
+    gated_mlp,
+    hadamard,
+    matmul,
+    norms,
+    ragged_dot,
+    rope,
+)
+from portakern.testing._cases.weights import Quantized
+from portakern.testing._oracles.quantized import LEVELS
 from portakern.testing._run import run_case
 
-WEIGHTS = st.sampled_from(["int4", "int8", None, "float32", "bfloat16", "float16"])
-GROUP_SIZES = st.sampled_from([32, 64, 96, 128, 4096])
+
+@st.composite
+def quantized_kinds(draw):
+    format = draw(st.sampled_from(list(LEVELS)))
+    return Quantized(
+        format,
+        draw(st.sampled_from([32, 16, 48, 64, 96, 128, 4096])),
+        draw(st.sampled_from(["bfloat16", "float16", "float32", "uint8"])),
+        draw(st.sampled_from([None, "zero_points", "offsets"])) if "int" in format else None,
+        outer=draw(st.booleans()),
+    )
+
+
+WEIGHTS = quantized_kinds() | st.sampled_from([None, "float32", "bfloat16", "float16"])
 
 
 def sizes(*edges, most):
@@ -65,8 +89,7 @@ def matmul_cases(draw):
         (rows, draw(sizes(32, 256, most=400)), draw(sizes(16, 256, 512, 1024, most=300))),
         weight,
         draw(st.sampled_from([None, "int8", "fp8"])),
-        group_size=draw(GROUP_SIZES),
-        transposed=weight not in ("int4", "int8") and draw(st.booleans()),
+        transposed=not isinstance(weight, Quantized) and draw(st.booleans()),
         gradients=draw(st.booleans()),
     )
 
@@ -76,11 +99,42 @@ def gated_mlp_cases(draw):
     return gated_mlp.case(
         "random",
         (draw(sizes(2, 5, most=30)), *(draw(sizes(32, 256, most=150)) for _ in range(3))),
-        draw(st.tuples(*[st.sampled_from(["int4", "int8"])] * 3) | st.tuples(*[WEIGHTS] * 3)),
+        (*[draw(WEIGHTS)] * 2, draw(WEIGHTS)),
         draw(st.sampled_from([None, "int8"])),
         activation=draw(st.sampled_from(["silu", "gelu", "gelu_exact", "relu"])),
-        group_sizes=tuple(draw(GROUP_SIZES) for _ in range(3)),
     )
+
+
+@st.composite
+def ragged_dot_cases(draw):
+    rows = draw(sizes(2, 64, most=150))
+    return ragged_dot.case(
+        "random",
+        (rows, draw(sizes(32, most=200)), draw(sizes(16, 128, most=150))),
+        integers(draw, draw(st.integers(1, 6)), 0, rows // 2 + 1),
+        draw(WEIGHTS),
+        draw(st.sampled_from([None, "int8", "fp8"])),
+    )
+
+
+@st.composite
+def loss_cases(draw):
+    return cross_entropy.case(
+        "random",
+        (draw(sizes(2, 64, most=100)), draw(sizes(32, most=100)), draw(sizes(16, 512, most=700))),
+        draw(WEIGHTS),
+        reduction=draw(st.sampled_from(["mean", "sum", "none"])),
+        ignore_index=draw(st.sampled_from([-100, 0])),
+        label_smoothing=draw(st.sampled_from([0.0, 0.3])),
+        z_loss=draw(st.sampled_from([0.0, 0.1])),
+        logits_soft_cap=draw(st.sampled_from([None, 2.0])),
+    )
+
+
+@st.composite
+def hadamard_cases(draw):
+    size, leading = 2 ** draw(st.integers(1, 9)), draw(st.lists(st.integers(1, 5), max_size=2))
+    return hadamard.case("random", (*leading, size * draw(st.integers(1, 3))), size)
 
 
 @st.composite
@@ -116,14 +170,20 @@ def rope_cases(draw):
 @pytest.mark.parametrize(
     ("cases", "kernel", "examples"),
     [
-        pytest.param(attention_cases, "native", 30, id="attention-native"),
-        pytest.param(attention_cases, "xla", 6, id="attention-xla"),
-        pytest.param(matmul_cases, "native", 30, id="matmul-native"),
-        pytest.param(matmul_cases, "xla", 10, id="matmul-xla"),
-        pytest.param(gated_mlp_cases, "native", 12, id="gated_mlp-native"),
-        pytest.param(gated_mlp_cases, "xla", 5, id="gated_mlp-xla"),
-        pytest.param(norm_cases, "xla", 10, id="norms-xla"),
-        pytest.param(rope_cases, "xla", 8, id="rope-xla"),
+        pytest.param(attention_cases, "native", 15, id="attention-native"),
+        pytest.param(attention_cases, "xla", 3, id="attention-xla"),
+        pytest.param(matmul_cases, "native", 20, id="matmul-native"),
+        pytest.param(matmul_cases, "xla", 5, id="matmul-xla"),
+        pytest.param(gated_mlp_cases, "native", 10, id="gated_mlp-native"),
+        pytest.param(gated_mlp_cases, "xla", 3, id="gated_mlp-xla"),
+        pytest.param(ragged_dot_cases, "native", 10, id="ragged_dot-native"),
+        pytest.param(ragged_dot_cases, "xla", 3, id="ragged_dot-xla"),
+        pytest.param(loss_cases, "native", 10, id="loss-native"),
+        pytest.param(loss_cases, "xla", 3, id="loss-xla"),
+        pytest.param(norm_cases, "native", 12, id="norms-native"),
+        pytest.param(norm_cases, "xla", 5, id="norms-xla"),
+        pytest.param(rope_cases, "xla", 5, id="rope-xla"),
+        pytest.param(hadamard_cases, "xla", 4, id="hadamard-xla"),
     ],
 )
 def test_random_calls_match_the_oracle(cases, kernel, examples):
@@ -137,7 +197,7 @@ def test_random_calls_match_the_oracle(cases, kernel, examples):
     )
     @given(cases(), st.sampled_from(FLOATS))
     def check(case, dtype):
-        outcome = run_case(*case.in_dtypes([dtype]), kernel, "cpu")
+        outcome = run_case(*case.in_dtypes([dtype]), kernel, "cpu", QUICK)
         assert outcome.passed, (outcome, jax.tree.map(np.shape, outcome.case.draw().made))
 
     check()

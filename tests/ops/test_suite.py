@@ -54,6 +54,9 @@ def test_no_option_of_attention_hides_behind_another(dtype):
         named("rms_norm", "odd_sizes"),
         named("rope", "interleaved_part"),
         named("gated_mlp", "gelu"),
+        named("ragged_dot", "gradients"),
+        named("linear_cross_entropy", "every_option"),
+        named("hadamard", "odd_sizes"),
     ],
     ids=repr,
 )
