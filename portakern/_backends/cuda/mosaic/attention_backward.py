@@ -14,14 +14,15 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from portakern._backends.cuda.hopper import ROWS, round_up
+from portakern._backends.cuda.hopper import ROWS, WIDTH, round_up
 from portakern._backends.cuda.mosaic import launch
 from portakern._backends.cuda.mosaic.softmax import LOG2_E, Logits, cleaned, streamable
 from portakern._backends.cuda.mosaic.visibility import Band, Mask
 
-_WARPGROUPS, _STAGES = 2, 2
+_WARPGROUPS = 2
 _TILE = _WARPGROUPS * ROWS
 _WIDEST_PAIR = 128  # the largest head size at which dK and dV fit in the registers together
+_WIDEST_BUFFERED = 192  # and at which two streamed blocks fit in shared memory
 
 
 def gradients(
@@ -63,7 +64,7 @@ def _pass(
     by_key, dtype, blocks = "query" not in names, held[0].dtype, pl.cdiv(length, _TILE)
     key_heads, query_heads = sorted((heads, streamed[0].shape[2]))
     members = query_heads // key_heads
-    width = 64 if size <= _WIDEST_PAIR else 32
+    width, stages = WIDTH, 2 if size <= _WIDEST_BUFFERED else 1
 
     def body(
         position: Any, operands: Any, results: Any, first: Any, second: Any, ready: Any
@@ -132,7 +133,7 @@ def _pass(
                     lambda m, j: (b, other_head(m), mask.first + j),
                 )
         steps = (members if by_key else 1, mask.end - mask.first)
-        launch.stream(compute, sources, steps=steps, stages=_STAGES, warpgroups=_WARPGROUPS)
+        launch.stream(compute, sources, steps=steps, stages=stages, warpgroups=_WARPGROUPS)
 
     tile = plgpu.SMEM((_WARPGROUPS, ROWS, size), dtype)
     return launch.launch(

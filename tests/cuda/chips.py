@@ -1,0 +1,12 @@
+"""Lowers for GPUs that this machine lacks."""
+
+import jax
+
+H100, A100 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"
+HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
+
+
+def lowered_for(chip, function, *types):
+    device = jax.sharding.AbstractDevice(chip, num_cores=None, platform="cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        return jax.jit(function).trace(*types).lower(lowering_platforms=("cuda",)).as_text()

@@ -1,0 +1,87 @@
+"""Compiles for an H100 with the real CUDA compilers, on a machine that has no GPU."""
+
+import dataclasses
+import functools
+import os
+import pathlib
+import re
+import tempfile
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from portakern._backends import cuda
+from portakern._dispatch import registry
+
+_NAME = "compiled_gpu"
+_reports = {}
+
+
+def prepare():
+    os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
+    jax.config.update("jax_platforms", "cpu")
+    jax.devices()  # loads the CUDA plugin
+
+
+@functools.cache
+def _h100():
+    text = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
+    return topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x1")
+
+
+def _with_candidate(kernel, candidate, counts):
+    def configure(call):
+        candidates = kernel.configure(call)
+        counts.append(len(candidates))
+        return [candidates[candidate]]
+
+    return "cuda", dataclasses.replace(kernel, name=_NAME, configure=configure)
+
+
+def _output_of(function):
+    """What ptxas prints, which does not pass through Python."""
+    with tempfile.TemporaryFile("w+") as file:
+        saved = {stream: os.dup(stream) for stream in (1, 2)}
+        try:
+            for stream in saved:
+                os.dup2(file.fileno(), stream)
+            function()
+        finally:
+            for stream, original in saved.items():
+                os.dup2(original, stream)
+                os.close(original)
+        file.seek(0)
+        return file.read()
+
+
+def compile_candidates(call):
+    """For each setting, the bytes that each program spills and ptxas's whole report."""
+    counts = []
+    first = _compile(call, 0, counts)
+    return [first, *(_compile(call, candidate, counts) for candidate in range(1, counts[0]))]
+
+
+def _compile(call, candidate, counts):
+    (device,) = _h100().devices
+    mesh = Mesh([device], ("x",))
+    whole = NamedSharding(mesh, PartitionSpec())
+    function, types = call.build(_NAME)
+    types = jax.tree.map(lambda t: jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=whole), types)
+    mosaic = [kernel for kernel in cuda.load().kernels if kernel.name == "mosaic_gpu"]
+    kernels = [_with_candidate(kernel, candidate, counts) for kernel in mosaic]
+    with (
+        mock.patch.object(registry, "_registered", kernels),
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        jax.default_device(device),
+        jax.enable_x64(call.x64),
+    ):
+        lowered = jax.jit(function).lower(types)
+    # Two settings can give one program, which Mosaic would compile and report only once.
+    if (text := lowered.as_text()) not in _reports:
+        _reports[text] = _output_of(lowered.compile)
+    report = _reports[text]
+    pattern = r"properties for portakern_(\w+?)_mosaic_gpu_kernel.*?(\d+) bytes spill stores"
+    found = sorted((int(size), name) for name, size in re.findall(pattern, report, re.DOTALL))
+    return {name: size for size, name in found}, report  # the largest, where a name repeats

@@ -1,0 +1,111 @@
+"""Runs the Mosaic GPU kernels on the CPU, in Pallas's GPU interpreter with race detection on."""
+
+import dataclasses
+import functools
+import os
+import threading
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import numpy as np
+from cuda.cases import EXTRA, SHARED
+from cuda.chips import H100
+from jax._src import callback
+from jax._src.pallas.mosaic.interpret import thread_map
+from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as state
+from jax._src.pallas.mosaic_gpu.interpret import shared_memory
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from portakern._backends import cuda
+from portakern._backends.cuda.mosaic import launch
+from portakern._dispatch import registry
+from portakern.testing._run import run_case
+
+_NAME = "interpreted_gpu"
+_kernel = plgpu.kernel
+_lock = threading.Lock()  # the interpreter's memory is global
+_compiling, _compiled = threading.Lock(), {}
+
+
+class Result(NamedTuple):
+    declined: str | None
+    passed: bool
+    summary: str
+    programs: set[str]  # those that ran to their end
+
+
+def prepare():
+    """Call it before the CPU backend starts."""
+    # The interpreter's threads wait for each other in callbacks, which starves a small pool.
+    os.environ["PJRT_NPROC"] = "16"
+    # Each program runs once, so optimising it would be most of the time.
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    # Neither changes what is checked. Without them the interpreter takes several times as long.
+    callback.io_callback_impl = _call_without_transfers
+    if hasattr(shared_memory, "_to_int"):  # it refuses NumPy's scalars
+        shared_memory._to_int = lambda x: x if isinstance(x, jax.core.Tracer) else int(x)
+    thread_map._run_jaxpr = _run_compiled_once
+
+
+def _call_without_transfers(*args, callback, **_):
+    return jax.tree.map(np.asarray, callback(*map(np.array, args)))
+
+
+def _run_compiled_once(jaxpr, *args):
+    with _compiling:  # or each warpgroup's thread compiles its own copy
+        if jaxpr not in _compiled:
+            _compiled[jaxpr] = (
+                jax.jit(functools.partial(thread_map._run, jaxpr)).lower(*args).compile()
+            )
+    _compiled[jaxpr](*args)
+
+
+def _as_on_hopper(kernel):
+    def supports(call):
+        return kernel.supports(dataclasses.replace(call, chip=H100))
+
+    return dataclasses.replace(kernel, name=_NAME, supports=supports)
+
+
+def _in_a_callback(programs, body, *, kernel_name, **options):
+    """Kernels are traced at lowering, which is too late to declare the interpreter's effects."""
+    interpreted = _kernel(body, interpret=plgpu.InterpretGPUParams(detect_races=True), **options)
+
+    def call(*arrays):
+        compiled = jax.jit(interpreted).lower(*map(jax.typeof, arrays)).compile()
+
+        def run(*arrays):
+            with _lock:
+                state.reset_gpu_interpret_mode_state()
+                results = jax.device_get(compiled(*arrays))
+                assert not state.get_races().races_found, f"{kernel_name} has a race"
+                programs.add(kernel_name.removeprefix("portakern_"))
+            return results
+
+        return jax.pure_callback(run, options["out_type"], *arrays)
+
+    return call
+
+
+def interpret(name):
+    """It takes a case's name because a case cannot be sent to another process."""
+    programs = set()
+    _compiled.clear()
+    kernels = [("cpu", _as_on_hopper(k)) for k in cuda.load().kernels if k.name == "mosaic_gpu"]
+    with (
+        mock.patch.object(registry, "_registered", kernels),
+        mock.patch.object(plgpu, "kernel", functools.partial(_in_a_callback, programs)),
+    ):
+        outcome = run_case((SHARED | EXTRA)[name], _NAME, "cpu")
+    return Result(outcome.declined, outcome.passed, repr(outcome), programs)
+
+
+def interpret_unfenced(name):
+    """Plants a race: TMA may refill a block that is still being read."""
+    with mock.patch.object(launch, "release_loads"):
+        try:
+            return interpret(name)
+        except jax.errors.JaxRuntimeError as error:
+            raise RuntimeError(str(error)) from None
