@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import os
 import threading
 from unittest import mock
@@ -28,6 +29,9 @@ def prepare_process():
     os.environ["PJRT_NPROC"] = "16"
     # Each program runs once, so compiling is nearly all of the time.
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    gc.set_threshold(200_000, 50, 100)
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
@@ -55,6 +59,8 @@ def _interpreted(ran, *args, name, **options):
     # Two cores share the parallel axes, as on a v5p. One alone would have none to race with.
     cores = 2 if any(kind == pltpu.PARALLEL and size > 1 for size, kind in axes) else 1
     params = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=cores, random_seed=0)
+    # The interpreter gives an aliased result the wrong shape unless it is whole blocks.
+    del options["input_output_aliases"]
 
     def call(*arrays):
         function = _pallas_call(*args, name=name, interpret=params, **options)

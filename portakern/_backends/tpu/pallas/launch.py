@@ -9,6 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from portakern._backends.tpu.chips import Chip
+from portakern._backends.tpu.pallas.only_tpu import only_tpu
 
 # An array, or the type of one, and how the grid walks over it.
 Blocked = tuple[Any, pl.BlockSpec]
@@ -51,7 +52,7 @@ def launch(
 
     # Mosaic has no 64-bit types, which Python's numbers would otherwise become.
     with jax.enable_x64(False):
-        results = pl.pallas_call(
+        call = pl.pallas_call(
             body,
             out_shape=[result for result, _ in outs],
             grid_spec=pltpu.PrefetchScalarGridSpec(
@@ -69,7 +70,8 @@ def launch(
             ),
             cost_estimate=cost,
             name=f"portakern_{name}",
-        )(*scalars, *(array for array, _ in ins))
+        )
+        results = only_tpu(call, *scalars, *(array for array, _ in ins))
     return jax.tree.structure(outputs, _is_blocked).unflatten(results)
 
 
