@@ -38,7 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     model = MODELS[arguments.model or ("small" if platform == "cpu" else "large")]
     print(f"Tuning {selection.describe(device)}, in {dtype}\n", flush=True)
 
-    tuner, measurements, failed = Tuner(device), {}, False
+    measurements: tuning_file.Measurements = {}
+    tuner, failed = Tuner(device), False
     for probe in (probe for probe in probes(model, dtype) if probe.op in ops):
         kind, candidates = tuner.candidates(probe)
         if len(candidates) == 1:

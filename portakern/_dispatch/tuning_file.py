@@ -20,6 +20,7 @@ from portakern.device import DeviceInfo
 
 VARIABLE = "PORTAKERN_TUNING_FILE"
 _FORMAT, _VERSION = "portakern-tuning", 1
+_JSON_NAMES: dict[type, str] = {str: "a string", list: "an array", dict: "an object"}
 
 
 class DamagedError(ValueError):
@@ -181,7 +182,7 @@ def _field(holder: Any, name: str, *types: type) -> Any:
     if not isinstance(holder, dict) or name not in holder:
         raise DamagedError(f'"{name}" is missing from {holder!r:.60}.')
     if type(value := holder[name]) not in types:
-        wanted = {str: "a string", list: "an array", dict: "an object"}.get(types[0], "a number")
+        wanted = _JSON_NAMES.get(types[0], "a number")
         raise DamagedError(f'"{name}" must be {wanted}, got {value!r:.60}.')
     return value
 
