@@ -26,7 +26,7 @@ def stack(weights: Sequence[Any], entries: Sequence[Entry]) -> np.ndarray | Quan
 
 def _with_the_same_parts(weights: Sequence[QuantizedArray]) -> Sequence[QuantizedArray]:
     """An importer leaves out zero points that are all 0, and a row order that changes nothing."""
-    neutral = {
+    neutral: dict[str, Any] = {
         "zero_points": lambda weight: np.zeros(weight.scales.shape, np.int8),
         "row_order": lambda weight: np.arange(weight.shape[-2], dtype=np.int32),
     }

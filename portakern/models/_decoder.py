@@ -40,8 +40,9 @@ class _Parts:
     def __init__(self, config: Config, dtype: Any, input_format: str | None) -> None:
         self.config = config
         self._common: dict[str, Any] = {"dtype": dtype, "rngs": _NoKeys()}
-        self._weighted = self._common | {"input_format": input_format}
-        self._dense = self._weighted | {"kernel_init": _type_only, "bias_init": _type_only}
+        self._weighted: dict[str, Any] = self._common | {"input_format": input_format}
+        initializers = {"kernel_init": _type_only, "bias_init": _type_only}
+        self._dense: dict[str, Any] = self._weighted | initializers
 
     def embed(self) -> Embed:
         sizes = self.config.vocabulary_size, self.config.features
@@ -200,8 +201,9 @@ class Decoder(nnx.Module):
         indices = jnp.arange(tokens.shape[1], dtype=jnp.int32)
         positions, updated = starts[:, None] + indices, []
         for block, cache in zip(self.layers, caches, strict=True):
-            x, cache = block(x, positions, cache)
-            updated.append(cache)
+            x, written = block(x, positions, cache)
+            assert written is not None
+            updated.append(written)
         x = jnp.where((indices == last[:, None])[..., None], x, 0).sum(1)
         return self._logits(self.norm(x)), updated
 

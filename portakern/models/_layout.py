@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from typing import Any
 
 import jax
@@ -36,7 +37,7 @@ class Layout:
 
     @property
     def local_device(self) -> jax.Device:
-        return min(self.whole.addressable_devices, key=lambda device: device.id)
+        return min(self.whole.addressable_devices, key=operator.attrgetter("id"))
 
     def place(self, value: Any, role: Role, config: Config) -> Any:
         """Sends each device its own part of a host array or a `QuantizedArray`."""
@@ -69,4 +70,4 @@ class Layout:
             sharding = NamedSharding(mesh, spec)
             return jax.make_array_from_callback(leaf.shape, sharding, np.asarray(leaf).__getitem__)
 
-        return tree.unflatten([send(leaf, names) for leaf, names in pairs])
+        return jax.tree.unflatten(tree, [send(leaf, names) for leaf, names in pairs])

@@ -146,7 +146,8 @@ def _quantized(item: Item, recipe: Recipe, device: jax.Device) -> Any:
     stored = jax.device_put(item.read(), device)
     quantized, finite = quantize_unchecked(stored, recipe, transposed=True)
     if not finite:
-        entry = next((e for e in item.entries if not np.isfinite(e.read()).all()), item.entries[0])
+        faulty = (e for e in item.entries if not np.isfinite(np.asarray(e.read())).all())
+        entry = next(faulty, item.entries[0])
         raise ValueError(
             f"{entry.path}: tensor {entry.name} holds NaN or infinity, which cannot be quantized."
         )

@@ -34,7 +34,7 @@ class Role(enum.Enum):
 
 class Slot(NamedTuple):
     name: str  # in Transformers, with a layer's experts stacked
-    parameter: nnx.Variable
+    parameter: Any  # an nnx.Variable
     role: Role
 
 

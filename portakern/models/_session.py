@@ -51,7 +51,7 @@ class _Signature:
         def integers(*shape: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.home)
 
-        batch, caches = self.cache.shape[0], [LayerCache(self.cache, self.cache)] * self.layers
+        batch, caches = self.cache.shape[0], [LayerCache._make([self.cache] * 2)] * self.layers
         return list(self.weights), caches, integers(length, batch), integers(batch), integers(batch)
 
     @staticmethod
@@ -81,7 +81,7 @@ def _allocator(cache: jax.ShapeDtypeStruct) -> Any:
 
 def home_of(model: Decoder) -> Any:
     """The model's device, or all of its mesh."""
-    sharding = model.norm.scale.get_value().sharding
+    sharding = jax.tree.leaves(model.norm)[0].sharding
     return (
         sharding.update(spec=PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
     )

@@ -41,14 +41,14 @@ def _scheme(settings: Settings) -> Scheme:
     )
 
 
-def _fields_less_one(words: np.ndarray, bits: int, count: int) -> np.ndarray:
-    return (parts.fields(words, bits, count) + 1) & (1 << bits) - 1
+def _fields_less_one(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
+    return (parts.fields(packed, bits, count) + 1) & (1 << bits) - 1
 
 
-def _words_less_one(words: np.ndarray, bits: int, count: int) -> np.ndarray:
+def _words_less_one(packed: np.ndarray, bits: int, count: int) -> np.ndarray:
     """GPTQModel subtracts from whole words, so a zero point of 0 borrows from the next."""
     ones = np.uint32(0xFFFFFFFF // ((1 << bits) - 1))
-    return parts.fields(words.view(np.uint32) + ones, bits, count)
+    return parts.fields(packed.view(np.uint32) + ones, bits, count)
 
 
 def _packed(
