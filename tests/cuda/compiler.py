@@ -16,7 +16,6 @@ from portakern._backends import cuda
 from portakern._dispatch import registry
 
 _NAME = "compiled_gpu"
-_reports = {}
 
 
 def prepare():
@@ -57,7 +56,10 @@ def _output_of(function):
 
 
 def compile_candidates(call):
-    """For each setting, the bytes that each program spills and ptxas's whole report."""
+    """For each setting, the bytes that each program spills and ptxas's whole report.
+
+    Mosaic compiles a program once, so a later setting reports only the programs that it changes.
+    """
     counts = []
     first = _compile(call, 0, counts)
     return [first, *(_compile(call, candidate, counts) for candidate in range(1, counts[0]))]
@@ -78,10 +80,7 @@ def _compile(call, candidate, counts):
         jax.enable_x64(call.x64),
     ):
         lowered = jax.jit(function).lower(types)
-    # Two settings can give one program, which Mosaic would compile and report only once.
-    if (text := lowered.as_text()) not in _reports:
-        _reports[text] = _output_of(lowered.compile)
-    report = _reports[text]
+    report = _output_of(lowered.compile)
     pattern = r"properties for portakern_(\w+?)_mosaic_gpu_kernel.*?(\d+) bytes spill stores"
     found = sorted((int(size), name) for name, size in re.findall(pattern, report, re.DOTALL))
     return {name: size for size, name in found}, report  # the largest, where a name repeats

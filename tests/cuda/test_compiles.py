@@ -16,14 +16,20 @@ def worker():
         yield worker
 
 
+def compiled(worker, call):
+    results = worker(compiler.compile_candidates, call)
+    spills, report = results[0]
+    assert set(spills) == call.programs, report
+    return results
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_model_shapes_spill_no_register(worker, name):
-    for spills, report in worker(compiler.compile_candidates, MODELS[name]):
-        assert spills == dict.fromkeys(MODELS[name].programs, 0), report
+    for spills, report in compiled(worker, MODELS[name]):
+        assert not any(spills.values()), report
         assert "serialized" not in report  # ptxas's warning that no two wgmmas overlap
 
 
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_shapes(worker, name):
-    for spills, report in worker(compiler.compile_candidates, AWKWARD[name]):
-        assert set(spills) == AWKWARD[name].programs, report
+    compiled(worker, AWKWARD[name])

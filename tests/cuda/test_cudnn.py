@@ -121,5 +121,6 @@ def test_is_chosen_from_ampere_on(chip):
 def test_declines_an_old_or_missing_library(version):
     version.return_value = 8907
     assert reason() == "it needs cuDNN 9 or later, not 8907"
-    version.side_effect = RuntimeError("cuDNN is not detected.")
-    assert reason() == "cuDNN is not installed"
+    for error in (RuntimeError, SystemError):
+        version.side_effect = error
+        assert reason() == "cuDNN is not installed"

@@ -14,7 +14,7 @@ if not HAS_MOSAIC:
 from cuda import interpreter
 
 DECLINES = (
-    "it takes bfloat16, not float16",
+    "it takes bfloat16, not float",
     "it does not take (bias|transposed)",
     "it takes only quantized weights",
     "it takes formats of 4 or 8 bits",

@@ -57,7 +57,7 @@ def _supports(call: Call) -> str | None:
 def _library_objection() -> str | None:
     try:
         version = _binding().check_cudnn_version()
-    except RuntimeError:
+    except (RuntimeError, SystemError):  # the second is from a CUDA plugin that cannot load it
         return "cuDNN is not installed"
     return None if version >= _OLDEST_CUDNN else f"it needs cuDNN 9 or later, not {version}"
 
