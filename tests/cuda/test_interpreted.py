@@ -3,13 +3,13 @@
 import contextlib
 import re
 
+import jax
 import pytest
 from cuda.cases import EXTRA, SHARED
-from cuda.chips import HAS_MOSAIC
 from cuda.worker import Worker
 
-if not HAS_MOSAIC:
-    pytest.skip("the Mosaic GPU kernels need jax 0.11.2", allow_module_level=True)
+if jax.__version_info__ < (0, 12):
+    pytest.skip("interpreting these kernels needs jax 0.12", allow_module_level=True)
 
 from cuda import interpreter
 
