@@ -20,6 +20,7 @@ def describe(array: Any) -> str:
 
 def as_array(name: str, value: Any) -> Any:
     """Leaves host data on the host, for `jit` to send to the other operands' device."""
+    array: Any
     if isinstance(value, jax.Array | np.ndarray):
         array = value
     elif hasattr(value, "__jax_array__"):

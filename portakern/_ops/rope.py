@@ -89,7 +89,7 @@ def _checked(
             f"got {positions.shape}."
         )
     if rotary_dim is None:
-        rotary_dim = int(head_dim * (scaling or {}).get("partial_rotary_factor", 1))
+        rotary_dim = int(head_dim * dict(scaling or ()).get("partial_rotary_factor", 1))
     if rotary_dim % 2 or not 0 <= rotary_dim <= head_dim:
         raise ValueError(
             f"rotary_dim must be even and at most the head size, {head_dim}; got {rotary_dim}. "

@@ -147,8 +147,8 @@ def quantize_unchecked(
         bounds = _shared_bounds(bounds, columns, recipe.block[1])
     leaves, finite = each_tile(tiles.quantize, bounds, outer)
     leaves = {name: jnp.moveaxis(leaf, 0, -3) for name, leaf in leaves.items()}
-    static = {"group_size": group_size, "padding": padding, "rotation": recipe.rotation}
-    return QuantizedArray(format=recipe.row.name, **leaves, **static), finite.all()
+    leaves |= {"group_size": group_size, "padding": padding, "rotation": recipe.rotation}
+    return QuantizedArray(format=recipe.row.name, **leaves), finite.all()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,10 +46,10 @@ def leaf_axes(w: "QuantizedArray", axes: tuple[Any, ...]) -> list[tuple[Any, ...
 def leaf_shardings(w: "QuantizedArray", sharding: Any) -> Any:
     if not isinstance(sharding, NamedSharding | PartitionSpec):
         raise ValueError(f"sharding must be a NamedSharding or a PartitionSpec, got {sharding!r}.")
-    named = isinstance(sharding, NamedSharding)
-    mesh, spec = (
-        (sharding.mesh, sharding.spec) if named else (jax.sharding.get_abstract_mesh(), sharding)
-    )
+    mesh: Any = jax.sharding.get_abstract_mesh()
+    spec: Any = sharding
+    if isinstance(sharding, NamedSharding):
+        mesh, spec = sharding.mesh, sharding.spec
     if len(spec) > w.ndim:
         raise ValueError(f"sharding {spec} has more dimensions than {w}.")
     entries = {str(i): entry for i, entry in enumerate(spec)}
@@ -63,8 +63,9 @@ def leaf_shardings(w: "QuantizedArray", sharding: Any) -> Any:
         PartitionSpec(*map(entries.get, names))
         for names in leaf_axes(w, tuple(map(str, range(w.ndim))))
     ]
-    leaves = [sharding.update(spec=spec) for spec in specs] if named else specs
-    return jax.tree.structure(w).unflatten(leaves)
+    if isinstance(sharding, NamedSharding):
+        return jax.tree.unflatten(jax.tree.structure(w), [sharding.update(spec=s) for s in specs])
+    return jax.tree.unflatten(jax.tree.structure(w), specs)
 
 
 def _row_unit(w: "QuantizedArray") -> int:

@@ -68,7 +68,7 @@ def sweep(
     d_w = jnp.zeros(w.shape, dtype) if "w" in wanted else None
     stacked = jax.tree.map(split, (x, labels, coefficients))
     d_w, (statistics, d_x) = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), d_w, stacked)
-    gradients = {"x": None if d_x is None else join(d_x), "w": d_w}
+    gradients: dict[str, Any] = {"x": None if d_x is None else join(d_x), "w": d_w}
     return join(statistics), {name: gradients[name] for name in wanted}
 
 

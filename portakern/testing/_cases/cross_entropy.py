@@ -55,7 +55,7 @@ CASES = [
     case(
         "labels_outside_the_vocabulary",
         (5, 24, 45),
-        labels=np.int32([44, 45, -1, -100, 2**31 - 1]),
+        labels=np.array([44, 45, -1, -100, 2**31 - 1], np.int32),
         reduction="none",
     ),
     # An error in a logit of 100 is as large a share of its probability as of 1.
