@@ -201,7 +201,7 @@ def _start(size: int, sink: Any) -> Any:
 def _update(state: Any, query: Any, fetched: Any, logits: Logits, mask: Mask, where: Any) -> Any:
     peak, total, weighted = state
     scores = logits.squashed(launch.row_products(query, fetched["key"]))
-    scores = mask.applied(scores, *where, fetched)
+    scores = mask.applied(scores, where[0], where[1], fetched)
     new_peak = jnp.maximum(peak, scores.max(1) * logits.gain)
     shift = _finite(new_peak)
     weights = jnp.exp2(scores * logits.gain - launch.spread(shift, scores.shape))

@@ -45,14 +45,15 @@ def launch(
         end = len(inputs) + len(outputs)
         body(
             position[::-1],
-            input_tree.unflatten(refs[: len(inputs)]),
-            output_tree.unflatten(refs[len(inputs) : end]),
+            jax.tree.unflatten(input_tree, refs[: len(inputs)]),
+            jax.tree.unflatten(output_tree, refs[len(inputs) : end]),
             *refs[end:],
         )
 
     threads: Any = {"num_threads": warpgroups + 1, "thread_name": "wg"} if warpgroups > 1 else {}
     with jax.enable_x64(False):
-        return output_tree.unflatten(
+        return jax.tree.unflatten(
+            output_tree,
             plgpu.kernel(
                 entry,
                 out_type=tuple(outputs),
@@ -64,7 +65,7 @@ def launch(
                     approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Warpgroup
                 ),
                 **threads,
-            )(*inputs)
+            )(*inputs),
         )
 
 
