@@ -50,11 +50,13 @@ def launch(
         named_inputs, named_outputs, named_scratch = tree.unflatten(refs[len(scalars) :])
         kernel(*refs[: len(scalars)], **named_inputs, **named_outputs, **named_scratch)
 
+    # Under `shard_map`, Pallas asks how each result varies. Dispatch hides that from a kernel.
+    unvarying = jax.sharding.ManualAxisType()
     # Mosaic has no 64-bit types, which Python's numbers would otherwise become.
     with jax.enable_x64(False):
         call = pl.pallas_call(
             body,
-            out_shape=[result for result, _ in outs],
+            out_shape=[result.update(manual_axis_type=unvarying) for result, _ in outs],
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=len(scalars),
                 grid=grid,
