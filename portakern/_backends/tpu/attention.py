@@ -77,7 +77,8 @@ def _configure(call: Call) -> list[Mapping[str, Any]]:
 
 def _problem(arrays: Any, options: dict[str, Any]) -> Problem:
     unset: dict[str, Any] = {"bias": None, "mask": None, "dropout_rate": 0.0, "dropout_key": None}
-    return Problem(*arrays, **unset, **{name: options[name] for name in KERNEL.options})
+    named = dict(zip(("query", "key", "value"), arrays, strict=True))
+    return Problem(**named, **unset, **{name: options[name] for name in KERNEL.options})
 
 
 def _blocks(options: dict[str, Any]) -> Any:

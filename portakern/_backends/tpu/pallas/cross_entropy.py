@@ -94,7 +94,7 @@ def sweep(
         d_w = jnp.zeros(stack.shape, jnp.float32) if "w" in wanted else None
         stacked = [array.reshape(batches, batch_tokens, -1) for array in rows]
         d_w, (statistics, d_x) = jax.lax.scan(step, d_w, stacked)
-    gradients = {"x": from_rows(d_x), "w": None if d_w is None else d_w[0]}
+    gradients: dict[str, Any] = {"x": from_rows(d_x), "w": None if d_w is None else d_w[0]}
     return from_rows(statistics), {name: gradients[name] for name in wanted}
 
 

@@ -74,7 +74,7 @@ def launch(
             name=f"portakern_{name}",
         )
         results = only_tpu(call, *scalars, *(array for array, _ in ins))
-    return jax.tree.structure(outputs, _is_blocked).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(outputs, _is_blocked), results)
 
 
 def _is_blocked(value: Any) -> bool:

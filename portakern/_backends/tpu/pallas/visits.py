@@ -20,7 +20,7 @@ class Visits(NamedTuple):
     blocks: Any
     edges: Any
 
-    def inside(self, visit: Any, shape: tuple[int, int]) -> jax.Array:
+    def inside(self, visit: Any, shape: tuple[int, ...]) -> jax.Array:
         """In a kernel: which rows of the visit's block are in its group."""
         group, rows = self.groups[visit], positions(shape, 0, self.blocks[visit] * shape[0])
         return (self.edges[group] <= rows) & (rows < self.edges[group + 1])
