@@ -66,7 +66,7 @@ double MultiplyBytes(int) {
   static volatile I32 inputs;  // or a product would be made only once
   ByteDot<4> dots[kChains];
   U32 codes[kChains];
-  for (int c = 0; c < kChains; ++c) {
+  PK_UNROLL for (int c = 0; c < kChains; ++c) {
     dots[c].Start(I32{});
     codes[c] = U32{} + static_cast<uint32_t>(sink);
   }
@@ -74,7 +74,7 @@ double MultiplyBytes(int) {
     const I32 x = inputs;
     PK_UNROLL for (int c = 0; c < kChains; ++c) dots[c].Add(codes[c], x);
   }
-  for (ByteDot<4>& dot : dots) {
+  PK_UNROLL for (ByteDot<4>& dot : dots) {
     dot.EndBlock();
     sink = 0 * static_cast<float>(SumLanes(dot.Sum()));
   }

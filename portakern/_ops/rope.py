@@ -121,7 +121,10 @@ def _portable(
     dtype = check.accumulator(x)
     radians, magnitude = frequencies(base, rotary_dim, scaling)
     angles = _angles(positions[..., None, None], radians, dtype)
-    cos, sin = magnitude * jnp.cos(angles), magnitude * jnp.sin(angles)
+    # XLA takes sines for cheap, and would compute them again for each head and layer. It keeps a
+    # quotient, provided that it cannot see that the divisor is 1.
+    one = angles * 0 + 1
+    cos, sin = magnitude * jnp.cos(angles) / one, magnitude * jnp.sin(angles) / one
 
     rotated = x[..., :rotary_dim].astype(dtype)
     if interleaved:

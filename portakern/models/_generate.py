@@ -5,13 +5,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from portakern._ops import arguments as check
 from portakern.models._decoder import Decoder, check_vocabulary
-from portakern.models._sampling import Sampling, checked_sampling, pick
-from portakern.models._session import Session, home_of
+from portakern.models._sampling import Picker, Sampling, checked_sampling
+from portakern.models._session import LONGEST_BURST, Session, home_of
+
+# A stream makes as many steps at a time as read about this much, so that it still flows evenly.
+_STREAMED_BYTES = 2 << 30
 
 
 def generate(
@@ -46,7 +48,7 @@ def generate(
         model, tokens, max_new_tokens, prompt_lengths, (temperature, top_k, top_p, key), stop_tokens
     )
     new = np.full((len(request.lengths), max_new_tokens), -1, np.int32)
-    for index, step in enumerate(list(request.run())):
+    for index, step in enumerate(request.run(LONGEST_BURST)):
         new[:, index] = step
     return jax.device_put(new, home_of(model))
 
@@ -64,9 +66,13 @@ def stream(
     stop_tokens: Iterable[int] | None = None,
 ) -> Iterator[jax.Array]:
     """As `generate`, but yields each step's tokens [B], and ends when every row has stopped."""
-    return _Request.of(
+    request = _Request.of(
         model, tokens, max_new_tokens, prompt_lengths, (temperature, top_k, top_p, key), stop_tokens
-    ).run()
+    )
+    step_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model)) * len(request.lengths)
+    burst = int(np.clip(_STREAMED_BYTES // max(step_bytes, 1), 1, LONGEST_BURST // 4))
+    home = home_of(model)
+    return (jax.device_put(step, home) for step in request.run(burst))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +82,7 @@ class _Request:
     lengths: np.ndarray
     steps: int
     sampling: Sampling | None
-    stops: np.ndarray
+    is_stop: np.ndarray
 
     @classmethod
     def of(
@@ -119,22 +125,23 @@ class _Request:
             lengths.astype(np.int32),
             int(steps),
             checked_sampling(*sampling),
-            stops[(stops >= 0) & (stops < config.vocabulary_size)].astype(np.int32),
+            np.isin(np.arange(config.vocabulary_size), stops),
         )
 
-    def run(self) -> Iterator[jax.Array]:
+    def run(self, burst: int) -> Iterator[np.ndarray]:
         if self.steps == 0 or self.lengths.size == 0:
             return
-        session = Session(self.model, len(self.lengths), int(self.lengths.max()) + self.steps)
-        sampling, stops = jax.device_put((self.sampling, self.stops), session.home)
-        stopped = jax.device_put(np.zeros(len(self.lengths), bool), session.home)
-        logits = session.prefill(self.tokens, self.lengths)
-        for step in range(self.steps):
-            fed, shown, stopped = _advance(logits, sampling, np.int32(step), stops, stopped)
-            yield shown
-            if step + 1 == self.steps or (self.stops.size and np.asarray(stopped).all()):
+        batch = len(self.lengths)
+        session = Session(self.model, batch, int(self.lengths.max()) + self.steps)
+        picker = jax.device_put(Picker.start(self.sampling, self.is_stop, batch), session.home)
+        picker, first = picker.advance(session.prefill(self.tokens, self.lengths))
+        yield np.asarray(first)
+        for step in range(1, self.steps, burst):
+            if np.asarray(picker.stopped).all():
                 return
-            logits = session.extend(fed, self.lengths + step, np.zeros_like(self.lengths))
+            count = min(burst, self.steps - step)
+            picker, shown = session.decode(picker, self.lengths + (step - 1), count)
+            yield from shown
 
 
 def _integers(name: str, value: Any) -> np.ndarray:
@@ -149,12 +156,3 @@ def _integers(name: str, value: Any) -> np.ndarray:
     if array.size and array.dtype.kind not in "iu":
         raise ValueError(f"{name} must hold integers, got {check.describe(array)}.")
     return array.astype(np.int64)
-
-
-@jax.jit
-def _advance(
-    logits: Any, sampling: Any, step: Any, stops: Any, stopped: Any
-) -> tuple[Any, Any, Any]:
-    tokens = pick(logits, sampling, step)
-    shown = jnp.where(stopped, -1, tokens)
-    return tokens[None], shown, stopped | (tokens[:, None] == stops).any(-1)

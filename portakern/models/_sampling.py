@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +49,28 @@ def checked_sampling(temperature: Any, top_k: Any, top_p: Any, key: Any) -> Samp
         f"Sampling at temperature {temperature:g} needs key, one random key such as "
         f"jax.random.key(0); got {key!r}."
     )
+
+
+class Picker(NamedTuple):
+    """Where generation stands between two steps."""
+
+    sampling: Sampling | None
+    is_stop: Any  # [vocabulary]
+    step: Any
+    tokens: Any  # [batch], the latest
+    stopped: Any  # [batch]
+
+    @classmethod
+    def start(cls, sampling: Sampling | None, is_stop: np.ndarray, batch: int) -> "Picker":
+        return cls(sampling, is_stop, np.int32(0), np.zeros(batch, np.int32), np.zeros(batch, bool))
+
+    @jax.jit
+    def advance(self, logits: jax.Array) -> tuple["Picker", jax.Array]:
+        """Also gives the tokens to show, which are -1 in the rows that had stopped."""
+        tokens = pick(logits, self.sampling, self.step)
+        stopped = self.stopped | self.is_stop[tokens]
+        shown = jnp.where(self.stopped, -1, tokens)
+        return self._replace(step=self.step + 1, tokens=tokens, stopped=stopped), shown
 
 
 def pick(logits: jax.Array, sampling: Sampling | None, step: Any) -> jax.Array:

@@ -13,9 +13,12 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from portakern._dispatch import registry
 from portakern._precompile import precompile
 from portakern.models._decoder import Decoder, LayerCache
+from portakern.models._sampling import Picker
 
 # A prompt goes through in chunks of these lengths, so no more programs than these are compiled.
 _CHUNK_LENGTHS = (512, 128, 32)
+# Passing a small model's arrays to a program costs a fifth of a step, so a call makes several.
+LONGEST_BURST = 32
 
 
 def _chunks(length: int) -> Iterator[tuple[int, int]]:
@@ -47,6 +50,24 @@ class _Signature:
         logits, caches = self.structure.unflatten(weights)._extend(caches, tokens.T, starts, last)
         return self._pinned(logits, self.home), self._pinned(caches, self.cache.sharding)
 
+    def burst(self, weights: Any, caches: Any, picker: Picker, starts: Any, count: Any) -> Any:
+        """Up to `count` decode steps, of which the first feeds the picker's tokens at `starts`."""
+
+        def go_on(state: Any) -> Any:
+            done, _, picker, _ = state
+            return (done < count) & ~picker.stopped.all()
+
+        def take_step(state: Any) -> Any:
+            done, caches, picker, shown = state
+            tokens, last = picker.tokens[None], jnp.zeros_like(starts)
+            logits, caches = self.step(weights, caches, tokens, starts + done, last)
+            picker, latest = picker.advance(logits)
+            return done + 1, caches, picker, shown.at[done].set(latest)
+
+        shown = jnp.full((LONGEST_BURST, len(starts)), -1, jnp.int32)
+        done, caches, *rest = jax.lax.while_loop(go_on, take_step, (0, caches, picker, shown))
+        return self._pinned(caches, self.cache.sharding), self._pinned((done, *rest), self.home)
+
     def examples(self, length: int) -> tuple[Any, ...]:
         def integers(*shape: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.home)
@@ -63,15 +84,20 @@ class _Signature:
 
 
 @functools.lru_cache(maxsize=16)
-def _program(signature: _Signature) -> Any:
+def _chunk_program(signature: _Signature) -> Any:
     return precompile(
         signature.step,
         *signature.examples(1),
-        batch_sizes=(1, *_CHUNK_LENGTHS),
+        batch_sizes=_CHUNK_LENGTHS,
         batch_argnums=2,
         donate_argnums=1,
         on_load=False,
     )
+
+
+@functools.lru_cache(maxsize=16)
+def _burst_program(signature: _Signature) -> Any:
+    return jax.jit(signature.burst, donate_argnums=1)
 
 
 @functools.lru_cache(maxsize=16)
@@ -109,7 +135,8 @@ class Session:
     def __init__(self, model: Decoder, batch: int, positions: int) -> None:
         signature = signature_of(model, batch, positions)
         self.home = signature.home
-        self._weights, self._step = jax.tree.leaves(model), _program(signature)
+        self._weights = jax.tree.leaves(model)
+        self._chunk, self._burst = _chunk_program(signature), _burst_program(signature)
         zeros = _allocator(signature.cache)
         self._caches = [LayerCache(zeros(), zeros()) for _ in model.layers]
 
@@ -122,14 +149,18 @@ class Session:
         for start, size in _chunks(int(lengths.max())):
             chunk = tokens[:, start : start + size]
             chunk = np.pad(chunk, ((0, 0), (0, size - chunk.shape[1])))
-            latest = self.extend(chunk.T, np.full_like(lengths, start), lengths - 1 - start)
+            places = np.full_like(lengths, start), lengths - 1 - start
+            latest, self._caches = self._chunk(self._weights, self._caches, chunk.T, *places)
             logits = latest if logits is None else _select(lengths > start, latest, logits)
         assert logits is not None
         return logits
 
-    def extend(self, tokens: Any, starts: np.ndarray, last: np.ndarray) -> jax.Array:
-        logits, self._caches = self._step(self._weights, self._caches, tokens, starts, last)
-        return logits  # type: ignore[no-any-return]
+    def decode(self, picker: Picker, starts: np.ndarray, count: int) -> tuple[Picker, np.ndarray]:
+        """The next `count` steps' tokens [steps, batch], or fewer if every row stops."""
+        self._caches, (done, picker, shown) = self._burst(
+            self._weights, self._caches, picker, starts, np.int32(count)
+        )
+        return picker, np.asarray(shown)[: np.asarray(done)]
 
 
 @jax.jit
