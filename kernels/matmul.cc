@@ -31,14 +31,14 @@ void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, co
   // memory in short runs, which costs more than that gains.
   const bool long_runs = few && !weight.IsQuantized() && !weight.transposed;
   const int64_t wanted = threads == 1 || long_runs ? threads : threads * 4;
-  const int64_t shares =
-      RoundUp(std::max(wanted, CeilDiv(weight.columns, few ? 4096 : 256)), threads);
+  const int64_t widest = long_runs ? 4096 : few ? kColumnUnit : 256;
+  const int64_t shares = RoundUp(std::max(wanted, CeilDiv(weight.columns, widest)), threads);
   const int64_t width =
       RoundUp(CeilDiv(weight.columns, shares), std::max(kColumnUnit, weight.tile_width));
   const int64_t across = CeilDiv(weight.columns, width);
   const int64_t height = RoundUp(CeilDiv(rows, CeilDiv(wanted, across)), kRowUnit);
   const int64_t down = CeilDiv(rows, height);
-  workers.Run(threads, across * down, [&](int64_t index) {
+  workers.RunNeighbours(threads, across * down, [&](int64_t index) {
     task(Range{0, rows}.Piece(index % down, height),
          Range{0, weight.columns}.Piece(index / down, width));
   });

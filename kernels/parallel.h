@@ -1,6 +1,8 @@
 // Shares tasks between the calling thread and XLA's own pool.
 #pragma once
 
+#include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <functional>
 
@@ -28,6 +30,27 @@ class Workers {
     }
     const auto call = [](const void* state, int64_t i) { (*static_cast<const Task*>(state))(i); };
     Share(threads, count, call, &task);
+  }
+
+  // As Run, but each thread goes through a run of neighbouring tasks before it helps with another
+  // run. What a task prefetches past its end then serves the next.
+  template <class Task>
+  void RunNeighbours(int64_t threads, int64_t count, const Task& task) const {
+    constexpr int64_t kMostRuns = 64;
+    struct alignas(64) Cursor {
+      std::atomic<int64_t> next;
+    } cursors[kMostRuns];
+    const int64_t runs = std::min({threads, count, kMostRuns});
+    const auto start = [&](int64_t run) { return (count * run + runs - 1) / runs; };
+    for (int64_t run = 0; run < runs; ++run) {
+      cursors[run].next.store(start(run), std::memory_order_relaxed);
+    }
+    Run(threads, std::min(threads, count), [&](int64_t own) {
+      for (int64_t offset = 0; offset < runs; ++offset) {
+        const int64_t run = (own + offset) % runs, end = start(run + 1);
+        for (int64_t i = cursors[run].next++; i < end; i = cursors[run].next++) task(i);
+      }
+    });
   }
 
  private:

@@ -35,8 +35,14 @@ class Strip {
     }
   }
 
-  PK_INLINE PackedBlock Block(int v) const { return {words_[v] + word_, stride_}; }
-  PK_INLINE void Advance() { word_ += kBits * stride_; }
+  PK_INLINE PackedBlock Block(int v) const { return {words_[v], stride_}; }
+
+  PK_INLINE void Advance() {
+    PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+      words_[v] += kBits * stride_;
+      asm("" : "+r"(words_[v]));  // or GCC keeps a pointer for each word, and spills them
+    }
+  }
 
   // Called for each quad in turn, this spreads the block's prefetches over its work.
   PK_INLINE void PrefetchFor(int quad) const {
@@ -49,7 +55,7 @@ class Strip {
 
  private:
   const uint32_t* words_[kVectors];
-  int64_t stride_, ahead_, word_ = 0;
+  int64_t stride_, ahead_;
 };
 
 template <int kRows, int kVectors>

@@ -33,20 +33,27 @@ PK_INLINE void Visit(GroupValues values, Function function) {
   }
 }
 
+// Scales are few, so their prefetches must reach further than the codes' do to be in time.
+constexpr int64_t kSlabsAhead = 3;
+
 void Decode(const Weight& weight, GroupValues values, Range rows, int64_t run, Range columns,
             Rows<float> to) {
   const int64_t groups = weight.Groups(), size = weight.group_size, width = weight.tile_width;
-  const int64_t first = rows.begin / size, ahead = CeilDiv(rows.size(), size) * width;
+  const int64_t first = rows.begin / size, ahead = kSlabsAhead * CeilDiv(rows.size(), size) * width;
+  const int64_t first_end = (first + 1) * size;
   Visit(values, [&](const auto* data) {
-    int64_t group = first;
-    float* out = to.data;
-    for (int64_t row = rows.begin; row < rows.end; row += run, out += to.stride) {
-      // The rows that pad the last block may lie past the last group.
-      group += row >= (group + 1) * size && group + 1 < groups;
-      for (int64_t n = 0; n < columns.size(); n += kLanes) {
-        const auto* from = data + weight.Start(columns.begin + n, groups) + group * width;
+    for (int64_t n = 0; n < columns.size(); n += kLanes) {
+      const auto* from = data + weight.Start(columns.begin + n, groups) + first * width;
+      int64_t group_end = first_end;
+      float* out = to.data + n;
+      for (int64_t row = rows.begin; row < rows.end; row += run, out += to.stride) {
+        // The rows that pad the last block may lie past the last group.
+        if (row >= group_end && group_end < groups * size) {
+          group_end += size;
+          from += width;
+        }
         Prefetch(from, ahead * int64_t{sizeof *from});
-        Store(out + n, Load(from));
+        Store(out, Load(from));
       }
     }
   });

@@ -136,12 +136,13 @@ class _Request:
         picker = jax.device_put(Picker.start(self.sampling, self.is_stop, batch), session.home)
         picker, first = picker.advance(session.prefill(self.tokens, self.lengths))
         yield np.asarray(first)
-        for step in range(1, self.steps, burst):
-            if np.asarray(picker.stopped).all():
-                return
-            count = min(burst, self.steps - step)
+        step = 1
+        while step < self.steps and not np.asarray(picker.stopped).all():
+            # The second token waits for a program to compile, so no other waits with it.
+            count = 1 if step == 1 else min(burst, self.steps - step)
             picker, shown = session.decode(picker, self.lengths + (step - 1), count)
             yield from shown
+            step += count
 
 
 def _integers(name: str, value: Any) -> np.ndarray:
