@@ -139,7 +139,14 @@ template <class Codes, int kRows, int kVectors>
 template <class Codes, int kRows, int kAccumulators, class Panel>
 void AddStrips(Panel panel, const Slab& slab, Rows<float> out) {
   constexpr int kVectors = VectorsFor(kRows, kAccumulators);
-  for (int64_t column = 0; column < slab.columns.size(); column += kVectors * kLanes) {
+  int64_t column = 0;
+  if constexpr (kRows == 1 && kAccumulators >= 8) {
+    // A strip as wide as the tile reads memory in order, which is faster.
+    for (; column + 8 * kLanes <= slab.columns.size(); column += 8 * kLanes) {
+      AddStrip<Codes, 1, 8>(panel, slab, column, out);
+    }
+  }
+  for (; column < slab.columns.size(); column += kVectors * kLanes) {
     AddStrip<Codes, kRows, kVectors>(panel, slab, column, out);
   }
 }
