@@ -16,7 +16,7 @@ from workloads import OURS, PLAIN
 from portakern._quant.formats import FORMATS
 
 _ATTENTION = [
-    *((length, length, 16, 4, 64) for length in (1, 7, 33, 200, 1001, 3000)),
+    *((length, length, 16, 4, 64) for length in (2, 7, 33, 200, 1001, 3000)),
     *((1500, 1500, 8, 8, size) for size in (32, 80, 128, 256)),
 ]
 _PRODUCTS = [

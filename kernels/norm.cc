@@ -48,6 +48,9 @@ void ReadOr(Floats vector, float absent, int64_t size, float* to) {
   std::fill_n(to, RoundUp(size, kLanes), absent);
 }
 
+// What a row costs, however short it is.
+constexpr double kRowCycles = 30;
+
 // Four shares for each thread even out the load.
 int64_t RowsPerShare(const Norm& norm, int64_t threads) {
   return CeilDiv(norm.rows, threads == 1 ? 1 : 4 * threads);
@@ -58,7 +61,7 @@ int64_t RowsPerShare(const Norm& norm, int64_t threads) {
 void Normalise(const Workers& workers, const Norm& norm, Floats out) {
   if (norm.rows == 0 || norm.size == 0) return;
   const int64_t size = norm.size, stride = PaddedStride(size);
-  const int64_t threads = workers.ThreadsFor(double(norm.rows * size) / 2);
+  const int64_t threads = workers.ThreadsFor(double(norm.rows) * (double(size) / 2 + kRowCycles));
   const int64_t step = RowsPerShare(norm, threads);
   workers.Run(threads, CeilDiv(norm.rows, step), [&](int64_t share) {
     thread_local Scratch<float> scratch;
@@ -83,7 +86,7 @@ void NormaliseBackward(const Workers& workers, const Norm& norm, Floats d_out, F
   const int64_t size = norm.size, stride = PaddedStride(size);
   std::fill_n(d_weights, 2 * size, 0.0F);
   if (norm.rows == 0 || size == 0) return;
-  const int64_t threads = workers.ThreadsFor(double(norm.rows * size));
+  const int64_t threads = workers.ThreadsFor(double(norm.rows) * (double(size) + 2 * kRowCycles));
   const int64_t step = RowsPerShare(norm, threads), shares = CeilDiv(norm.rows, step);
   Scratch<float> partial;
   partial.ReserveZeros(shares * 2 * stride);

@@ -206,12 +206,44 @@ PK_INLINE void StoreBytes(int8_t* to, I32 value) {
 #endif
 }
 
+#if defined(__SANITIZE_ADDRESS__)
+#define PK_MASKED_COPIES 0  // The sanitizer cannot see them.
+#else
+#define PK_MASKED_COPIES 1
+#endif
+
+// Copies fewer than kLanes elements. With kWhole, it fills the rest of a vector with zeros.
+template <bool kWhole, class T>
+PK_INLINE void CopyFew(T* to, const T* from, int64_t count) {
+#if PK_MASKED_COPIES && defined(__AVX512VL__) && defined(__AVX512BW__)
+  // A call of memcpy, and the stall of loading what it stored, would dominate short rows.
+  const auto few = static_cast<__mmask16>((1U << count) - 1);
+  if constexpr (sizeof(T) == 4) {
+    const __m512i values = _mm512_maskz_loadu_epi32(few, from);
+    kWhole ? Write(to, values) : _mm512_mask_storeu_epi32(to, few, values);
+  } else {
+    const __m256i values = _mm256_maskz_loadu_epi16(few, from);
+    kWhole ? Write(to, values) : _mm256_mask_storeu_epi16(to, few, values);
+  }
+#else
+#if PK_MASKED_COPIES && defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, float>) {
+    const auto few = BitCast<__m256i>(I32{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count));
+    const __m256 values = _mm256_maskload_ps(from, few);
+    return kWhole ? Write(to, values) : _mm256_maskstore_ps(to, few, values);
+  }
+#endif
+  if constexpr (kWhole) std::memset(to, 0, kLanes * sizeof(T));
+  std::memcpy(to, from, count * sizeof(T));
+#endif
+}
+
 // The first `count` elements, then zeros. It reads nothing beyond them.
 template <class T>
 PK_INLINE F32 LoadFirst(const T* from, int64_t count) {
   if (count >= kLanes) return Load(from);
-  T padded[kLanes] = {};
-  std::memcpy(padded, from, count * sizeof(T));
+  T padded[kLanes];
+  CopyFew<true>(padded, from, count);
   return Load(padded);
 }
 
@@ -220,7 +252,7 @@ PK_INLINE void StoreFirst(T* to, F32 value, int64_t count) {
   if (count >= kLanes) return Store(to, value);
   T padded[kLanes];
   Store(padded, value);
-  std::memcpy(to, padded, count * sizeof(T));
+  CopyFew<false>(to, padded, count);
 }
 
 namespace shuffles {
