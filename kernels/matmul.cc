@@ -24,7 +24,9 @@ void ForEachBatch(int64_t rows, Function function) {
 template <class Task>
 void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, const Task& task) {
   if (weight.columns == 0) return;
-  const double products = double(rows) * double(weight.rows) * double(weight.columns);
+  // Padding, and clearing and copying the result, are most of a narrow product's work.
+  const double products =
+      double(rows) * double(weight.rows + kRowBlock) * double(RoundUp(weight.columns, kColumnUnit));
   const int64_t threads = workers.ThreadsFor(weight.Bytes() / 4 + products / 32);
   const bool few = rows <= kFewRows;
   // Several shares a thread even out the load. But a narrow share of a [K, N] float weight reads
