@@ -43,7 +43,9 @@ def test_links_lead_somewhere():
 def test_docstring_examples():
     scope = {"pk": pk, "jax": jax, "jnp": jnp, "np": np, "nnx": nnx}
     names = [m.name for m in pkgutil.walk_packages(pk.__path__, "portakern.")]
-    modules = [importlib.import_module(name) for name in names if "__main__" not in name]
+    # The kernel libraries look like extension modules, but only ctypes can load them.
+    names = [name for name in names if not re.search(r"\.(__main__|portakern_\w+)$", name)]
+    modules = [importlib.import_module(name) for name in names]
     results = [doctest.testmod(module, extraglobs=scope) for module in modules]
     assert sum(result.failed for result in results) == 0
     assert sum(result.attempted for result in results) >= 30

@@ -47,7 +47,10 @@ def as_weight(name: str, value: Any) -> Any:
 def as_number(name: str, value: Any, *, minimum: float = -math.inf, strict: bool = False) -> float:
     """A finite number that is known when tracing, at least `minimum` or, if `strict`, above it."""
     known = not isinstance(value, jax.core.Tracer | str | bool) and np.ndim(value) == 0
-    number = float(value) if known and hasattr(value, "__float__") else math.nan
+    try:
+        number = float(value) if known and hasattr(value, "__float__") else math.nan
+    except OverflowError:
+        number = math.inf
     if not math.isfinite(number) or number < minimum or (strict and number == minimum):
         bound = (
             "" if minimum == -math.inf else f" {'above' if strict else 'of at least'} {minimum:g}"

@@ -7,7 +7,7 @@ from device.support import compilations
 from models.checkpoints import FAMILIES, expected, loaded
 
 import portakern as pk
-from portakern.models._sampling import checked_sampling, pick
+from portakern.models._sampling import Picker, checked_sampling, pick
 from portakern.models._session import signature_of
 
 
@@ -118,6 +118,19 @@ def test_a_step_copies_neither_the_cache_nor_a_weight(options, batch):
     )
     assert len(calls) == 2 * 7 + 1
     assert all(set(re.findall(r"%[\w.-]+", operands)[1:]) <= parameters for operands in calls)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_the_decode_loop_copies_neither_the_cache_nor_a_weight(batch):
+    signature = signature_of(loaded("llama", quantize="int4", input_format="int8"), batch, 1024)
+    weights, caches, _, starts, _ = signature.examples(1)
+    picker = Picker.start(None, np.zeros(260, bool), batch)
+    burst = jax.jit(signature.burst, donate_argnums=1).lower(weights, caches, picker, starts, 8)
+    compiled, cache_bytes = burst.compile(), signature.cache.size * 4
+    assert compiled.memory_analysis().alias_size_in_bytes == 4 * cache_bytes
+    assert compiled.memory_analysis().temp_size_in_bytes < cache_bytes / 8
+    assert re.search(r"= u32\[\d\S* parameter\(", compiled.as_text())
+    assert not re.search(r"= u32\[\d\S* copy\(", compiled.as_text())
 
 
 def test_nothing_to_generate():

@@ -42,6 +42,7 @@ BAD = {
         ({"bias": ones(2, 5, 7)}, "bias must broadcast to (2, 4, 5, 7)"),
         ({"mask": ones(5, 7)}, "mask must hold booleans"),
         ({"scale": np.nan}, "scale must be a finite Python number"),
+        ({"scale": 10**400}, "scale must be a finite Python number"),
         ({"is_causal": "yes"}, "is_causal must be True or False"),
         ({"query_seq_lengths": ints(3)}, "query_seq_lengths must have shape (2,)"),
         ({"key_value_seq_lengths": ones(2)}, "key_value_seq_lengths must hold integers"),
