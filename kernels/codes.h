@@ -107,7 +107,12 @@ alignas(64) inline constexpr float kNf4Levels[16] = {
     0.440709829F,  0.562617004F,  0.722956836F,  1.0F};
 
 // Numbered as in portakern/_backends/cpu/weights.py. 1 to 8 are the integers of that many bits.
-enum class Format : uint8_t { kFloats = 0, kInt8 = 8, kE2M1, kNf4, kE2M3, kE3M2, kE4M3, kE5M2 };
+// clang-format off
+enum class Format : uint8_t {
+  kFloats, kInt1, kInt2, kInt3, kInt4, kInt5, kInt6, kInt7, kInt8,
+  kE2M1, kNf4, kE2M3, kE3M2, kE4M3, kE5M2
+};
+// clang-format on
 
 // Calls `function` with the format's decoder.
 template <class Function>

@@ -54,7 +54,7 @@ class Precompiled:
         self._argnum = signature.cheapest_argnum
         self._context = trace_context()
         self._programs = _Programs()
-        self._other_programs: dict[Hashable, _Programs] = {}
+        self._other_programs: dict[tuple[Hashable, ...], _Programs] = {}
         program_holders.add(self)
 
     @property
@@ -79,11 +79,23 @@ class Precompiled:
 
     def _current(self) -> "_Programs":
         context = trace_context()
+        if len(context) > len(self._context):
+            self._adopt_new_settings()
         if context == self._context:  # Comparing is several times cheaper than hashing.
             return self._programs
         return self._other_programs.get(context) or self._other_programs.setdefault(
             context, _Programs()
         )
+
+    def _adopt_new_settings(self) -> None:
+        """An import, such as Pallas's, may define settings. What is compiled saw their defaults."""
+        # A new thread is inside no context manager.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            defaults = pool.submit(trace_context).result()
+        known = list(self._other_programs.items())
+        self._other_programs = {key + defaults[len(key) :]: value for key, value in known}
+        context = self._context
+        self._context = context + defaults[len(context) :]
 
     def _drop_programs(self) -> None:
         self._programs, self._other_programs = _Programs(), {}

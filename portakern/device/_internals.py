@@ -13,7 +13,7 @@ from jax._src import compiler, config, xla_bridge
 backends = xla_bridge.backends
 
 # The thread's settings that key `jax.jit`'s cache, `jax.make_user_context` values among them.
-trace_context: Callable[[], Hashable] = getattr(config, "trace_context", tuple)
+trace_context: Callable[[], tuple[Hashable, ...]] = getattr(config, "trace_context", tuple)
 
 _EMPTY_PROGRAM = """
 func.func @main() -> tensor<i32> {

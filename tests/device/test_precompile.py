@@ -197,6 +197,21 @@ def test_each_context_has_its_own_programs_as_in_jit():
     assert len(compiled) == 1
 
 
+def test_programs_outlive_a_setting_that_a_later_import_defines():
+    x = np.ones(1, np.int32)
+    ready = precompile(lambda x: x * scale.value, x, batch_sizes=[1, 2])
+    with scale(3):
+        ready(x)
+    later = jax.make_user_context(default_value="default")
+    with later("other"):
+        assert ready.compiled_sizes == ()
+    with compilations() as compiled:
+        assert (ready(x).tolist(), ready.compiled_sizes) == ([1], (1, 2))
+        with scale(3):
+            assert ready(x).tolist() == [3]
+    assert not compiled
+
+
 def test_loading_follows_the_callers_precision():
     with jax.enable_x64(True):
         ready = precompile(lambda x: x + 1e-12, np.ones(1), batch_sizes=[1])
