@@ -30,7 +30,7 @@ def main(path, *command):
     library._open = lambda instruction_set: relay
     failed = native_cases.main()
     calls, helpers = map(int, server.communicate()[0].split())
-    print(f"The server ran {calls} calls, with {helpers} helper threads.")
+    print(f"The server ran {calls} calls, and scheduled {helpers} helpers.")
     shared = helpers > 0 or len(os.sched_getaffinity(0)) == 1
     return failed or server.returncode or not (calls and shared)
 

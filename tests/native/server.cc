@@ -5,9 +5,11 @@
 #include <dlfcn.h>
 
 #include <atomic>
+#include <condition_variable>
 #include <cstring>
 #include <deque>
 #include <memory>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -19,19 +21,52 @@ struct XLA_FFI_Error {
 
 namespace {
 
+constexpr int kPoolThreads = 4;
 std::atomic<int64_t> scheduled{0};
+
+// Its threads last, as XLA's do. ThreadSanitizer takes glibc's reuse of an ended one for a race.
+class Pool {
+ public:
+  Pool() {
+    for (int i = 0; i < kPoolThreads; ++i) std::thread(&Pool::Work, this).detach();
+  }
+
+  void Schedule(XLA_FFI_Task* task, void* data) {
+    const std::lock_guard lock(mutex_);
+    tasks_.emplace_back(task, data);
+    posted_.notify_one();
+  }
+
+ private:
+  void Work() {
+    for (;;) {
+      std::unique_lock lock(mutex_);
+      posted_.wait(lock, [this] { return !tasks_.empty(); });
+      const auto [task, data] = tasks_.front();
+      tasks_.pop_front();
+      lock.unlock();
+      task(data);
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  std::deque<std::pair<XLA_FFI_Task*, void*>> tasks_;
+};
+
+Pool* const pool = new Pool;  // never destroyed, since its threads never end
 
 XLA_FFI_Api MakeApi() {
   XLA_FFI_Api api{};
   api.struct_size = XLA_FFI_Api_STRUCT_SIZE;
   api.XLA_FFI_Error_Create = [](auto* call) { return new XLA_FFI_Error{call->message}; };
   api.XLA_FFI_ThreadPool_NumThreads = [](auto* call) -> XLA_FFI_Error* {
-    *call->num_threads = 4;
+    *call->num_threads = kPoolThreads;
     return nullptr;
   };
   api.XLA_FFI_ThreadPool_Schedule = [](auto* call) -> XLA_FFI_Error* {
     scheduled.fetch_add(1, std::memory_order_relaxed);
-    std::thread(call->task, call->data).detach();
+    pool->Schedule(call->task, call->data);
     return nullptr;
   };
   return api;
