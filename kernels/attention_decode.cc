@@ -63,7 +63,6 @@ class Decoder {
     for (int64_t row = 0; row < rows_; ++row) {
       const Query q = QueryAt(b, row);
       float peak = call_.SinkOf(q);
-      // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it supposes a task with no sequence
       for (int64_t s = 0; s < splits_; ++s) peak = std::max(peak, PartialOf(b, s).peaks[row]);
       const float shift = peak == -kInfinity ? 0 : peak;
       float total = std::exp(call_.SinkOf(q) - shift);

@@ -74,7 +74,7 @@ class Scratch {
     if (count > capacity_ || !data_) {
       data_.reset();
       capacity_ = 0;
-      data_.reset(static_cast<T*>(::operator new(std::max<int64_t>(count, 1) * sizeof(T), kAlign)));
+      data_.reset(static_cast<T*>(::operator new(count * sizeof(T), kAlign)));
       capacity_ = count;
     }
     return data_.get();

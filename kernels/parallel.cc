@@ -23,6 +23,7 @@ constexpr int kSpinsPerYield = 64;
 
 // One caller's tasks, and the pool threads that help with them. A helper touches the tasks only
 // after it has claimed one, so the caller never waits for a helper that has not started.
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the counters get a cache line each
 struct alignas(kCacheLine) Crew {
   std::atomic<int64_t> unclaimed{0};
   void (*call)(const void*, int64_t) = nullptr;
