@@ -18,6 +18,8 @@ import training
 import workloads
 from workloads import OURS, PLAIN, PORTABLE, PYTORCH
 
+import portakern as pk
+
 Result = dict[str, Any]
 _TRAINING_ROUNDS = 3
 
@@ -46,8 +48,9 @@ def _generation(quantize: str, rounds: int) -> Iterator[tuple[str, Result]]:
 
 def _training() -> Iterator[tuple[str, Result]]:
     times, peaks, losses = {}, {}, {}
-    # In pairs, because all four do not fit in memory at once.
-    for names in ((OURS, PYTORCH), (PORTABLE, PLAIN)):
+    pk.device.empty_cache("cpu", compiled=True)
+    # Only the first two take turns, because plain JAX alone needs about 19 GiB.
+    for names in ((OURS, PYTORCH), (PORTABLE,), (PLAIN,)):
         trainers = {name: training.Trainer(name) for name in names}
         with contextlib.ExitStack() as stack:
             for trainer in trainers.values():

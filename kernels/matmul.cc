@@ -35,8 +35,7 @@ void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, co
   const int64_t wanted = threads == 1 || long_runs ? threads : threads * 4;
   const int64_t widest = long_runs ? 4096 : few ? kColumnUnit : 256;
   const int64_t shares = RoundUp(std::max(wanted, CeilDiv(weight.columns, widest)), threads);
-  const int64_t width =
-      RoundUp(CeilDiv(weight.columns, shares), std::max(kColumnUnit, weight.tile_width));
+  const int64_t width = RoundUp(CeilDiv(weight.columns, shares), ColumnUnitOf(weight));
   const int64_t across = CeilDiv(weight.columns, width);
   const int64_t height = RoundUp(CeilDiv(rows, CeilDiv(wanted, across)), kRowUnit);
   const int64_t down = CeilDiv(rows, height);
@@ -48,10 +47,12 @@ void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, co
 
 Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Range columns,
                      Scratch<float>& scratch) {
-  const int64_t stride = PaddedStride(RoundUp(columns.size(), kColumnUnit));
+  const int64_t stride = PaddedStride(RoundUp(columns.size(), ColumnUnitOf(weight)));
   const Rows<float> out{scratch.ReserveZeros(rows.size() * stride), stride};
   const bool few = rows.size() <= kFewRows;
-  if (inputs.IsInt8() || (few && weight.IsQuantized() && !weight.transposed)) {
+  if (inputs.IsInt8() && rows.size() == 1 && TakesRowProduct(weight, columns)) {
+    AddRowProduct(inputs.Panel(rows)[0], weight, columns, out[0]);
+  } else if (inputs.IsInt8() || (few && weight.IsQuantized() && !weight.transposed)) {
     AddPackedProduct(inputs, rows, weight, columns, out);
   } else {
     const auto add = few && !weight.IsQuantized() ? AddStreamedProduct : AddPanelProduct;

@@ -186,7 +186,7 @@ void AddPackedProduct(const Inputs& inputs, Range rows, const Weight& weight, Ra
                       Rows<float> out) {
   void (*add_panel)(const Inputs&, Range, const Slab&, Rows<float>) = nullptr;
   WithDecoder(weight.format, [&](auto codes) { add_panel = AddPanel<decltype(codes)>; });
-  const int64_t band = std::max(weight.tile_width, kColumnUnit), span = SpanOf(weight);
+  const int64_t band = ColumnUnitOf(weight), span = SpanOf(weight);
   const int64_t wanted_bytes = rows.size() > kPanelRows ? kReusedSlabBytes : kStreamingSlabBytes;
   const int64_t slab_blocks =
       RoundUp(CeilDiv(wanted_bytes, band * weight.bits * 4), kLongestSpan / kRowBlock);

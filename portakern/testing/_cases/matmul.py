@@ -103,6 +103,16 @@ def _every_format() -> list[Case]:
     return cases
 
 
+def _one_row_of_integers() -> list[Case]:
+    """Each width of code, with every width of tile, size of group and type of scale by turns."""
+    cases = []
+    for bits in range(1, 9):
+        size = (32, 96, 256, 512)[bits // 2 % 4]
+        kind = Quantized(f"int{bits}", size, FLOATS[bits % 3])
+        cases.append(_of(kind, (1, 300, (1140, 130, 285, 512)[bits % 4]), "int8"))
+    return cases
+
+
 def _checkpoint_kinds() -> list[Case]:
     """What GGUF, GPTQ, AWQ and FP8 files hold, at sizes that are worth several threads."""
     kinds = (
@@ -183,5 +193,6 @@ CASES = [
     ),
     *_sweep(),
     *_every_format(),
+    *_one_row_of_integers(),
     *_checkpoint_kinds(),
 ]
