@@ -33,14 +33,14 @@ class Inputs {
 
   // Whether what was prepared for `weight` serves `other` too.
   static bool Serves(const Weight& weight, const Weight& other, bool as_int8) {
-    if (!as_int8 && !other.HasShifts()) return true;
+    if (!as_int8 && !other.HasShifts()) return weight.IsQuantized() || !other.IsQuantized();
     return weight.format == other.format && weight.group_size == other.group_size &&
            weight.HasShifts() == other.HasShifts();
   }
 
   bool IsInt8() const { return as_int8_; }
 
-  // Padded with zeros to whole blocks.
+  // For a quantized weight, they are padded with zeros to whole blocks.
   Rows<const float> Values() const { return values_; }
 
   // [blocks][rows], for the whole of a panel.

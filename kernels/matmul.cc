@@ -13,6 +13,17 @@ constexpr int64_t kMostBatchRows = 264;
 constexpr int64_t kRowUnit = 12;  // whole panels and whole Gemm tiles
 static_assert(kRowUnit % kPanelRows == 0 && kRowUnit % kGemmRows == 0);
 
+// By a weight of no more values than this, a batch is not worth sharing, so threads take whole
+// ones.
+constexpr int64_t kSmallWeight = 32768, kOwnBatchRows = 8 * kRowUnit;
+
+double CyclesFor(int64_t rows, const Weight& weight) {
+  // Padding, and clearing and copying the result, are most of a narrow product's work.
+  const double products =
+      double(rows) * double(weight.rows + kRowBlock) * double(RoundUp(weight.columns, kColumnUnit));
+  return weight.Bytes() / 4 + products / 32;
+}
+
 template <class Function>
 void ForEachBatch(int64_t rows, Function function) {
   if (rows == 0) return;
@@ -24,10 +35,7 @@ void ForEachBatch(int64_t rows, Function function) {
 template <class Task>
 void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, const Task& task) {
   if (weight.columns == 0) return;
-  // Padding, and clearing and copying the result, are most of a narrow product's work.
-  const double products =
-      double(rows) * double(weight.rows + kRowBlock) * double(RoundUp(weight.columns, kColumnUnit));
-  const int64_t threads = workers.ThreadsFor(weight.Bytes() / 4 + products / 32);
+  const int64_t threads = workers.ThreadsFor(CyclesFor(rows, weight));
   const bool few = rows <= kFewRows;
   // Several shares a thread even out the load. But a narrow share of a [K, N] float weight reads
   // memory in short runs, which costs more than that gains.
@@ -47,9 +55,10 @@ void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, co
 
 Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Range columns,
                      Scratch<float>& scratch) {
-  const int64_t stride = PaddedStride(RoundUp(columns.size(), ColumnUnitOf(weight)));
-  const Rows<float> out{scratch.ReserveZeros(rows.size() * stride), stride};
   const bool few = rows.size() <= kFewRows;
+  const int64_t unit = few || inputs.IsInt8() ? ColumnUnitOf(weight) : kLanes;
+  const int64_t stride = PaddedStride(RoundUp(columns.size(), unit));
+  const Rows<float> out{scratch.ReserveZeros(rows.size() * stride), stride};
   if (inputs.IsInt8() && rows.size() == 1 && TakesRowProduct(weight, columns)) {
     AddRowProduct(inputs.Panel(rows)[0], weight, columns, out[0]);
   } else if (inputs.IsInt8() || (few && weight.IsQuantized() && !weight.transposed)) {
@@ -97,11 +106,24 @@ PK_INLINE F32 Activate(Activation activation, F32 x) {
 
 void Matmul(const Workers& workers, Matrix x, int64_t rows, const Weight& weight, bool as_int8,
             Matrix out, Into into) {
+  const auto multiply = [&](const Workers& crew, Inputs& inputs, Range batch) {
+    inputs.Prepare(crew, x.FromRow(batch.begin), batch.size(), weight, as_int8);
+    MultiplyBatch(crew, inputs, batch.size(), weight, out.FromRow(batch.begin), into);
+  };
+  if (rows > kMostBatchRows && weight.rows * weight.columns <= kSmallWeight) {
+    const int64_t threads = workers.ThreadsFor(CyclesFor(rows, weight));
+    return workers.RunNeighbours(threads, CeilDiv(rows, kOwnBatchRows), [&](int64_t index) {
+      const Range batch = Range{0, rows}.Piece(index, kOwnBatchRows);
+      // Gemm reads across short rows, which the processor's own prefetching does not follow.
+      const int64_t bytes = x.transposed ? 0 : batch.size() * x.stride * x.floats.ElementBytes();
+      for (int64_t i = 0; i < bytes; i += kCacheLine)
+        Prefetch(x.FromRow(batch.begin).floats.data, i);
+      Inputs inputs;
+      multiply(Workers::Alone(), inputs, batch);
+    });
+  }
   Inputs inputs;
-  ForEachBatch(rows, [&](Range batch) {
-    inputs.Prepare(workers, x.FromRow(batch.begin), batch.size(), weight, as_int8);
-    MultiplyBatch(workers, inputs, batch.size(), weight, out.FromRow(batch.begin), into);
-  });
+  ForEachBatch(rows, [&](Range batch) { multiply(workers, inputs, batch); });
 }
 
 void GatedMlp(const Workers& workers, Matrix x, int64_t rows, const GatedWeights& weights,

@@ -45,7 +45,7 @@ void AddColumnDots(Rows<const float> x, const T* column, int64_t depth, Rows<flo
   }
   for (; k < depth; k += kLanes) {
     const F32 values = LoadFirst(column + k, depth - k);
-    PK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] += values * Load(x[r] + k);
+    PK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][0] += values * LoadFirst(x[r] + k, depth - k);
   }
   PK_UNROLL for (int r = 0; r < kRows; ++r) {
     PK_UNROLL for (int c = 1; c < kChains; ++c) sums[r][0] += sums[r][c];

@@ -1,7 +1,8 @@
 // One thread's share of a matmul: out[rows, columns] += inputs[rows] * weight[:, columns].
 //
 // `out` starts at the share's first row and column. The columns begin at a multiple of
-// ColumnUnitOf(weight), and `out` has room for a whole number of those.
+// ColumnUnitOf(weight), and `out` has room for a whole number of those. For AddPanelProduct,
+// whole vectors are enough.
 #pragma once
 
 #include "inputs.h"

@@ -16,6 +16,10 @@ from portakern._plugins import Kernel
 _trial = contextvars.ContextVar[Sequence[Result] | None]("trial", default=None)
 
 
+class Slower(str):
+    """A reason from `supports` that gives way when the kernel is asked for by name."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Choice:
     """The kernel for a call (None for the portable form), and why each other one lost."""
@@ -52,7 +56,7 @@ def choose(
     for kernel in here:
         if kernel.name != wanted and (required or wanted == PORTABLE):
             rejected[kernel.name] = f"{wanted} was asked for"
-        elif reason := obstacle or _objection(kernel, call, set_options):
+        elif reason := obstacle or _objection(kernel, call, set_options, wanted):
             rejected[kernel.name] = reason
         else:
             if kernel.priority < 0:
@@ -87,7 +91,9 @@ def _on_platform(call: Call) -> tuple[list[Kernel], dict[str, str]]:
     return here, elsewhere
 
 
-def _objection(kernel: Kernel, call: Call, set_options: Collection[str]) -> str | None:
+def _objection(
+    kernel: Kernel, call: Call, set_options: Collection[str], wanted: str | None
+) -> str | None:
     if unknown := [name for name in set_options if name not in kernel.options]:
         return f"it does not take {', '.join(unknown)}"
     if kernel.supports is None:
@@ -98,7 +104,7 @@ def _objection(kernel: Kernel, call: Call, set_options: Collection[str]) -> str 
             f"supports of the {call.op} kernel {kernel.name!r} must return None or a reason, "
             f"got {reason!r}."
         )
-    return reason
+    return None if isinstance(reason, Slower) and kernel.name == wanted else reason
 
 
 def _has_only_failed_settings(kernel: Kernel, call: Call, results: Sequence[Result]) -> bool:

@@ -152,3 +152,17 @@ def test_an_automatically_sharded_export_holds_the_portable_form():
     exported = jax.export.export(jax.jit(product))(x)
     assert "custom_call @P" not in exported.mlir_module()
     assert_close(exported.call(x), X @ W)
+
+
+def test_xla_takes_many_rows_by_a_tiny_weight_unless_native_is_asked_for():
+    x = np.tile(X, (1024, 1))
+    (record,) = pk.explain(pk.matmul, x, W)
+    assert (record.kernel, record.rejected["native"][:13]) == ("xla", "XLA is faster")
+
+    def forced(x, w):
+        return pk.matmul(x, w, implementation="native")
+
+    assert native_calls(compiled(forced, x, W).as_text())
+    assert_close(forced(x, W), x @ W)
+    with pk.use("native"):
+        assert summary(pk.explain(pk.matmul, x, W)) == [("matmul", "forward", "native")]

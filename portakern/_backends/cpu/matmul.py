@@ -1,11 +1,18 @@
 """`matmul` on the CPU."""
 
+import math
 from typing import Any
 
+import jax.numpy as jnp
+
 from portakern._backends.cpu import weights
+from portakern._dispatch import Call
+from portakern._dispatch.choice import Slower
 from portakern._ops.matmul import weight_gradient
 from portakern._plugins import Kernel
 from portakern._quant import QuantizedArray
+
+_MANY_ROWS, _TINY_WEIGHT = 4096, 4096
 
 
 def _forward(x: Any, w: Any, *, input_format: str | None, transposed: bool) -> Any:
@@ -21,11 +28,24 @@ def _backward(
     return d_x, weight_gradient(x, cotangent, w, input_format, transposed)
 
 
+def _objection(call: Call) -> str | None:
+    x, w = call.arrays
+    if reason := weights.objection(call, x, [w]):
+        return reason
+    rows = math.prod(x.shape[:-1])
+    # The kernel passes each row through a scratch buffer, which is then most of the work.
+    many = isinstance(rows, int) and rows >= _MANY_ROWS
+    tiny = not isinstance(w, QuantizedArray) and math.prod(w.shape) <= _TINY_WEIGHT
+    if many and tiny and x.dtype == jnp.float32:
+        return Slower("XLA is faster for thousands of float32 rows by a tiny weight")
+    return None
+
+
 KERNEL = Kernel(
     "matmul",
     name="native",
     forward=_forward,
     backward=_backward,
     options=("input_format", "transposed"),
-    supports=lambda call: weights.objection(call, call.arrays[0], call.arrays[1:]),
+    supports=_objection,
 )

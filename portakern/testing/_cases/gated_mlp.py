@@ -116,6 +116,7 @@ CASES = [
     ),
     case("unlike_formats", (3, 64, 50, 19), ("int8", "int4", "int8"), "int8"),
     case("float_down_int8_input", (3, 64, 50, 19), ("int4", "int4", "bfloat16"), "int8"),
+    case("float_gate_quantized_up", (1, 70, 50, 19), (None, "int4", None)),
     case("fp8_input", (3, 64, 50, 19), _INT8, "fp8"),
     case("groups_of_24", (3, 64, 50, 19), ("int4", "int4", Quantized("int4", 24))),
     *(

@@ -162,6 +162,8 @@ CASES = [
     case("long_int8_gradient", (3, 2100, 1024), "int8", gradients=True),
     case("float_weight_int8_input", (6, 45, 19), None, "int8", gradients=True),
     case("transposed_fp8_input", (2, 45, 19), "bfloat16", "fp8", transposed=True),
+    case("many_rows_small_weight", (867, 45, 130), None, gradients=True),
+    case("many_rows_small_weight_int8_input", (865, 70, 130), "int4", "int8"),
     case("vector", (45, 1), "int4"),
     case("groups_of_24", (3, 100, 19), Quantized("int4", 24), "int8"),
     case("no_inputs", (3, 0, 19), "int4", "int8"),
