@@ -32,8 +32,8 @@ def main() -> None:
     parser.add_argument("--device", help="such as cuda:0; by default, JAX's")
     parser.add_argument("--width", type=int, default=512)
     parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=50)
-    parser.add_argument("--calls", type=int, default=100, help="calls in each round")
+    parser.add_argument("--rounds", type=int, default=500)
+    parser.add_argument("--calls", type=int, default=20, help="calls in each round")
     options = parser.parse_args()
 
     info = device.DeviceInfo(options.device)

@@ -4,7 +4,9 @@ import argparse
 import contextlib
 import functools
 import json
+import multiprocessing
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,6 @@ import torch
 import training
 import workloads
 from workloads import OURS, PLAIN, PORTABLE, PYTORCH
-
-import portakern as pk
 
 Result = dict[str, Any]
 _TRAINING_ROUNDS = 3
@@ -48,7 +48,6 @@ def _generation(quantize: str, rounds: int) -> Iterator[tuple[str, Result]]:
 
 def _training() -> Iterator[tuple[str, Result]]:
     times, peaks, losses = {}, {}, {}
-    pk.device.empty_cache("cpu", compiled=True)
     # Only the first two take turns, because plain JAX alone needs about 19 GiB.
     for names in ((OURS, PYTORCH), (PORTABLE,), (PLAIN,)):
         trainers = {name: training.Trainer(name) for name in names}
@@ -61,6 +60,11 @@ def _training() -> Iterator[tuple[str, Result]]:
     for name, curve in losses.items():
         np.testing.assert_allclose(curve, losses[PYTORCH], rtol=1e-3, err_msg=name)
     yield "SmolLM2-135M training step", _result(PYTORCH, times, peaks)
+
+
+def _run(part: Callable[[], Iterator[tuple[str, Result]]]) -> dict[str, Result]:
+    torch.set_num_threads(timing.threads())
+    return dict(part())
 
 
 def _show(name: str, result: Result) -> None:
@@ -79,7 +83,6 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--chart", type=Path, help="draw the ratios here, as in speed.svg")
     arguments = parser.parse_args()
-    torch.set_num_threads(timing.threads())
     machine, rounds = limits.measure(), arguments.rounds
     print(f"{timing.machine()}\n{machine}")
 
@@ -93,7 +96,10 @@ def main() -> None:
         parser.error(f"nothing matches; the parts are: {'; '.join(parts)}")
     results = {}
     for part in chosen:
-        for name, result in parts[part]():
+        # A heap that earlier parts had grown would spare some rivals their page faults.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            measured = process.submit(_run, parts[part]).result()
+        for name, result in measured.items():
             results[name] = result
             _show(name, result)
     if arguments.json:
