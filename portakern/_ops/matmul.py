@@ -134,19 +134,19 @@ def wide_dot(x: jax.Array, w: jax.Array) -> jax.Array:
 def _quantized_product(x: jax.Array, w: QuantizedArray) -> jax.Array:
     """Expands a slab of rows at a time, which leaves any sharding of the columns intact."""
     rows, columns = w._stored_rows, w.shape[1]
-    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, w.padding[0])])
     slab = _slab_rows(x, columns)
 
     # Without the checkpoint, the gradient would keep every slab.
     @functools.partial(jax.checkpoint, static_argnums=3, prevent_cse=False)
     def part(x: jax.Array, w: QuantizedArray, start: Any, count: int) -> jax.Array:
-        values = w._rows(start, count)
+        values = w._rows(start, count)[: x.shape[-1]]
         # float16 has too little range for a scale times a code.
         values = values.astype(x.dtype) if x.dtype == jnp.bfloat16 else values
-        return wide_dot(jax.lax.dynamic_slice_in_dim(x, start, count, -1), values)
+        return wide_dot(jax.lax.dynamic_slice_in_dim(x, start, len(values), -1), values)
 
     if rows <= slab:
         return part(x, w, 0, rows)
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, w.padding[0])])
     total = jnp.zeros((*x.shape[:-1], columns), check.accumulator(x))
     total = jax.lax.fori_loop(0, rows // slab, lambda i, t: t + part(x, w, i * slab, slab), total)
     rest = rows % slab

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import jax.numpy as jnp
-
 from portakern._backends.cpu import weights
 from portakern._dispatch import Call
 from portakern._dispatch.choice import Slower
@@ -35,9 +33,8 @@ def _objection(call: Call) -> str | None:
     rows = math.prod(x.shape[:-1])
     # The kernel passes each row through a scratch buffer, which is then most of the work.
     many = isinstance(rows, int) and rows >= _MANY_ROWS
-    tiny = not isinstance(w, QuantizedArray) and math.prod(w.shape) <= _TINY_WEIGHT
-    if many and tiny and x.dtype == jnp.float32:
-        return Slower("XLA is faster for thousands of float32 rows by a tiny weight")
+    if many and math.prod(w.shape) <= _TINY_WEIGHT and call.options["input_format"] is None:
+        return Slower("XLA is faster for thousands of rows by a tiny weight")
     return None
 
 
