@@ -60,6 +60,7 @@ class OperandReader {
               "a weight's shape does not match its input");
       return weight;
     }
+    // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): its range is checked above
     weight.SetFormat(static_cast<Format>(format));
     Require(weight.group_size > 0 && weight.group_size % kHalfBlock == 0,
             "groups must be whole half-blocks");

@@ -15,13 +15,17 @@ constexpr int VectorsFor(int64_t tile_width) {
   return int(std::min<int64_t>(tile_width / kLanes, 4));
 }
 
-// Null if they are bytes.
+using Type = GroupValues::Type;
+
+bool AreFloats(GroupValues scales) {
+  return scales.type == Type::kBFloat16 || scales.type == Type::kFloat16 ||
+         scales.type == Type::kFloat32;
+}
+
 Floats FloatScales(GroupValues scales) {
-  void* data = const_cast<void*>(scales.data);
-  if (scales.type == GroupValues::Type::kBFloat16) return {data, FloatType::kBFloat16};
-  if (scales.type == GroupValues::Type::kFloat16) return {data, FloatType::kFloat16};
-  if (scales.type == GroupValues::Type::kFloat32) return {data, FloatType::kFloat32};
-  return {};
+  return {const_cast<void*>(scales.data), scales.type == Type::kBFloat16  ? FloatType::kBFloat16
+                                          : scales.type == Type::kFloat16 ? FloatType::kFloat16
+                                                                          : FloatType::kFloat32};
 }
 
 template <class Codes, int kVectors>
@@ -76,7 +80,7 @@ void AddTile(const Int8Block* x, const Weight& weight, int64_t first_column, flo
 }  // namespace
 
 bool TakesRowProduct(const Weight& weight, Range columns) {
-  return !weight.HasShifts() && !weight.outer_scales && FloatScales(weight.scales).data &&
+  return !weight.HasShifts() && !weight.outer_scales && AreFloats(weight.scales) &&
          columns.begin % weight.tile_width == 0;
 }
 
