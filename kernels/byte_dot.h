@@ -21,14 +21,16 @@ class ByteDot {
                                             BitCast<__m512i>(inputs)));
 #else
     // In assembly, because GCC copies the accumulator around the intrinsic and then spills.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum_) : "v"(codes), "v"(inputs));
+    I32 sum = sum_;  // a member as an operand would keep the object in memory
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(inputs));
+    sum_ = sum;
 #endif
   }
   PK_INLINE void EndBlock() {}
 
 #elif defined(__AVX2__)
   static constexpr bool kKeepsBias = kBits < 8;
-  static constexpr int kAccumulators = 4;
+  static constexpr int kAccumulators = 8;
 
   PK_INLINE void Start(I32 sum) { sum_ = sum; }
 
@@ -36,24 +38,33 @@ class ByteDot {
     const __m256i x = BitCast<__m256i>(inputs);
     if constexpr (kBits <= 4) {
       // Sixteen products of a 4-bit and an 8-bit code fit in 16 bits, so widen once a block.
-      pairs_ = _mm256_add_epi16(pairs_, _mm256_maddubs_epi16(BitCast<__m256i>(codes), x));
-      asm("" : "+x"(pairs_));  // or GCC reorders the sums into a tree that spills
+      pairs_ = InOrder(_mm256_add_epi16(pairs_, _mm256_maddubs_epi16(BitCast<__m256i>(codes), x)));
     } else if constexpr (kBits < 8) {
-      sum_ += Widen(_mm256_maddubs_epi16(BitCast<__m256i>(codes), x));
-      asm("" : "+x"(sum_));
+      sum_ = InOrder(sum_ + Widen(_mm256_maddubs_epi16(BitCast<__m256i>(codes), x)));
     } else {
       // Two products of full bytes would saturate, so move the weight's sign to the input.
       const __m256i levels = _mm256_sub_epi8(BitCast<__m256i>(codes), _mm256_set1_epi8(-128));
-      sum_ += Widen(_mm256_maddubs_epi16(_mm256_abs_epi8(levels), _mm256_sign_epi8(x, levels)));
-      asm("" : "+x"(sum_));
+      const __m256i pairs =
+          _mm256_maddubs_epi16(_mm256_abs_epi8(levels), _mm256_sign_epi8(x, levels));
+      sum_ = InOrder(sum_ + Widen(pairs));
     }
   }
 
   PK_INLINE void EndBlock() {
-    if constexpr (kBits <= 4) sum_ += Widen(std::exchange(pairs_, __m256i{}));
+    if constexpr (kBits <= 4) {
+      sum_ += Widen(pairs_);
+      pairs_ = __m256i{};
+    }
   }
 
  private:
+  // Keeps GCC from reordering the sums into a tree that spills.
+  template <class Vector>
+  PK_INLINE static Vector InOrder(Vector sum) {
+    asm("" : "+x"(sum));
+    return sum;
+  }
+
   PK_INLINE static I32 Widen(__m256i pairs) {
     return BitCast<I32>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
   }

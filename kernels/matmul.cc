@@ -41,7 +41,7 @@ void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, co
   // memory in short runs, which costs more than that gains.
   const bool long_runs = few && !weight.IsQuantized() && !weight.transposed;
   const int64_t wanted = threads == 1 || long_runs ? threads : threads * 4;
-  const int64_t widest = long_runs ? 4096 : few ? kColumnUnit : 256;
+  const int64_t widest = long_runs ? 8192 : few ? kColumnUnit : 256;
   const int64_t shares = RoundUp(std::max(wanted, CeilDiv(weight.columns, widest)), threads);
   const int64_t width = RoundUp(CeilDiv(weight.columns, shares), ColumnUnitOf(weight));
   const int64_t across = CeilDiv(weight.columns, width);

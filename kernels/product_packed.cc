@@ -140,7 +140,7 @@ template <class Codes, int kRows, int kAccumulators, class Panel>
 void AddStrips(Panel panel, const Slab& slab, Rows<float> out) {
   constexpr int kVectors = VectorsFor(kRows, kAccumulators);
   int64_t column = 0;
-  if constexpr (kRows == 1 && kAccumulators >= 8) {
+  if constexpr (kRows == 1 && kAccumulators >= 12) {
     // A strip as wide as the tile reads memory in order, which is faster.
     for (; column + 8 * kLanes <= slab.columns.size(); column += 8 * kLanes) {
       AddStrip<Codes, 1, 8>(panel, slab, column, out);

@@ -8,11 +8,11 @@
 namespace portakern {
 namespace {
 
-constexpr int64_t kLeadBytes = 4096;
-constexpr int64_t kScaleLeadBytes = 1024;
+constexpr int64_t kLeadBytes = 8192;
+constexpr int64_t kScaleLeadBytes = 2048;
 
 constexpr int VectorsFor(int64_t tile_width) {
-  return int(std::min<int64_t>(tile_width / kLanes, 4));
+  return int(std::min<int64_t>(tile_width / kLanes, kRegisters / 4));
 }
 
 using Type = GroupValues::Type;
@@ -38,6 +38,9 @@ void AddTile(const Int8Block* x, const Weight& weight, int64_t first_column, flo
   Floats scales = FloatScales(weight.scales).From(weight.Start(first_column, weight.Groups()));
   // A span's first strip reaches the span's end before the prefetches have come as far.
   int64_t ahead = kLeadBytes + span * Codes::kBits * (width - kStrip) * 4;
+  // Only a neighbouring tile would have asked for the start of this one.
+  for (int64_t i = 0; i < kScaleLeadBytes; i += kCacheLine) Prefetch(scales.data, i);
+  for (int64_t i = 0; i < ahead; i += kCacheLine) Prefetch(words, i);
 
   for (int64_t first = 0, group_end = group; first < blocks; first += span) {
     if (first == group_end) {
@@ -47,7 +50,7 @@ void AddTile(const Int8Block* x, const Weight& weight, int64_t first_column, flo
     const int64_t end = std::min(first + span, blocks);
     for (int64_t column = 0; column < width; column += kStrip) {
       ByteDot<Codes::kBits> dots[kVectors];
-      PK_UNROLL for (auto& dot : dots) dot.Start(Splat(x[first].start));
+      PK_UNROLL for (int v = 0; v < kVectors; ++v) dots[v].Start(Splat(x[first].start));
       for (int64_t block = first; block < end; ++block) {
         const uint32_t* strip = words + block * block_words + column;
         PK_UNROLL for (int quad = 0; quad < kBlockQuads; ++quad) {
@@ -62,15 +65,17 @@ void AddTile(const Int8Block* x, const Weight& weight, int64_t first_column, flo
             dots[v].Add(Codes::Bytes({strip + v * kLanes, width}, quad), inputs);
           }
         }
-        PK_UNROLL for (auto& dot : dots) dot.EndBlock();
+        PK_UNROLL for (int v = 0; v < kVectors; ++v) dots[v].EndBlock();
         ahead += Codes::kBits * kStripBytes;
       }
+      F32 sums[kVectors];
+      PK_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = ToFloat(dots[v].Sum());
       scales.From(column).Visit([&](const auto* values) {
         PK_UNROLL for (int v = 0; v < kVectors; ++v) {
           const auto* from = values + v * kLanes;
           if (v * kLanes * sizeof *from % kCacheLine == 0) Prefetch(from, kScaleLeadBytes);
           float* to = out + column + v * kLanes;
-          Store(to, Load(to) + ToFloat(dots[v].Sum()) * (Load(from) * x[first].scale));
+          Store(to, Load(to) + sums[v] * (Load(from) * x[first].scale));
         }
       });
     }
@@ -91,7 +96,8 @@ void AddRowProduct(const Int8Block* x, const Weight& weight, Range columns, floa
     if constexpr (Codes::kBias != 0) {
       add_tile = weight.tile_width == 16   ? AddTile<Codes, VectorsFor(16)>
                  : weight.tile_width == 32 ? AddTile<Codes, VectorsFor(32)>
-                                           : AddTile<Codes, VectorsFor(64)>;
+                 : weight.tile_width == 64 ? AddTile<Codes, VectorsFor(64)>
+                                           : AddTile<Codes, VectorsFor(128)>;
     }
   });
   ForEachPiece(columns, weight.tile_width, [&](Range tile) {

@@ -94,10 +94,12 @@ PK_INLINE I32 RoundToInt(F32 value) {
   return BitCast<I32>(BitCast<U32>(value + kRoundingShift) - BitCast<uint32_t>(kRoundingShift));
 }
 
-// Prefetching past the end of an array is harmless, but pointer arithmetic there is not defined.
+// Fetches into L2, which can wait for more lines at once than L1 can. Prefetching past the end of
+// an array is harmless, but pointer arithmetic there is not defined.
 PK_INLINE void Prefetch(const void* base, int64_t bytes_ahead) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(base) + bytes_ahead;
-  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), /*rw=*/0, /*locality=*/2);
 }
 
 PK_INLINE void Pause() {
