@@ -50,7 +50,7 @@ void AddTile(const Int8Block* x, const Weight& weight, int64_t first_column, flo
     const int64_t end = std::min(first + span, blocks);
     for (int64_t column = 0; column < width; column += kStrip) {
       ByteDot<Codes::kBits> dots[kVectors];
-      PK_UNROLL for (int v = 0; v < kVectors; ++v) dots[v].Start(Splat(x[first].start));
+      PK_UNROLL for (auto& dot : dots) dot.Start(Splat(x[first].start));
       for (int64_t block = first; block < end; ++block) {
         const uint32_t* strip = words + block * block_words + column;
         PK_UNROLL for (int quad = 0; quad < kBlockQuads; ++quad) {
@@ -65,10 +65,10 @@ void AddTile(const Int8Block* x, const Weight& weight, int64_t first_column, flo
             dots[v].Add(Codes::Bytes({strip + v * kLanes, width}, quad), inputs);
           }
         }
-        PK_UNROLL for (int v = 0; v < kVectors; ++v) dots[v].EndBlock();
+        PK_UNROLL for (auto& dot : dots) dot.EndBlock();
         ahead += Codes::kBits * kStripBytes;
       }
-      F32 sums[kVectors];
+      F32 sums[kVectors];  // converted before the branch on the scales' type, which spills less
       PK_UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = ToFloat(dots[v].Sum());
       scales.From(column).Visit([&](const auto* values) {
         PK_UNROLL for (int v = 0; v < kVectors; ++v) {
