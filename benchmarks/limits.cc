@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "../kernels/byte_dot.h"
+#include "../kernels/cpu/byte_dot.h"
 
 using namespace portakern;
 

@@ -23,8 +23,8 @@ list(GET jaxlib 0 jaxlib_version)
 list(GET jaxlib 1 jaxlib_folder)
 
 option(PORTAKERN_WERROR "Treat warnings as errors" OFF)
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
-file(GLOB handlers CONFIGURE_DEPENDS handlers_*.cc)
+file(GLOB sources CONFIGURE_DEPENDS cpu/*.cc)
+file(GLOB handlers CONFIGURE_DEPENDS cpu/handlers_*.cc)
 list(REMOVE_ITEM sources ${handlers})
 
 # One library for each instruction set. In a single one, the linker could give baseline code an

@@ -1,4 +1,4 @@
-"""The native CPU kernels, which `kernels/` builds."""
+"""The native CPU kernels, which `kernels/cpu/` builds."""
 
 from portakern._backends.cpu import (
     attention,
