@@ -66,7 +66,10 @@ def _as_on_hopper(kernel):
     def supports(call):
         return kernel.supports(dataclasses.replace(call, chip=H100))
 
-    return dataclasses.replace(kernel, name=_NAME, supports=supports)
+    def configure(call):
+        return kernel.configure(dataclasses.replace(call, chip=H100))
+
+    return dataclasses.replace(kernel, name=_NAME, supports=supports, configure=configure)
 
 
 def _in_a_callback(programs, body, *, kernel_name, **options):

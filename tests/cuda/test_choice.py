@@ -39,10 +39,10 @@ def test_is_chosen_on_hopper_if_jax_is_new_enough(call):
 
 
 @needs_mosaic
-@pytest.mark.parametrize("chip", [A100, "NVIDIA L40S", "NVIDIA B200"])
-def test_declines_other_chips(chip):
+@pytest.mark.parametrize(("chip", "sm"), [(A100, 80), ("NVIDIA L40S", 89), ("NVIDIA B200", 100)])
+def test_declines_other_chips(chip, sm):
     for call in ONE_OF_EACH:
-        assert reasons(call, chip) == {f"it needs a Hopper GPU, not {chip}"}
+        assert reasons(call, chip) == {f"it needs a Hopper GPU, not {chip} (sm_{sm})"}
 
 
 @needs_mosaic

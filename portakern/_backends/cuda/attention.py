@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from portakern._backends.cuda import hopper, limits
+from portakern._backends.cuda import chips, hopper, limits
 from portakern._dispatch import Call
 from portakern._plugins import Kernel
 
@@ -35,7 +35,8 @@ def _configure(call: Call) -> list[dict[str, int]]:
         blocks = [(64, 2)] if is_wide else [(128, 2), (64, 4)]
         return [{"key_block": block, "stages": stages, "splits": 0} for block, stages in blocks]
     # Two thread blocks fit on a multiprocessor, and a part-filled second wave would idle the rest.
-    wanted = (n * hopper.MULTIPROCESSORS // (batch * key_heads) for n in (2, 1, 4))
+    multiprocessors = chips.chip_of(call).multiprocessors
+    wanted = (n * multiprocessors // (batch * key_heads) for n in (2, 1, 4))
     counts = dict.fromkeys(max(min(count, keys // _LEAST_SPLIT), 1) for count in wanted)
     return [{"key_block": 64, "stages": 2, "splits": count} for count in counts]
 

@@ -1,27 +1,24 @@
 """Hopper's sizes, and what rules out a Mosaic GPU kernel."""
 
 import math
-import re
 from typing import Any
 
 import jax
 
-from portakern._backends.cuda import limits
+from portakern._backends.cuda import chips, limits
 from portakern._dispatch import Call
 
 NAME = "mosaic_gpu"
 ROWS = 64  # of one wgmma, and so of each warpgroup's share of a tile
 WIDTH = 64  # 16-bit elements in one swizzled row of shared memory
-MULTIPROCESSORS = 132
-CHIPS = re.compile(r"\bG?H(100|200|800|20)\b")
 _OLDEST_JAX = (0, 11, 2)
 
 
 def objection(call: Call, dtypes: tuple[str, ...] = limits.HALVES) -> str | None:
     if jax.__version_info__ < _OLDEST_JAX:
         return f"it needs jax {'.'.join(map(str, _OLDEST_JAX))} or later, not {jax.__version__}"
-    if not CHIPS.search(call.chip or ""):
-        return f"it needs a Hopper GPU, not {call.chip or 'an unknown chip'}"
+    if (chip := chips.chip_of(call)).capability != chips.HOPPER:  # later chips have no wgmma
+        return f"it needs a Hopper GPU, not {chip}"
     return limits.objection(call, dtypes)
 
 

@@ -15,7 +15,7 @@ def supports(call: Call) -> str | None:
 
 
 def configure(call: Call) -> list[dict[str, int]]:
-    return weights.candidates(weights.tile_height(_rows(call.arrays[0])))
+    return weights.candidates(call, weights.tile_height(_rows(call.arrays[0])))
 
 
 def product(x: Any, w: Any, input_format: str | None, dtype: Any, **settings: Any) -> jax.Array:

@@ -42,7 +42,7 @@ def _configure(call: Call) -> list[dict[str, int]]:
     lhs, rhs, _ = call.arrays
     height = _height(lhs, rhs)
     if isinstance(rhs, QuantizedArray):
-        return weights.candidates(height)
+        return weights.candidates(call, height)
     shapes = [(256, 3), (128, 5)] if height == _TALLEST_TILE else [(128, 3), (64, 4)]
     return [{"width": width, "stages": stages} for width, stages in shapes]
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._backends.cuda import hopper, limits
+from portakern._backends.cuda import chips, hopper, limits
 from portakern._dispatch import Call
 from portakern._ops.matmul import rounded_for
 from portakern._quant import QuantizedArray
@@ -45,11 +45,11 @@ def tile_height(rows: int) -> int:
     return hopper.tile_rows(rows, 8, _TALLEST_TILE)
 
 
-def candidates(height: int) -> list[dict[str, int]]:
-    """`blocks` is how many thread blocks to aim at for each multiprocessor."""
-    if height == _TALLEST_TILE:
-        return [{"blocks": 1, "stages": 3}, {"blocks": 1, "stages": 2}]
-    return [{"blocks": 4, "stages": 4}, {"blocks": 8, "stages": 3}, {"blocks": 2, "stages": 6}]
+def candidates(call: Call, height: int) -> list[dict[str, int]]:
+    """`blocks` is how many thread blocks to aim at, a few for each multiprocessor."""
+    shapes = [(1, 3), (1, 2)] if height == _TALLEST_TILE else [(4, 4), (8, 3), (2, 6)]
+    multiprocessors = chips.chip_of(call).multiprocessors
+    return [{"blocks": each * multiprocessors, "stages": stages} for each, stages in shapes]
 
 
 def multiply(
@@ -67,7 +67,7 @@ def multiply(
 
     warpgroups = 2 if height == _TALLEST_TILE else 1
     tiles = -(-x.shape[0] // height) * -(-w.shape[-1] // (warpgroups * hopper.ROWS))
-    splits = min(blocks * hopper.MULTIPROCESSORS // tiles, w.shape[-2] // (_LEAST_STEPS * DEPTH))
+    splits = min(blocks // tiles, w.shape[-2] // (_LEAST_STEPS * DEPTH))
     sizes = {"height": height, "warpgroups": warpgroups, "stages": stages}
     return quantized.product(x, w, groups, dtype, splits=max(splits, 1), **sizes)
 
