@@ -1,54 +1,162 @@
-"""What differs between jax versions, or has no public home."""
+"""Every private name of JAX's that portakern uses, and what differs between jax versions.
 
-from collections.abc import Callable, Sequence
+A name is looked up when it is needed, so a jax that lacks one costs only the feature that uses it.
+"""
+
+import contextlib
+import functools
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax._src import core, sharding_impls
-from jax._src.interpreters import mlir
-from jax._src.lib import xla_client
 
-# Their public home, jax.extend, imports part of Pallas, which `import portakern` must not.
-Primitive: Any = core.Primitive
-jaxprs_in_params = core.jaxprs_in_params
+# The upper bound in pyproject.toml.
+NEWEST_TESTED_JAX = "0.12.1"
 
-custom_call = mlir.custom_call
+PARTITIONING = "Keeping kernels under automatic sharding"
+CUDNN = "Attention in cuDNN"
+
+# For each feature, the names that it takes from each of JAX's modules.
+_PRIVATE_NAMES = {
+    "Dispatch": {"jax._src.core": ("Primitive", "jaxprs_in_params")},
+    "vmap over an explicit mesh axis": {
+        "jax._src.core": ("get_axis_env", "remove_explicit_mesh_axis_names"),
+    },
+    PARTITIONING: {
+        "jax._src.core": ("extend_axis_env_nd",),
+        "jax._src.interpreters.mlir": (
+            "build_mlir_module_helper",
+            "custom_call",
+            "module_to_bytecode",
+        ),
+        "jax._src.lib": ("xla_client.HloSharding", "xla_client.register_custom_call_partitioner"),
+        "jax._src.sharding_impls": ("SPMDAxisContext", "parse_flatten_op_sharding"),
+        "jax.sharding": ("NamedSharding._to_xla_hlo_sharding",),
+    },
+    CUDNN: {
+        "jax._src.cudnn.fused_attention_stablehlo": (
+            "AttentionLayout",
+            "MaskType",
+            "_dot_product_attention_bwd_impl",
+            "_dot_product_attention_fwd_impl",
+            "check_cudnn_version",
+        ),
+    },
+    "precompile": {"jax._src.config": ("trace_context",)},
+    "The device module": {
+        "jax._src.compiler": ("get_compile_options",),
+        "jax._src.xla_bridge": (
+            "_backend_errors",
+            "_backend_factories",
+            "_discover_and_register_pjrt_plugins",
+            "backends",
+            "backends_are_initialized",
+            "logger",
+        ),
+    },
+}
+
+# These homes are public, but importing them imports part of Pallas, so they are the second choice.
+_PUBLIC_TWINS = {
+    "Primitive": "jax.extend.core",
+    "jaxprs_in_params": "jax.extend.core",
+    "backends": "jax.extend.backend",
+}
+
+_HOMES = {
+    name: (module, feature)
+    for feature, modules in _PRIVATE_NAMES.items()
+    for module, names in modules.items()
+    for name in names
+}
+
+
+class MissingInJaxError(ImportError):
+    """The installed jax lacks a name that a feature needs."""
+
+
+def private(name: str) -> Any:
+    """What JAX has under one of the names in the table above."""
+    module, feature = _HOMES[name]
+    for home in filter(None, (module, _PUBLIC_TWINS.get(name))):
+        with contextlib.suppress(ImportError, AttributeError):
+            return pkgutil.resolve_name(f"{home}:{name}")
+    raise MissingInJaxError(
+        f"{feature} needs {module}.{name}, which jax {jax.__version__} does not have. "
+        f"portakern is tested with jax up to {NEWEST_TESTED_JAX}."
+    )
+
+
+def private_or(name: str, default: Any) -> Any:
+    """`private`, for a name that its feature can do without."""
+    try:
+        return private(name)
+    except MissingInJaxError:
+        return default
+
+
+def lacking(feature: str) -> str | None:
+    """Why the installed jax rules out a feature, if it does."""
+    try:
+        for names in _PRIVATE_NAMES[feature].values():
+            for name in names:
+                private(name)
+    except MissingInJaxError as error:
+        return str(error)
+    return None
+
+
+# The one name that is needed on import, to define the ops' primitives.
+Primitive: Any = private("Primitive")
+
+
+def jaxprs_in_params(params: Any) -> Iterator[Any]:
+    return private("jaxprs_in_params")(params)
+
+
+def custom_call(target: str, **arguments: Any) -> Any:
+    return private("custom_call")(target, **arguments)
 
 
 def vmapped_mesh_axes() -> frozenset[Any]:
     """The explicit mesh axes that enclosing vmaps map over, which `shard_map` refuses."""
-    return frozenset(core.get_axis_env().explicit_mesh_axis_names)
+    return frozenset(private("get_axis_env")().explicit_mesh_axis_names)
 
 
 def outside_vmap(axis_data: Any) -> AbstractContextManager[Any]:
     """Gives a batching rule back the explicit mesh axes that its vmap maps over."""
-    return core.remove_explicit_mesh_axis_names(axis_data.explicit_mesh_axis)
+    if not axis_data.explicit_mesh_axis:
+        return contextlib.nullcontext()
+    return private("remove_explicit_mesh_axis_names")(axis_data.explicit_mesh_axis)
 
 
+@functools.cache
 def register_partitioner(target: str, partition: Callable[..., Any]) -> None:
     """Has XLA's built-in CPU backend call `partition` for each custom call to `target`."""
     # The other two callbacks serve the partitioner that Shardy replaced.
-    xla_client.register_custom_call_partitioner(
+    private("xla_client.register_custom_call_partitioner")(
         target, lambda sharding, *_: sharding, partition, lambda *_: None
     )
 
 
 def partition_spec(sharding: Any, mesh: Any) -> Any:
     """XLA's sharding in terms of the mesh, or replicated if the mesh cannot express it."""
+    parse = private("parse_flatten_op_sharding")
     try:
-        return sharding_impls.parse_flatten_op_sharding(sharding, mesh)[0]
+        return parse(sharding, mesh)[0]
     except Exception:  # JAX reports this in several ways, bare assertions among them.
         return jax.sharding.PartitionSpec()
 
 
 def hlo_sharding(sharding: jax.NamedSharding, ndim: int) -> Any:
-    return sharding._to_xla_hlo_sharding(ndim)
+    return private("NamedSharding._to_xla_hlo_sharding")(sharding, ndim)
 
 
 def result_sharding(shape: Any, shardings: list[Any]) -> Any:
     if shape.is_tuple():
-        return xla_client.HloSharding.tuple_sharding(shape, shardings)
+        return private("xla_client.HloSharding").tuple_sharding(shape, shardings)
     return shardings[0]
 
 
@@ -58,9 +166,14 @@ def per_device_module(
     """Lowers a function of shards, which may use collectives over the mesh's axes."""
     axes = list(mesh.shape.items())
     jaxpr = jax.make_jaxpr(function, axis_env=axes)(*types)
-    context = sharding_impls.SPMDAxisContext(mesh, frozenset(mesh.axis_names))
-    with core.extend_axis_env_nd(axes):
-        module = mlir.build_mlir_module_helper(
+    context = private("SPMDAxisContext")(mesh, frozenset(mesh.axis_names))
+    with private("extend_axis_env_nd")(axes):
+        module = private("build_mlir_module_helper")(
             jaxpr, name="shard", platforms=[platform], backend=backend, axis_context=context
         )
-    return mlir.module_to_bytecode(module)
+    return private("module_to_bytecode")(module)
+
+
+def raw_platform(client: Any) -> str:
+    """The name that a client gave itself, where JAX says "gpu" for all of them."""
+    return str(getattr(client, "_raw_platform", "gpu"))

@@ -8,6 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from portakern import _flax  # noqa: F401
+
+# isort: split
 from flax import linen as nn
 from flax.typing import Initializer
 

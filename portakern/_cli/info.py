@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import functools
-import importlib.metadata
 import json
 import platform as python_platform
 import warnings
@@ -13,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern import _plugins, device
+from portakern import _plugins, _versions, device
 from portakern._backends.cpu import library
 from portakern._checkpoints.source import one_line
 from portakern._dispatch import explain, tuned
@@ -27,6 +26,8 @@ from portakern._ops.ragged_dot import ragged_dot
 from portakern._ops.rope import rope
 from portakern._quant import quantize
 from portakern.device._detection import platforms
+
+_PACKAGES = ("portakern", "jax", "jaxlib", "flax", "numpy")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,9 +46,10 @@ def _report() -> dict[str, Any]:
     native = library.load()
     found, failed = platforms()
     versions = {"python": python_platform.python_version()}
-    versions |= {name: _version(name) for name in ("portakern", "jax", "jaxlib", "flax", "numpy")}
+    versions |= {name: _versions.installed(name) for name in _PACKAGES}
     return {
         "versions": versions,
+        "flax_problem": _flax_problem(),
         "default_platform": device.get_device(),
         "devices": [_describe(each) for devices in found.values() for each in devices],
         "cpu_kernels": dataclasses.asdict(native),
@@ -58,11 +60,12 @@ def _report() -> dict[str, Any]:
     }
 
 
-def _version(package: str) -> str:
+def _flax_problem() -> str | None:
     try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
+        _versions.import_flax()
+    except ImportError as error:
+        return one_line(error)
+    return None
 
 
 def _describe(each: jax.Device) -> dict[str, Any]:
@@ -116,6 +119,8 @@ def _size(count: int | None) -> str:
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    if report["flax_problem"]:
+        yield report["flax_problem"]
     yield f"\nDevices (JAX runs on {report['default_platform']} by default)"
     for each in report["devices"]:
         cores = f", {each['core_count']} cores" if each["core_count"] else ""

@@ -61,6 +61,7 @@ def lower(ctx: Any, args: Sequence[Any], computation: Computation, site: Site) -
         return None  # Python callbacks are attached to a program before XLA compiles it.
     key = _fingerprint(placeholder, code, traced.consts)
     with _lock:
+        _compat.register_partitioner(_TARGET, _partition)
         module.add_keepalive(_placeholders.setdefault(key, placeholder))
     rule = _sharding_rule(*computation.axes(placeholder.types), [*ctx.avals_in, *ctx.avals_out])
     results = [
@@ -147,6 +148,3 @@ def _partition(_: Any, shardings: Any, result_shape: Any, result_sharding: Any, 
         for group in (operand_axes, result_axes)
     )
     return module, inputs, _compat.result_sharding(result_shape, outputs)
-
-
-_compat.register_partitioner(_TARGET, _partition)

@@ -36,7 +36,7 @@ def per_shard(
     mesh = mesh_of(types)
     kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
     explicit = {name for name, kind in kinds if kind == AxisType.Explicit}
-    if vmapped := vmapped_mesh_axes():
+    if explicit and (vmapped := vmapped_mesh_axes()):
         # The batching rule splits the call over these, and over all if nothing else is sharded.
         sharded = any(entry for t in types for entry in _entries(t.sharding.spec))
         explicit = explicit - vmapped if sharded else set()

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from portakern import _compat
 from portakern._dispatch.op import Site
 from portakern._dispatch.registry import members
 
@@ -61,7 +62,8 @@ def _partitioning_limit(platform: str, partly_manual: bool, exporting: bool) -> 
         return "in an exported module"
     if not getattr(jax.config, "jax_use_shardy_partitioner", True):
         return "without the Shardy partitioner"
-    return None
+    lack = _compat.lacking(_compat.PARTITIONING)
+    return lack and f"with this jax ({lack})"
 
 
 def _chip(platform: str, mesh: Any) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from portakern._compat import private
 from portakern._precompile.loading import (
     memory_shortage,
     persistent_cache,
@@ -20,7 +21,6 @@ from portakern._precompile.loading import (
 from portakern._precompile.padding import batch_axes, cut, pad_batch
 from portakern._precompile.signature import Signature, is_traced
 from portakern.device._cache import program_holders
-from portakern.device._internals import trace_context
 
 _MOST_WORKERS = 8  # Each compilation takes host memory, and starts threads of its own.
 
@@ -52,7 +52,9 @@ class Precompiled:
         self._signature, self._sizes, self._pad = signature, sizes, pad
         self._options, self._cache_dir = options, cache_dir
         self._argnum = signature.cheapest_argnum
-        self._context = trace_context()
+        # Gives the thread's settings that key `jax.jit`'s cache, `portakern.use` among them.
+        self._trace_context = private("trace_context")
+        self._context = self._trace_context()
         self._programs = _Programs()
         self._other_programs: dict[tuple[Hashable, ...], _Programs] = {}
         program_holders.add(self)
@@ -78,7 +80,7 @@ class Precompiled:
         return f"<precompiled {self._name}, compiled_sizes={self.compiled_sizes}>"
 
     def _current(self) -> "_Programs":
-        context = trace_context()
+        context = self._trace_context()
         if len(context) > len(self._context):
             self._adopt_new_settings()
         if context == self._context:  # Comparing is several times cheaper than hashing.
@@ -91,7 +93,7 @@ class Precompiled:
         """An import, such as Pallas's, may define settings. What is compiled saw their defaults."""
         # A new thread is inside no context manager.
         with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            defaults = pool.submit(trace_context).result()
+            defaults = pool.submit(self._trace_context).result()
         known = list(self._other_programs.items())
         self._other_programs = {key + defaults[len(key) :]: value for key, value in known}
         context = self._context

@@ -1,19 +1,14 @@
-"""Every use of JAX's private API in this package. Those without a public twin have fallbacks."""
+"""How JAX starts its backends and queues work. Most of it can do without JAX's private names."""
 
 import contextlib
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import compiler, config, xla_bridge
 
-# `jax.extend.backend` has this under the same name, but importing it imports Pallas.
-backends = xla_bridge.backends
-
-# The thread's settings that key `jax.jit`'s cache, `jax.make_user_context` values among them.
-trace_context: Callable[[], tuple[Hashable, ...]] = getattr(config, "trace_context", tuple)
+from portakern._compat import MissingInJaxError, private, private_or, raw_platform
 
 _EMPTY_PROGRAM = """
 func.func @main() -> tensor<i32> {
@@ -22,18 +17,22 @@ func.func @main() -> tensor<i32> {
 }"""
 
 
+def backends() -> dict[str, Any]:
+    return private("backends")()
+
+
 def backends_started() -> bool:
-    return bool(getattr(xla_bridge, "backends_are_initialized", bool)())
+    return bool(private_or("backends_are_initialized", bool)())
 
 
 def start_errors() -> dict[str, str]:
     """Why each backend that JAX gave up on quietly failed, by its registered name."""
-    return dict(getattr(xla_bridge, "_backend_errors", {}))
+    return dict(private_or("_backend_errors", {}))
 
 
 def required_backends() -> dict[str, Any]:
     """The registrations whose failure JAX raises for: plugins, and the CPU."""
-    registrations = getattr(xla_bridge, "_backend_factories", {})
+    registrations = private_or("_backend_factories", {})
     return {name: r for name, r in registrations.items() if not getattr(r, "fail_quietly", True)}
 
 
@@ -49,10 +48,10 @@ def tolerate_broken_plugins(failures: dict[str, str]) -> Iterator[None]:
             failures[name] = f"{type(error).__name__}: {error}" if error else record.getMessage()
         return True
 
-    logger = logging.getLogger(xla_bridge.__name__)
+    logger = private_or("logger", logging.getLogger("jax"))
     logger.addFilter(note)
     try:
-        getattr(xla_bridge, "_discover_and_register_pjrt_plugins", tuple)()
+        private_or("_discover_and_register_pjrt_plugins", tuple)()
     finally:
         logger.removeFilter(note)
     required = required_backends().values()
@@ -67,7 +66,7 @@ def tolerate_broken_plugins(failures: dict[str, str]) -> Iterator[None]:
 
 def gpu_platform(client: Any) -> str:
     """Tells apart the clients that all call themselves "gpu"."""
-    name = getattr(client, "_raw_platform", "gpu")
+    name = raw_platform(client)
     if name != "gpu":
         return name
     return "rocm" if "rocm" in client.platform_version.lower() else "cuda"
@@ -79,9 +78,9 @@ def queue_marker(device: jax.Device) -> Callable[[], Any]:
     It bypasses `jax.jit`, so no mesh, trace or cache that the caller has set up affects it.
     """
     try:
-        options = compiler.get_compile_options(1, 1, device_assignment=np.array([[device.id]]))
+        options = private("get_compile_options")(1, 1, device_assignment=np.array([[device.id]]))
         program = device.client.compile_and_load(_EMPTY_PROGRAM, [device], options)
         run = program.execute_sharded
-    except (AttributeError, TypeError):
+    except (MissingInJaxError, AttributeError, TypeError):
         return jax.jit(lambda: 0, out_shardings=jax.sharding.make_single_device_sharding(device))
     return lambda: run([]).disassemble_into_single_device_arrays()

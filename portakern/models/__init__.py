@@ -1,5 +1,6 @@
 """Loads pretrained decoders and generates text with them."""
 
+from portakern import _flax  # noqa: F401
 from portakern.models._generate import generate, stream
 from portakern.models._gguf import load_gguf_weight
 from portakern.models._import import import_weight

@@ -1,5 +1,6 @@
 """Flax NNX layers on portakern's kernels, and tools that move an existing model onto them."""
 
+from portakern import _flax  # noqa: F401
 from portakern.nnx._accelerate import accelerate
 from portakern.nnx._attention import MultiHeadAttention, attention_fn
 from portakern.nnx._embed import Embed
