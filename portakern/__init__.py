@@ -1,13 +1,14 @@
 """JAX ops, written once and dispatched to the best kernel on each platform.
 
-Importing this starts no XLA backend. `nnx`, `linen`, `models` and `testing` load on first use.
+Importing this starts no XLA backend. `nnx`, `linen`, `models`, `testing` and `extend` load on
+first use.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from portakern import device
-from portakern._dispatch import assume_chips, explain, register, use
+from portakern._dispatch import Call, assume_chips, explain, register, use
 from portakern._ops.attention import dot_product_attention
 from portakern._ops.cross_entropy import linear_cross_entropy
 from portakern._ops.gated_mlp import gated_mlp
@@ -21,6 +22,7 @@ from portakern._precompile import precompile
 from portakern._quant import QuantizedArray, quantize
 
 if TYPE_CHECKING:
+    from portakern import extend as extend
     from portakern import linen as linen
     from portakern import models as models
     from portakern import nnx as nnx
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Backend",
+    "Call",
     "Kernel",
     "QuantizedArray",
     "assume_chips",
@@ -48,7 +51,7 @@ __all__ = [
     "use",
 ]
 
-_LAZY_MODULES = ("linen", "models", "nnx", "testing")
+_LAZY_MODULES = ("extend", "linen", "models", "nnx", "testing")
 
 
 def __getattr__(name: str) -> Any:

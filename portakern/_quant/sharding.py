@@ -1,15 +1,12 @@
-"""Where a quantized weight can be cut, and what a cut of [..., K, N] means for its leaves."""
+"""Where a `QuantizedArray` can be cut, and what a cut of [..., K, N] means for its leaves."""
 
 import math
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from portakern._quant import layout
-
-if TYPE_CHECKING:
-    from portakern._quant.array import QuantizedArray
 
 
 class InUnits(str):
@@ -28,7 +25,7 @@ def units(name: str | None, size: Any) -> Any:
     return name.units if isinstance(name, InUnits) else size
 
 
-def leaf_axes(w: "QuantizedArray", axes: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+def leaf_axes(w: Any, axes: tuple[Any, ...]) -> list[tuple[Any, ...]]:
     """Carries the names of the dimensions over to each leaf, less those that cannot be cut."""
     *leading, rows, columns = axes
     count, rest = divmod(w.shape[-2], _row_unit(w))
@@ -43,7 +40,7 @@ def leaf_axes(w: "QuantizedArray", axes: tuple[Any, ...]) -> list[tuple[Any, ...
     return [names for leaf, names in leaves if leaf is not None]
 
 
-def leaf_shardings(w: "QuantizedArray", sharding: Any) -> Any:
+def leaf_shardings(w: Any, sharding: Any) -> Any:
     if not isinstance(sharding, NamedSharding | PartitionSpec):
         raise ValueError(f"sharding must be a NamedSharding or a PartitionSpec, got {sharding!r}.")
     mesh: Any = jax.sharding.get_abstract_mesh()
@@ -68,11 +65,11 @@ def leaf_shardings(w: "QuantizedArray", sharding: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(w), specs)
 
 
-def _row_unit(w: "QuantizedArray") -> int:
+def _row_unit(w: Any) -> int:
     return math.lcm(w.group_size, layout.ROW_BLOCK, w.rotation or 1)
 
 
-def _objection(w: "QuantizedArray", dimension: int, shards: int) -> str | None:
+def _objection(w: Any, dimension: int, shards: int) -> str | None:
     size = w.shape[dimension]
     if dimension == -1 and size % (shards * w.codes.shape[-1]):
         return f"each shard needs whole tiles of {w.codes.shape[-1]} columns"

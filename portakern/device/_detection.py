@@ -2,16 +2,21 @@
 
 import numbers
 import re
-from typing import TYPE_CHECKING, TypeAlias, Union
+from typing import Protocol, TypeAlias
 
 import jax
 
 from portakern.device import _hooks, _internals, _startup
 
-if TYPE_CHECKING:
-    from portakern.device._info import DeviceInfo
 
-DeviceLike: TypeAlias = Union[str, int, jax.Device, "DeviceInfo", None]
+class HoldsDevice(Protocol):
+    """A `DeviceInfo`."""
+
+    @property
+    def jax_device(self) -> jax.Device: ...
+
+
+DeviceLike: TypeAlias = str | int | jax.Device | HoldsDevice | None
 
 
 def platform_of(device: jax.Device) -> str:

@@ -9,7 +9,7 @@ from portakern._backends.cpu import (
     norms,
     ragged_dot,
 )
-from portakern._plugins import Backend
+from portakern.extend import Backend
 
 
 def load() -> Backend:

@@ -7,9 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._backends.cpu import library
-from portakern._dispatch import Call
-from portakern._ops.attention import ATTENTION, dropout
-from portakern._plugins import Kernel
+from portakern.extend import Call, Kernel, dropout_threshold
 
 _UNBOUNDED = 2**60
 _MOST_KEYS = 2**31 - 1
@@ -52,13 +50,16 @@ def _call(handler: str, results: Any, arrays: Any, more: Any, options: dict[str,
         soft_cap=np.float32(options["logits_soft_cap"] or 0),
         window_left=np.int64(left),
         window_right=np.int64(min(right, 0) if options["is_causal"] else right),
-        dropout_threshold=np.uint32(dropout.threshold(options["dropout_rate"])),
+        dropout_threshold=np.uint32(dropout_threshold(options["dropout_rate"])),
         dropout_scale=np.float32(1 / (1 - options["dropout_rate"])),
     )
 
 
 def _forward(query: Any, key: Any, value: Any, **options: Any) -> Any:
-    types = ATTENTION.result_types(query=query, value=value, return_residual=True)
+    types = [
+        jax.ShapeDtypeStruct((*query.shape[:3], value.shape[3]), query.dtype),
+        jax.ShapeDtypeStruct(query.shape[:3], jnp.float32),
+    ]
     out, residual = _call("attention", types, (query, key, value), (), options)
     return (out, residual) if options["return_residual"] else out
 

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._backends.cpu import library, weights
-from portakern._ops.cross_entropy import loss
-from portakern._plugins import Kernel
+from portakern.extend import Kernel, cross_entropy_backward, cross_entropy_forward
 
 
 def _sweep(
@@ -38,16 +37,11 @@ def _sweep(
     return statistics, dict(zip(shapes, gradients, strict=True))
 
 
-def _backward(cotangent: Any, saved: Any, x: Any, w: Any, labels: Any, **options: Any) -> Any:
-    found = loss.backward(_sweep, cotangent, saved, loss.trainable(w), x, w, labels, **options)
-    return found["x"], found.get("w")
-
-
 KERNEL = Kernel(
     "linear_cross_entropy",
     name="native",
-    forward=functools.partial(loss.forward, _sweep),
-    backward=_backward,
+    forward=functools.partial(cross_entropy_forward, _sweep),
+    backward=functools.partial(cross_entropy_backward, _sweep),
     options=(
         "ignore_index",
         "reduction",

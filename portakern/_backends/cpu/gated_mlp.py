@@ -6,9 +6,7 @@ from typing import Any
 import jax
 
 from portakern._backends.cpu import library, weights
-from portakern._ops.gated_mlp import ACTIVATIONS, GATED_MLP, gradients
-from portakern._plugins import Kernel
-from portakern._quant import QuantizedArray
+from portakern.extend import ACTIVATIONS, Kernel, gated_mlp_backward
 
 
 def _forward(
@@ -26,23 +24,11 @@ def _forward(
     )
 
 
-def _backward(
-    cotangent: Any, saved: Any, x: Any, *arrays: Any, activation: str, input_format: str | None
-) -> Any:
-    named = dict(zip(GATED_MLP.arrays[1:], arrays, strict=True))
-    wanted = ["x", *(name for name, w in named.items() if not isinstance(w, QuantizedArray))]
-    found = gradients(
-        cotangent,
-        wanted,
-        x,
-        named,
-        activation,
-        input_format,
-        # Or XLA would recompute every layer's hidden values at once, during the forward pass.
-        multiply=functools.partial(weights.product, after=[cotangent]),
-        multiply_back=functools.partial(weights.product, input_format=None, transposed=True),
-    )
-    return [found.get(name) for name in GATED_MLP.arrays]
+def _backward(cotangent: Any, saved: Any, *arrays: Any, **options: Any) -> Any:
+    # Without `after`, XLA would recompute every layer's hidden values during the forward pass.
+    multiply = functools.partial(weights.product, after=[cotangent])
+    multiply_back = functools.partial(weights.product, input_format=None, transposed=True)
+    return gated_mlp_backward(multiply, multiply_back, cotangent, *arrays, **options)
 
 
 KERNEL = Kernel(

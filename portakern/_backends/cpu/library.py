@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 
-from portakern._dispatch import Call
+from portakern.extend import Call
 
 ISA_VARIABLE = "PORTAKERN_CPU_ISA"
 _HANDLERS = (

@@ -4,11 +4,7 @@ import math
 from typing import Any
 
 from portakern._backends.cpu import weights
-from portakern._dispatch import Call
-from portakern._dispatch.choice import Slower
-from portakern._ops.matmul import weight_gradient
-from portakern._plugins import Kernel
-from portakern._quant import QuantizedArray
+from portakern.extend import Call, Kernel, QuantizedArray, Slower, weight_gradient
 
 _MANY_ROWS, _TINY_WEIGHT = 4096, 4096
 

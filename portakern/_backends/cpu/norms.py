@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._backends.cpu import library
-from portakern._dispatch import Call
-from portakern._plugins import Kernel
+from portakern.extend import Call, Kernel
 
 
 def _call(handler: str, results: Any, x: Any, *others: Any, epsilon: float, centred: bool) -> Any:

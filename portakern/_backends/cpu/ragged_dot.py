@@ -5,9 +5,7 @@ from typing import Any
 import jax
 
 from portakern._backends.cpu import library, weights
-from portakern._ops.matmul import rounded_for
-from portakern._plugins import Kernel
-from portakern._quant import QuantizedArray
+from portakern.extend import Kernel, QuantizedArray, rounded_for
 
 
 def _forward(lhs: Any, rhs: Any, group_sizes: Any, *, input_format: str | None) -> Any:

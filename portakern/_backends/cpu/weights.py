@@ -8,22 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._backends.cpu import library
-from portakern._dispatch import Call
-from portakern._ops.matmul import rounded_for
-from portakern._quant import QuantizedArray, formats
-from portakern._quant.layout import ROW_BLOCK
+from portakern.extend import FORMATS, ROW_BLOCK, Call, QuantizedArray, rounded_for
 
 # As `Format` in codes.h numbers them; 0 is a float weight.
 _DECODERS = (
     *(f"int{bits}" for bits in range(1, 9)),
-    "fp4",
+    "fp4_e2m1",
     "nf4",
-    "fp6",
+    "fp6_e2m3",
     "fp6_e3m2",
-    "fp8",
+    "fp8_e4m3",
     "fp8_e5m2",
 )
-_DECODER_NUMBERS = {formats.lookup(name).numbers: i for i, name in enumerate(_DECODERS, 1)}
+_DECODER_NUMBERS = {FORMATS[name].numbers: i for i, name in enumerate(_DECODERS, 1)}
 _LEAST_GROUP = ROW_BLOCK // 2
 
 
@@ -52,7 +49,7 @@ def pack(weights: Sequence[Any], transposed: bool = False) -> tuple[list[Any], n
         numbers += [columns(w, transposed), transposed]
         if isinstance(w, QuantizedArray):
             row, shifts = (
-                formats.lookup(w.format),
+                FORMATS[w.format],
                 w.offsets if w.zero_points is None else w.zero_points,
             )
             operands += [v for v in (w.codes, w.scales, shifts, w.outer_scales) if v is not None]
@@ -65,14 +62,15 @@ def pack(weights: Sequence[Any], transposed: bool = False) -> tuple[list[Any], n
 
 
 def _group_size(w: QuantizedArray) -> int:
-    return w.group_size if w.group_size < w.shape[-2] else max(w._stored_rows, ROW_BLOCK)
+    rows = w.shape[-2]
+    return w.group_size if w.group_size < rows else max(rows + w.padding[0], ROW_BLOCK)
 
 
 def rounds_inside(input_format: str | None, *weights: Any) -> bool:
     """Whether the kernel multiplies integers. For other requests, XLA rounds the input first."""
     return input_format == "int8" and all(
         isinstance(w, QuantizedArray)
-        and formats.lookup(w.format).is_integer
+        and FORMATS[w.format].is_integer
         and _group_size(w) % ROW_BLOCK == 0
         for w in weights
     )

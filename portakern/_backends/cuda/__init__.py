@@ -1,7 +1,7 @@
 """The NVIDIA kernels. Every machine loads this, so Pallas and cuDNN are imported only on use."""
 
 from portakern._backends.cuda import attention, cudnn, gated_mlp, matmul, ragged_dot
-from portakern._plugins import Backend
+from portakern.extend import Backend
 
 
 def load() -> Backend:

@@ -12,8 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from portakern._backends.cuda import limits
-from portakern._dispatch import Call
-from portakern._plugins import Kernel
+from portakern.extend import Call, Kernel
 
 # Ampere, Ada, Hopper and Blackwell. A kernel is told its chip's name and not its capability.
 _CHIPS = re.compile(

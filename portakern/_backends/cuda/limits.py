@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from portakern._dispatch import Call
+from portakern.extend import Call
 
 HALVES = ("bfloat16", "float16")
 _MOST_ELEMENTS = 2**31 - 1

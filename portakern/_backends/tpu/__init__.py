@@ -5,7 +5,7 @@ are in `pallas/`, which is imported only when one is traced, since every machine
 """
 
 from portakern._backends.tpu import attention, cross_entropy, matmul, ragged_dot
-from portakern._plugins import Backend
+from portakern.extend import Backend
 
 
 def load() -> Backend:

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 
 from portakern._backends.tpu import chips
 from portakern._backends.tpu.chips import CHIPS, LANES
+from portakern._backends.tpu.problem import Problem
 from portakern._backends.tpu.sizes import block_of, count, distinct, round_up
-from portakern._dispatch import Call
-from portakern._ops.attention.blocks import Problem
-from portakern._plugins import Kernel
+from portakern.extend import Call, Kernel
 
 _MOST_HEAD_SIZE = 512
 # Decoding multiplies every query head by every key head. Up to here that costs less than a copy
@@ -76,9 +75,7 @@ def _configure(call: Call) -> list[Mapping[str, Any]]:
 
 
 def _problem(arrays: Any, options: dict[str, Any]) -> Problem:
-    unset: dict[str, Any] = {"bias": None, "mask": None, "dropout_rate": 0.0, "dropout_key": None}
-    named = dict(zip(("query", "key", "value"), arrays, strict=True))
-    return Problem(**named, **unset, **{name: options[name] for name in KERNEL.options})
+    return Problem(*arrays, **{name: options[name] for name in KERNEL.options})
 
 
 def _blocks(options: dict[str, Any]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch import Call
+from portakern.extend import Call
 
 LANES = 128
 SUBLANES = 16  # of bfloat16, and so a multiple of float32's 8

@@ -2,15 +2,13 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from portakern._backends.tpu import chips, weights
 from portakern._backends.tpu.chips import CHIPS, LANES
 from portakern._backends.tpu.sizes import block_of, distinct
-from portakern._dispatch import Call
-from portakern._ops.cross_entropy import loss
-from portakern._plugins import Kernel
+from portakern.extend import Call, Kernel, cross_entropy_backward, cross_entropy_forward
 
 _MOST_LOGITS = 1 << 28  # 1 GiB
 
@@ -32,20 +30,18 @@ def _configure(call: Call) -> list[Mapping[str, Any]]:
     )
 
 
-def _sweep(chip: str, batch_tokens: int, block_columns: int, **_: Any) -> loss.Sweep:
+def _sweep(chip: str, batch_tokens: int, block_columns: int, **_: Any) -> Callable[..., Any]:
     from portakern._backends.tpu.pallas.cross_entropy import sweep
 
     return functools.partial(sweep, CHIPS[chip], batch_tokens, block_columns)
 
 
 def _forward(*arrays: Any, **options: Any) -> Any:
-    return loss.forward(_sweep(**options), *arrays, **options)
+    return cross_entropy_forward(_sweep(**options), *arrays, **options)
 
 
-def _backward(cotangent: Any, saved: Any, x: Any, w: Any, labels: Any, **options: Any) -> Any:
-    wanted = loss.trainable(w)
-    found = loss.backward(_sweep(**options), cotangent, saved, wanted, x, w, labels, **options)
-    return found["x"], found.get("w")
+def _backward(*arguments: Any, **options: Any) -> Any:
+    return cross_entropy_backward(_sweep(**options), *arguments, **options)
 
 
 KERNEL = Kernel(

@@ -5,10 +5,7 @@ from typing import Any
 import jax
 
 from portakern._backends.tpu import products
-from portakern._dispatch import Call
-from portakern._ops.matmul import rounded_for
-from portakern._plugins import Kernel
-from portakern._quant import QuantizedArray
+from portakern.extend import Call, Kernel, QuantizedArray, rounded_for
 
 
 def _supports(call: Call) -> str | None:

@@ -4,10 +4,7 @@ from typing import Any
 
 from portakern._backends.tpu import products
 from portakern._backends.tpu.chips import LANES
-from portakern._dispatch import Call
-from portakern._ops.matmul import rounded_for
-from portakern._plugins import Kernel
-from portakern._quant import QuantizedArray
+from portakern.extend import Call, Kernel, QuantizedArray, rounded_for
 
 
 def _supports(call: Call) -> str | None:

@@ -10,9 +10,7 @@ import jax
 from portakern._backends.tpu import chips
 from portakern._backends.tpu.chips import LANES, Chip
 from portakern._backends.tpu.sizes import block_of
-from portakern._dispatch import Call
-from portakern._quant import QuantizedArray
-from portakern._quant.formats import FORMATS
+from portakern.extend import FORMATS, Call, QuantizedArray
 
 # The compiler unrolls a product whole, so this bounds the code of a loop's body.
 _MOST_PRODUCTS = 1 << 29

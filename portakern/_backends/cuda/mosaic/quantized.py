@@ -19,8 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from portakern._backends.cuda.hopper import ROWS, round_up
 from portakern._backends.cuda.mosaic import launch, tiles
 from portakern._backends.cuda.weights import DEPTH, scale_rows
-from portakern._quant import QuantizedArray, layout
-from portakern._quant.formats import E4M3, FORMATS, Integers
+from portakern.extend import FORMATS, Integers, QuantizedArray, untile
 
 
 def product(
@@ -123,7 +122,7 @@ def _operands(w: QuantizedArray, least_width: int) -> tuple[dict[str, jax.Array]
         leaf = leaf if leaf.ndim == 4 else leaf[None]
         if leaf.shape[3] % least_width == 0:
             return leaf
-        flat = layout.untile(leaf)
+        flat = untile(leaf)
         flat = launch.padded(flat, {2: round_up(flat.shape[2], least_width)})
         return flat.reshape(*flat.shape[:2], -1, least_width).swapaxes(1, 2)
 
@@ -166,7 +165,7 @@ def _levels(words: jax.Array, shift: int, numbers: Any) -> jax.Array:
         power = 23 - shift
         bits = words & jnp.uint32(field << shift) | jnp.uint32((127 + power) << 23)
         return lax.bitcast_convert_type(bits, jnp.float32) - (2.0**power - numbers.lowest)
-    if numbers == E4M3:
+    if numbers == FORMATS["fp8_e4m3"].numbers:
         # These bits as a float16 are the level over 256, subnormals included.
         top = lax.bitcast_convert_type(words << (24 - shift), jnp.int32)
         bits = ((top >> 17) & ~0x407F).astype(jnp.int16)

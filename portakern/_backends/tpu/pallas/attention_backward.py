@@ -17,7 +17,7 @@ from portakern._backends.tpu.pallas import attention_layout as shared
 from portakern._backends.tpu.pallas.attention_layout import LOG2_E, Blocks, Layout
 from portakern._backends.tpu.pallas.launch import Blocked, launch, nbytes
 from portakern._backends.tpu.pallas.vectors import chunk_at, dot, for_each
-from portakern._ops.attention.blocks import Problem
+from portakern._backends.tpu.problem import Problem
 
 
 def gradients(

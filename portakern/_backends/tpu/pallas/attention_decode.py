@@ -18,8 +18,8 @@ from portakern._backends.tpu.pallas import attention_layout as shared
 from portakern._backends.tpu.pallas.attention_layout import LOG2_E
 from portakern._backends.tpu.pallas.launch import Blocked, launch, nbytes
 from portakern._backends.tpu.pallas.vectors import dot, finite, positions, select
+from portakern._backends.tpu.problem import Problem
 from portakern._backends.tpu.sizes import count
-from portakern._ops.attention.blocks import Problem
 
 
 def attend(problem: Problem, block: int, chip: Chip) -> tuple[jax.Array, jax.Array]:

@@ -22,8 +22,9 @@ from jax.experimental.pallas import tpu as pltpu
 from portakern._backends.tpu.chips import SUBLANES
 from portakern._backends.tpu.pallas.launch import Blocked
 from portakern._backends.tpu.pallas.vectors import positions
+from portakern._backends.tpu.problem import Problem
 from portakern._backends.tpu.sizes import count
-from portakern._ops.attention.blocks import Problem, Span
+from portakern.extend import key_range
 
 # Logits are kept in units of log 2, which saves the multiplication inside each exp.
 LOG2_E = math.log2(math.e)
@@ -47,7 +48,7 @@ def pad_to(array: jax.Array, axis: int, unit: int, **how: Any) -> jax.Array:
 def limits_of(problem: Problem) -> jax.Array:
     """[B, 3, T]: each query's first key, the one after its last, and its segment."""
     shape, keys = problem.query.shape[:2], problem.key.shape[1]
-    first, end = problem._key_range(Span(jnp.int32(0), shape[1], None))
+    first, end = key_range(**vars(problem))
     segments = 0 if problem.segment_ids is None else problem.segment_ids[0]
     limits = (jnp.clip(first, 0, keys), jnp.clip(end, 0, keys), segments)
     return jnp.stack([jnp.broadcast_to(each, shape).astype(jnp.int32) for each in limits], 1)
@@ -66,8 +67,9 @@ def scale_of(problem: Problem) -> Blocked:
 
 def sinks_of(problem: Problem) -> jax.Array:
     """[1, T, N], in units of log 2."""
-    sinks = problem.sink_logits().ravel() * LOG2_E
-    return jnp.broadcast_to(sinks, (1, *problem.query.shape[1:3]))
+    sinks = -jnp.inf if problem.sinks is None else problem.sinks
+    shape = (1, *problem.query.shape[1:3])
+    return jnp.broadcast_to(jnp.asarray(sinks, jnp.float32) * LOG2_E, shape)
 
 
 def logits_of(products: jax.Array, scale: Any, cap: float | None) -> tuple[jax.Array, Any]:
@@ -127,7 +129,10 @@ class Layout:
 
     def keys(self, array: jax.Array) -> jax.Array:
         """[B, S, K, D] as [B, K, S, D], padded, with zeros past each sequence's end."""
-        array = self.problem.keys_of(array, Span(jnp.int32(0), array.shape[1], None))
+        array = jnp.swapaxes(array, 1, 2)
+        if (lengths := self.problem.key_value_seq_lengths) is not None:
+            inside = jnp.arange(array.shape[2], dtype=jnp.int32) < lengths[:, None]
+            array = jnp.where(inside[:, None, :, None], array, 0)
         return pad_to(pad_to(array, 2, self.blocks.span), 3, SUBLANES)
 
     def limits(self) -> jax.Array:

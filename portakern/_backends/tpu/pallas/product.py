@@ -16,8 +16,7 @@ from portakern._backends.tpu.pallas.vectors import accumulate, chunk_at, for_eac
 from portakern._backends.tpu.pallas.visits import Visits, schedule
 from portakern._backends.tpu.sizes import count
 from portakern._backends.tpu.weights import Blocks
-from portakern._quant import QuantizedArray
-from portakern._quant.formats import FORMATS
+from portakern.extend import FORMATS, QuantizedArray
 
 _MOST_INTERLEAVED_ROWS = 128
 

@@ -14,8 +14,7 @@ from portakern._backends.tpu.pallas.launch import Blocked
 from portakern._backends.tpu.pallas.vectors import chunk_at, dot, trimmed
 from portakern._backends.tpu.sizes import count
 from portakern._backends.tpu.weights import Blocks, run_of
-from portakern._quant import QuantizedArray, layout
-from portakern._quant.formats import FORMATS, Integers, Minifloats
+from portakern.extend import FORMATS, Integers, Minifloats, QuantizedArray, untile
 
 _FLOAT16 = Minifloats(5, 10, 65504.0)  # a TPU cannot load these, but can load their bits
 _GROUPED = ("scales", "zero_points", "offsets")
@@ -183,6 +182,6 @@ def _in_whole_lanes(leaf: jax.Array) -> jax.Array:
     """Joins tiles that are narrower than a vector. It copies the leaf, still packed."""
     if leaf.shape[-1] == LANES:
         return leaf
-    flat = layout.untile(leaf)
+    flat = untile(leaf)
     flat = jnp.pad(flat, ((0, 0), (0, 0), (0, -flat.shape[2] % LANES)))
     return flat.reshape(*flat.shape[:2], -1, LANES).swapaxes(1, 2)

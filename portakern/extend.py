@@ -1,0 +1,110 @@
+"""What a kernel needs beyond JAX. The built-in backends import nothing else from portakern.
+
+The records that describe a kernel, the layout and the formats of a quantized weight, and those
+parts of an op's meaning that every kernel of it must share.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from portakern._dispatch import Call
+from portakern._dispatch.choice import Slower
+from portakern._ops import gated_mlp
+from portakern._ops.attention import ATTENTION, blocks
+from portakern._ops.attention.dropout import kept as dropout_kept
+from portakern._ops.attention.dropout import threshold as dropout_threshold
+from portakern._ops.cross_entropy import loss
+from portakern._ops.gated_mlp import ACTIVATIONS
+from portakern._ops.matmul import rounded_for, weight_gradient
+from portakern._plugins import Backend, Kernel
+from portakern._quant import QuantizedArray
+from portakern._quant.formats import FORMATS, Integers, Minifloats, Table
+from portakern._quant.layout import ROW_BLOCK, unpack, untile
+
+__all__ = [
+    "ACTIVATIONS",
+    "FORMATS",
+    "ROW_BLOCK",
+    "Backend",
+    "Call",
+    "Integers",
+    "Kernel",
+    "Minifloats",
+    "QuantizedArray",
+    "Slower",
+    "Table",
+    "cross_entropy_backward",
+    "cross_entropy_forward",
+    "dropout_kept",
+    "dropout_threshold",
+    "expand_rows",
+    "gated_mlp_backward",
+    "key_range",
+    "rounded_for",
+    "unpack",
+    "untile",
+    "weight_gradient",
+]
+
+
+def expand_rows(w: QuantizedArray, start: Any, count: int) -> jax.Array:
+    """`count` stored rows of `w` from `start`, as float32 [..., count, N]. It reads no others.
+
+    Both are multiples of `ROW_BLOCK`, and `start` may be traced. The stored rows are K and then
+    `w.padding[0]` more, whose values mean nothing.
+    """
+    return w._rows(start, count)
+
+
+def key_range(query: Any, key: Any, **options: Any) -> tuple[jax.Array, jax.Array]:
+    """The first key that each query may see and the one after its last, as [B, T] or [1, T].
+
+    It follows `is_causal`, `local_window_size`, `query_offset` and the two lengths, of those of
+    attention's `options` that are given. A range may be empty, or reach outside the keys.
+    """
+    known = {name: options.get(name, default) for name, default in ATTENTION.options.items()}
+    problem = blocks.Problem(query, key, key, **known)
+    return problem._key_range(blocks.Span(jnp.int32(0), query.shape[1], None))
+
+
+def gated_mlp_backward(
+    multiply: Callable[..., jax.Array],
+    multiply_back: Callable[..., jax.Array],
+    cotangent: jax.Array,
+    x: jax.Array,
+    *weights: Any,
+    activation: str,
+    input_format: str | None,
+) -> list[jax.Array | None]:
+    """What a `gated_mlp` kernel's `backward` returns, given two products with float32 results.
+
+    `multiply(x, w, input_format)` is `x @ w`, and `multiply_back(y, w)` is `y @ w.T`.
+    """
+    named = dict(zip(("gate", "up", "down"), weights, strict=True))
+    wanted = ["x", *(name for name, w in named.items() if not isinstance(w, QuantizedArray))]
+    products = {"multiply": multiply, "multiply_back": multiply_back}
+    found = gated_mlp.gradients(cotangent, wanted, x, named, activation, input_format, **products)
+    return [found.get(name) for name in ("x", *named)]
+
+
+def cross_entropy_forward(sweep: loss.Sweep, x: Any, w: Any, labels: Any, **options: Any) -> Any:
+    """A `linear_cross_entropy` kernel's `forward`, for all of the op's options, from one sweep.
+
+    `sweep(x, w, labels, coefficients, wanted, soft_cap, transposed)` returns float32 statistics
+    [..., 3] and a dict of the float32 gradients in `wanted`, which names "x", "w", both or neither.
+    The statistics are each token's log-sum-exp, its label's logit (0 for a label outside `w`) and
+    the sum of its logits. `coefficients` is None, or [..., 4]: with those as a, b, c and d, the
+    capped logits' gradient is `(a + b * log_sum_exp) * softmax + c * one_hot(label) + d`.
+    """
+    return loss.forward(sweep, x, w, labels, **options)
+
+
+def cross_entropy_backward(
+    sweep: loss.Sweep, cotangent: Any, saved: Any, x: Any, w: Any, labels: Any, **options: Any
+) -> tuple[jax.Array, jax.Array | None]:
+    """The `backward` that goes with `cross_entropy_forward`."""
+    found = loss.backward(sweep, cotangent, saved, loss.trainable(w), x, w, labels, **options)
+    return found["x"], found.get("w")
