@@ -33,6 +33,7 @@ class Kernel:
     supports: Callable[[Any], str | None] | None = None
     priority: float = 0
     configure: Callable[[Any], Sequence[Mapping[str, Any]]] | None = None
+    verify: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

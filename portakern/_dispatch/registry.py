@@ -52,6 +52,7 @@ def register(
     supports: Callable[[Call], str | None] | None = None,
     priority: float = 0,
     configure: Callable[[Call], Sequence[Settings]] | None = None,
+    verify: bool = False,
 ) -> None:
     """Adds a kernel for an op on a platform.
 
@@ -73,6 +74,7 @@ def register(
       configure: takes a `Call` that the kernel supports, and returns a non-empty sequence of
         mappings of static settings, such as block sizes, best guess first. `forward` and
         `backward` get the first, or the one that `portakern tune` found fastest, as keywords.
+      verify: the kernel must match the portable form on a device before its first use there.
 
     Raises:
       ValueError: for an unknown op or option, or a name that the op already has on the platform.
@@ -86,6 +88,7 @@ def register(
         supports=supports,
         priority=priority,
         configure=configure,
+        verify=verify,
     )
     if not isinstance(platform, str) or not platform:
         raise ValueError(f"platform must be a name such as 'cpu' or 'cuda', got {platform!r}.")
@@ -133,6 +136,8 @@ def _check(kernel: Kernel) -> None:
         )
     if not isinstance(kernel.priority, numbers.Real) or math.isnan(kernel.priority):
         raise ValueError(f"priority must be a number, got {kernel.priority!r}.")
+    if not isinstance(kernel.verify, bool):
+        raise ValueError(f"verify must be True or False, got {kernel.verify!r}.")
 
 
 def _load_backends() -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from portakern._backends.cuda import limits
+from portakern._compat import CUDNN, lacking, private
 from portakern.extend import Call, Kernel
 
 # Ampere, Ada, Hopper and Blackwell. A kernel is told its chip's name and not its capability.
@@ -22,13 +23,6 @@ _CHIPS = re.compile(
 _OLDEST_CUDNN = 9_00_00
 _LARGEST_HEAD, _HEAD_UNIT = 128, 8
 _MOST_BLOCKS = 65_535  # the batch and the heads are axes of CUDA's grid
-
-
-def _binding() -> Any:
-    # `jax.nn` rounds the residual to 16 bits, and needs devices that a kernel is not given.
-    from jax._src.cudnn import fused_attention_stablehlo
-
-    return fused_attention_stablehlo
 
 
 def _supports(call: Call) -> str | None:
@@ -54,15 +48,18 @@ def _supports(call: Call) -> str | None:
 
 
 def _library_objection() -> str | None:
+    if reason := lacking(CUDNN):
+        return reason
     try:
-        version = _binding().check_cudnn_version()
+        version = private("check_cudnn_version")()
     except (RuntimeError, SystemError):  # the second is from a CUDA plugin that cannot load it
         return "cuDNN is not installed"
     return None if version >= _OLDEST_CUDNN else f"it needs cuDNN 9 or later, not {version}"
 
 
 def _run(function: Callable[..., Any], arrays: Any, options: dict[str, Any], **more: Any) -> Any:
-    binding, window = _binding(), options["local_window_size"]
+    # `jax.nn` rounds the residual to 16 bits, and needs devices that a kernel is not given.
+    masks, window = private("MaskType"), options["local_window_size"]
     is_causal = options["is_causal"] or window
     unused = ("bias", "q_seqlen", "kv_seqlen", "q_offsets", "kv_offsets", "page_table_k")
     arguments = {
@@ -72,8 +69,8 @@ def _run(function: Callable[..., Any], arrays: Any, options: dict[str, Any], **m
         "seed": 42,  # JAX's own; there is no dropout
         "dropout_rate": 0.0,
         "variadic_args": (False, False),  # no bias, and no gradient in one
-        "mask_type": binding.MaskType.CAUSAL if is_causal else binding.MaskType.NO_MASK,
-        "layout": binding.AttentionLayout.BTNH.value,
+        "mask_type": masks.CAUSAL if is_causal else masks.NO_MASK,
+        "layout": private("AttentionLayout").BTNH.value,
         # cuDNN counts the query's own position.
         "sliding_window_length": min(window[0] + 1, arrays[1].shape[1]) if window else None,
     }
@@ -83,7 +80,7 @@ def _run(function: Callable[..., Any], arrays: Any, options: dict[str, Any], **m
 
 
 def _forward(*arrays: Any, return_residual: bool, **options: Any) -> Any:
-    function = _binding()._dot_product_attention_fwd_impl
+    function = private("_dot_product_attention_fwd_impl")
     results = _run(function, arrays, options, is_training=return_residual)
     return (results[0], results[1].mT) if return_residual else results[0]
 
@@ -91,7 +88,7 @@ def _forward(*arrays: Any, return_residual: bool, **options: Any) -> Any:
 def _backward(cotangent: Any, saved: Any, *arrays: Any, **options: Any) -> tuple[Any, ...]:
     out, residual = saved
     known = {"activation": residual.mT, "fwd_output": out, "grad_output": cotangent}
-    return tuple(_run(_binding()._dot_product_attention_bwd_impl, arrays, options, **known))
+    return tuple(_run(private("_dot_product_attention_bwd_impl"), arrays, options, **known))
 
 
 KERNEL = Kernel(
@@ -102,4 +99,5 @@ KERNEL = Kernel(
     options=("scale", "is_causal", "local_window_size", "return_residual"),
     supports=_supports,
     priority=1,
+    verify=True,
 )

@@ -129,4 +129,5 @@ KERNEL = Kernel(
     ),
     supports=_supports,
     configure=_configure,
+    verify=True,
 )

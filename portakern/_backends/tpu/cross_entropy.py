@@ -61,4 +61,5 @@ KERNEL = Kernel(
     ),
     supports=lambda call: weights.objection(call, *call.arrays[:2]),
     configure=_configure,
+    verify=True,
 )

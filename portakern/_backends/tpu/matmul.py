@@ -39,4 +39,5 @@ KERNEL = Kernel(
     options=("input_format",),
     supports=_supports,
     configure=products.configure,
+    verify=True,
 )

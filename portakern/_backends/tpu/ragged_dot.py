@@ -54,4 +54,5 @@ KERNEL = Kernel(
     options=("input_format",),
     supports=_supports,
     configure=products.configure,
+    verify=True,
 )
