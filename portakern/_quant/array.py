@@ -13,6 +13,7 @@ from portakern._quant import layout
 from portakern._quant.formats import FORMATS
 from portakern._quant.hadamard import rotate
 from portakern._quant.sharding import leaf_axes, leaf_shardings
+from portakern._quant.view import View
 
 
 @jax.tree_util.register_dataclass
@@ -23,6 +24,9 @@ class QuantizedArray:
     Make one with `quantize`. The shape follows the leaves, so that it stays right when `vmap`,
     `scan` or `shard_map` slices them. A code's level `q` stands for
     `(q - zero_point) * scale * outer_scale + offset`, less the parts that are None.
+
+    `quantize_weights` also makes them of weights with other axes. Those are stored as [..., K, N]
+    too, while `shape`, `dequantize` and `leaf_shardings` speak of the weight as it was.
 
     Attributes:
       codes: uint32 [..., tiles, words, tile width].
@@ -36,6 +40,8 @@ class QuantizedArray:
       outer_scales: float32 [..., tiles, 1, tile width].
       row_order: int32 [..., K]. Stored row `i` is the weight's row `row_order[i]`.
       rotation: the size of the Hadamard blocks that rotated the rows before they were rounded.
+      view: how the stored matrices unfold into the weight, or None if they are the weight.
+      float_dtype: the name of `dtype`.
     """
 
     codes: Any
@@ -48,11 +54,19 @@ class QuantizedArray:
     outer_scales: Any = None
     row_order: Any = None
     rotation: int | None = dataclasses.field(default=None, metadata={"static": True})
+    view: View | None = dataclasses.field(default=None, metadata={"static": True})
+    float_dtype: str = dataclasses.field(default="float32", metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
         *leading, tiles, _, width = self.codes.shape
-        return (*leading, self._stored_rows - self.padding[0], tiles * width - self.padding[1])
+        shape = (*leading, self._stored_rows - self.padding[0], tiles * width - self.padding[1])
+        return shape if self.view is None else self.view.shape(shape)
+
+    @property
+    def dtype(self) -> Any:
+        """That of the float array which a function under `accelerate` sees in its place."""
+        return jnp.dtype(self.float_dtype)
 
     @property
     def ndim(self) -> int:
@@ -79,11 +93,23 @@ class QuantizedArray:
         Raises:
           ValueError: if a shard would not hold whole tiles of columns and whole groups of rows.
         """
-        return leaf_shardings(self, sharding)
+        if self.view is None or not isinstance(sharding, NamedSharding | PartitionSpec):
+            return leaf_shardings(self, sharding)
+        spec = sharding.spec if isinstance(sharding, NamedSharding) else sharding
+        if len(spec) > self.ndim:
+            raise ValueError(f"sharding {spec} has more dimensions than {self}.")
+        spec = self.view.matrix_spec(spec, self._matrices.ndim)
+        folded = sharding.update(spec=spec) if isinstance(sharding, NamedSharding) else spec
+        return dataclasses.replace(leaf_shardings(self._matrices, folded), view=self.view)
 
     def __repr__(self) -> str:
         shape = list(self.shape) if getattr(self.codes, "ndim", 0) >= 3 else "[?]"
         return f"QuantizedArray({self.format}{shape}, group_size={self.group_size})"
+
+    @property
+    def _matrices(self) -> "QuantizedArray":
+        """The weight as [..., K, N], which the methods below and every kernel take it to be."""
+        return self if self.view is None else dataclasses.replace(self, view=None)
 
     @property
     def _stored_rows(self) -> int:
@@ -161,5 +187,7 @@ def reorder(x: jax.Array, order: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(weight: QuantizedArray, dtype: Any) -> jax.Array:
+    if weight.view is not None:
+        return weight.view.unfold(_dequantize(weight._matrices, dtype))
     values = weight._rows(0, weight._stored_rows)[..., : weight.shape[-2], :]
     return (weight._unmix(values.mT).mT if weight._is_mixed else values).astype(dtype)
