@@ -3,8 +3,7 @@
 from typing import Any
 
 from portakern._backends.cuda import chips, hopper, limits
-from portakern._dispatch import Call
-from portakern._plugins import Kernel
+from portakern.extend import Call, Kernel
 
 _LARGEST_HEAD = 256
 _TILE = 2 * hopper.ROWS
@@ -77,4 +76,5 @@ KERNEL = Kernel(
     ),
     supports=_supports,
     configure=_configure,
+    verify=True,
 )

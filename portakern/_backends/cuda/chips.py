@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from portakern._dispatch import Call
+from portakern.extend import Call
 
 TURING, AMPERE, ADA, HOPPER, BLACKWELL = 75, 80, 89, 90, 100
 

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from portakern._backends.cuda import hopper, matmul
-from portakern._ops.gated_mlp import ACTIVATIONS
-from portakern._plugins import Kernel
+from portakern.extend import ACTIVATIONS, Kernel
 
 
 def _forward(
@@ -25,4 +24,5 @@ KERNEL = Kernel(
     options=("activation", "input_format"),
     supports=matmul.supports,
     configure=matmul.configure,
+    verify=True,
 )

@@ -6,8 +6,7 @@ from typing import Any
 import jax
 
 from portakern._backends.cuda import hopper, weights
-from portakern._dispatch import Call
-from portakern._plugins import Kernel
+from portakern.extend import Call, Kernel
 
 
 def supports(call: Call) -> str | None:
@@ -39,4 +38,5 @@ KERNEL = Kernel(
     options=("input_format",),
     supports=supports,
     configure=configure,
+    verify=True,
 )

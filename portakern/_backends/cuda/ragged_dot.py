@@ -5,9 +5,7 @@ from typing import Any
 import jax
 
 from portakern._backends.cuda import hopper, limits, weights
-from portakern._dispatch import Call
-from portakern._plugins import Kernel
-from portakern._quant import QuantizedArray
+from portakern.extend import Call, Kernel, QuantizedArray
 
 _TALLEST_TILE = 2 * hopper.ROWS
 
@@ -86,4 +84,5 @@ KERNEL = Kernel(
     options=("input_format",),
     supports=_supports,
     configure=_configure,
+    verify=True,
 )

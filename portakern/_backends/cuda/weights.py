@@ -1,18 +1,13 @@
 """Which quantized weights the Mosaic GPU product takes, and how it cuts the work."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from portakern._backends.cuda import chips, hopper, limits
-from portakern._dispatch import Call
-from portakern._ops.matmul import rounded_for
-from portakern._quant import QuantizedArray
-from portakern._quant.formats import FORMATS
+from portakern.extend import FORMATS, Call, QuantizedArray, rounded_for
 
-DEPTH = 128  # the weight's rows in one step of the pipeline
 _LEAST_RUN = 16
 _LEAST_STEPS = 4  # in a split, so that its pipeline fills
 _TALLEST_TILE = 128
@@ -28,17 +23,10 @@ def objection(call: Call, rows: Any, weights: Any) -> str | None:
     for w in weights:
         if FORMATS[w.format].bits not in (4, 8):
             return f"it takes formats of 4 or 8 bits, not {w.format}"
-        if scale_rows(w) < _LEAST_RUN:
+        if hopper.scale_rows(w) < _LEAST_RUN:
             return f"it takes groups of a multiple of {_LEAST_RUN} rows, not {w.group_size}"
-    sides = (hopper.round_up(size, DEPTH) for w in weights for size in w.shape[-2:])
+    sides = (hopper.round_up(size, hopper.DEPTH) for w in weights for size in w.shape[-2:])
     return limits.size_objection((hopper.round_up(rows(), _TALLEST_TILE), max(sides)))
-
-
-def scale_rows(w: QuantizedArray) -> int:
-    """A run of rows that never straddles two groups, and that divides `DEPTH` or is a multiple."""
-    if w.group_size >= w.shape[-2]:
-        return hopper.round_up(w.group_size, DEPTH)
-    return w.group_size if w.group_size % DEPTH == 0 else math.gcd(w.group_size, DEPTH)
 
 
 def tile_height(rows: int) -> int:
@@ -67,7 +55,7 @@ def multiply(
 
     warpgroups = 2 if height == _TALLEST_TILE else 1
     tiles = -(-x.shape[0] // height) * -(-w.shape[-1] // (warpgroups * hopper.ROWS))
-    splits = min(blocks // tiles, w.shape[-2] // (_LEAST_STEPS * DEPTH))
+    splits = min(blocks // tiles, w.shape[-2] // (_LEAST_STEPS * hopper.DEPTH))
     sizes = {"height": height, "warpgroups": warpgroups, "stages": stages}
     return quantized.product(x, w, groups, dtype, splits=max(splits, 1), **sizes)
 

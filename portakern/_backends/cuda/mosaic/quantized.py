@@ -16,9 +16,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from portakern._backends.cuda.hopper import ROWS, round_up
+from portakern._backends.cuda.hopper import DEPTH, ROWS, round_up, scale_rows
 from portakern._backends.cuda.mosaic import launch, tiles
-from portakern._backends.cuda.weights import DEPTH, scale_rows
 from portakern.extend import FORMATS, Integers, QuantizedArray, untile
 
 
