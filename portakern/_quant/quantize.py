@@ -12,6 +12,7 @@ import numpy as np
 from portakern._quant import formats, hadamard, layout
 from portakern._quant.array import QuantizedArray
 from portakern._quant.formats import Format
+from portakern._quant.gradient import without_gradient
 from portakern._quant.scales import Groups
 
 _NAMED_GROUPS = {"channel": (sys.maxsize, 1), "tensor": (sys.maxsize, sys.maxsize)}
@@ -50,6 +51,7 @@ def quantize(
 
     Raises:
       ValueError: if `w` holds NaN or infinity. Under `jit`, that group's values are not finite.
+      TypeError: if a derivative in `w` is taken through the result.
     """
     recipe = Recipe.of(format, group_size, zero_point, second_level, rotation)
     if isinstance(w, QuantizedArray):
@@ -117,6 +119,7 @@ def quantize_unchecked(
     w: Any, recipe: Recipe, transposed: bool = False
 ) -> tuple[QuantizedArray, jax.Array]:
     """Also says whether all of `w` was finite. With `transposed`, `w` is [..., N, K]."""
+    w = without_gradient(w, not recipe.row.power_scales)
     rows, columns = w.shape[:-3:-1] if transposed else w.shape[-2:]
     if recipe.rotation is not None:
         hadamard.check_block_size("rotation", recipe.rotation, rows, "the weight's rows")

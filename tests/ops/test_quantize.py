@@ -227,3 +227,44 @@ def test_every_format_and_every_leaf_survive_pickle_and_orbax(tmp_path):
         restored = checkpointer.restore(tmp_path / "weights", types)
     for copy in (restored, pickle.loads(pickle.dumps(weights))):
         jax.tree.map(functools.partial(np.testing.assert_array_equal, strict=True), copy, weights)
+
+
+USES = {
+    "dequantize": lambda x, w: x @ w.dequantize(),
+    "matmul": pk.matmul,
+    "gated_mlp": lambda x, w: pk.gated_mlp(x, w, w, w),
+    "ragged_dot": lambda x, w: pk.ragged_dot(x, jax.tree.map(lambda a: a[None], w), [2]),
+    "linear_cross_entropy": lambda x, w: pk.linear_cross_entropy(x, w, [0, 1]),
+}
+
+
+@pytest.mark.parametrize(
+    ("use", "format"),
+    [*((use, "int8") for use in USES), *(("matmul", f) for f in ("mxfp4", "nvfp4", "fp8"))],
+)
+def test_a_gradient_through_it_is_refused(use, format):
+    def loss(w):
+        return USES[use](normal(2, 32), pk.quantize(w, format)).sum()
+
+    for gradient in (jax.grad(loss), jax.grad(jax.jit(loss))):
+        with pytest.raises(TypeError, match=r"quantize has no gradient in w.*stop_gradient"):
+            jax.eval_shape(gradient, normal(32, 32))
+
+
+def test_a_tangent_through_it_is_refused():
+    w = normal(32, 16)
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jvp(lambda w: pk.quantize(w, "int8").dequantize(), (w,), (w,))
+
+
+@pytest.mark.parametrize("jit", [jax.jit, lambda function: function], ids=["jit", "eager"])
+def test_a_gradient_that_stops_short_of_it_is_allowed(jit):
+    def loss(x, w):
+        rounded = w + jax.lax.stop_gradient(pk.quantize(w, "int8").dequantize() - w)
+        return (x @ rounded).sum() + pk.matmul(x, pk.quantize(jax.lax.stop_gradient(w), "mxfp8"))[
+            0, 0
+        ]
+
+    x = normal(2, 32)
+    d_w = jax.grad(jit(loss), 1)(x, normal(32, 16))
+    np.testing.assert_allclose(d_w, np.tile(x.sum(0)[:, None], 16), rtol=1e-6)
