@@ -11,6 +11,7 @@ import numpy as np
 from portakern._quant import QuantizedArray
 
 _FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
+_INT32 = np.iinfo(np.int32)
 
 
 def describe(array: Any) -> str:
@@ -38,6 +39,28 @@ def as_array(name: str, value: Any) -> Any:
 
 def as_optional_array(name: str, value: Any) -> Any:
     return None if value is None else as_array(name, value)
+
+
+def as_indices(name: str, value: Any, too_wide: int | None = None) -> Any:
+    """An array whose integers will not wrap round when JAX narrows them to 32 bits.
+
+    One that does not fit becomes `too_wide`, or else the nearest that does.
+    """
+    array = as_array(name, value)
+    if not would_wrap(array):
+        return array
+    fits = (array >= _INT32.min) & (array <= _INT32.max)
+    nearest = np.where(array < 0, _INT32.min, _INT32.max)
+    narrow = np.where(fits, array.astype(np.int32), nearest if too_wide is None else too_wide)
+    return narrow.astype(np.int32)
+
+
+def would_wrap(array: Any) -> bool:
+    """Whether these are host integers of which `jit` would drop high bits."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or not array.size:
+        return False
+    narrow = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))
+    return not narrow.min <= array.min() <= array.max() <= narrow.max
 
 
 def as_weight(name: str, value: Any) -> Any:

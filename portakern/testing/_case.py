@@ -56,6 +56,7 @@ class Case:
       condition: how much the maths magnifies the accumulator's errors.
       result_dtypes: the dtype of each result, where None is the case's own.
       dtype: the activations' dtype.
+      padding: an index of the first result's padding, where the kernel gets a cotangent of NaN.
     """
 
     op: str
@@ -68,6 +69,7 @@ class Case:
     condition: float = 1
     result_dtypes: tuple[str | None, ...] = (None,)
     dtype: str = "float32"
+    padding: Any = None
 
     def __repr__(self) -> str:
         return f"{self.op}_{self.name}_{self.dtype}"

@@ -85,7 +85,10 @@ def run_case(
             draw.rng.standard_normal(want.shape).astype(dtype)
             for want, dtype in zip(expected, dtypes, strict=True)
         ]
-        inputs = arrays, put(cotangents)
+        spoiled = cotangents[0].copy()
+        if case.padding is not None:
+            spoiled[case.padding] = np.nan
+        inputs = arrays, put([spoiled, *cotangents[1:]])
         compiled = jax.jit(program).lower(*inputs).compile(compiler_options)
         results, gradients = jax.device_get(compiled(*inputs))
 

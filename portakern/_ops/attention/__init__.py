@@ -5,11 +5,15 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from portakern._dispatch import Op, declare, dispatch
 from portakern._dispatch.op import BATCH
 from portakern._ops import arguments as check
 from portakern._ops.attention import checks, dropout, portable
+from portakern._ops.padding import cleared
+
+_PER_HEAD = (BATCH, None, "heads", None)
 
 
 def dot_product_attention(
@@ -50,7 +54,7 @@ def dot_product_attention(
       mask: booleans that broadcast to [B, N, T, S]; True means attend.
       scale: multiplies the logits. None is `1 / sqrt(H)`.
       is_causal: a query sees no key after its own position.
-      query_seq_lengths: integers [B]. Later queries give zeros.
+      query_seq_lengths: integers [B]. Later queries give zeros, whatever they hold.
       key_value_seq_lengths: integers [B]. Later keys are not seen, whatever they hold.
       local_window_size: (left, right): how many keys a query sees on each side of its own
         position. One number is both.
@@ -111,9 +115,19 @@ def _checked(
     if "dropout_key" in arrays:
         arrays["dropout_key"] = dropout.head_seeds(arrays["dropout_key"], batch, heads)
     defaults = {"scale": 1 / math.sqrt(max(head_dim, 1))}
+    lengths = arrays.get("query_seq_lengths")
+    arrays["query"] = _within(arrays["query"], lengths)
     out, *residual = dispatch(ATTENTION, implementation, defaults, **arrays, **dict(options))
-    out = out.reshape(*leading, out.shape[-1])
+    # Those rows are zeros already. This clears their cotangent.
+    out = _within(out, lengths).reshape(*leading, out.shape[-1])
     return (out, jax.lax.stop_gradient(residual[0]).reshape(leading)) if residual else out
+
+
+def _within(rows: jax.Array, lengths: jax.Array | None) -> jax.Array:
+    if lengths is None:
+        return rows
+    positions = jnp.arange(rows.shape[1], dtype=jnp.int32)
+    return cleared(rows, _PER_HEAD, positions[None] < lengths[:, None])
 
 
 def _result_types(query: Any, value: Any, return_residual: bool, **_: Any) -> list[Any]:
@@ -123,11 +137,10 @@ def _result_types(query: Any, value: Any, return_residual: bool, **_: Any) -> li
 
 
 def _axes(**arguments: Any) -> Any:
-    per_head = (BATCH, None, "heads", None)
     shared_key = arguments["key"].shape[2] == 1
     per_key_head = (BATCH, None, None if shared_key else "heads", None)
     operands = {
-        "query": per_head,
+        "query": _PER_HEAD,
         "key": per_key_head,
         "value": per_key_head,
         "sinks": ("heads",),
@@ -139,7 +152,7 @@ def _axes(**arguments: Any) -> Any:
         if (array := arguments[name]) is not None:
             batch, heads = (size != 1 for size in array.shape[:2])
             operands[name] = (BATCH if batch else None, "heads" if heads else None, None, None)
-    return operands, [per_head, per_head[:3]][: 1 + arguments["return_residual"]]
+    return operands, [_PER_HEAD, _PER_HEAD[:3]][: 1 + arguments["return_residual"]]
 
 
 ATTENTION = declare(

@@ -12,6 +12,7 @@ from portakern._ops import arguments as check
 from portakern._ops.cross_entropy import loss, portable
 from portakern._ops.matmul import check_activations, check_weight
 from portakern._ops.mixing import as_stored
+from portakern._ops.padding import cleared
 from portakern._quant import QuantizedArray
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -43,7 +44,7 @@ def linear_cross_entropy(
       x: floats [..., K].
       w: [K, V], floats or a `QuantizedArray`.
       labels: integers [...]. One outside the vocabulary, other than `ignore_index`, gives NaN.
-      ignore_index: a token with this label has no loss and no gradient.
+      ignore_index: a token with this label has no loss and no gradient, whatever its row holds.
       reduction: "mean" (over the tokens that are not ignored; 0 if all are), "sum" or "none".
       label_smoothing: the share of the target that is spread evenly over the vocabulary.
       z_loss: adds this times the square of each token's log-sum-exp.
@@ -70,7 +71,7 @@ def linear_cross_entropy(
     return _checked(
         check.as_array("x", x),
         check.as_weight("w", w),
-        check.as_array("labels", labels),
+        check.as_indices("labels", labels, too_wide=_INT32.min),
         reduction,
         tuple(options.items()),
         check.as_name("implementation", implementation),
@@ -119,11 +120,16 @@ def _checked(
         total = losses if reduction == "none" else losses.sum()
     else:
         options["reduction"] = "none" if reduction == "none" else "sum"
+        x = _counted_rows(x, labels, options)
         (total,) = dispatch(CROSS_ENTROPY, implementation, x=x, w=w, labels=labels, **options)
     if reduction == "mean":
         total /= jnp.maximum((labels != options["ignore_index"]).sum(), 1).astype(total.dtype)
     total = total.reshape(shape) if reduction == "none" else total
     return total.astype(x.dtype) if narrow else total
+
+
+def _counted_rows(x: Any, labels: Any, options: dict[str, Any]) -> jax.Array:
+    return cleared(x, (*leading_axes(labels.ndim), None), labels != options["ignore_index"])
 
 
 def _mesh_axes(entries: Any) -> set[str]:
@@ -155,7 +161,7 @@ def _over_vocabulary_shards(
         (statistics,) = dispatch(
             CROSS_ENTROPY,
             implementation,
-            x=x,
+            x=_counted_rows(x, labels, options),
             w=w,
             labels=jnp.maximum(labels, -1) - first,
             logits_soft_cap=options.get("logits_soft_cap"),

@@ -27,6 +27,7 @@ def case(
     value_size: int | None = None,
     gradients: bool = True,
     condition: float = 1,
+    padding: Any = None,
     **options: Any,
 ) -> Case:
     """`shape` is (batch, queries, keys, heads, key heads, head size)."""
@@ -46,6 +47,7 @@ def case(
         roundings=4,  # the weights, the result, the logits' gradient and the gradient itself
         condition=condition,
         result_dtypes=(None, "float32") if options.get("return_residual") else (None,),
+        padding=padding,
     )
 
 
@@ -72,7 +74,7 @@ def _for_few_and_many(name: str, queries: int) -> list[Case]:
     """The cases that run both on a decoding step's queries and on several blocks of them."""
     keys = 300
     shape, logits = (2, queries, keys, 4, 2, 24), (2, 4, queries, keys)
-    last_row = np.s_[:, :, -1]
+    last_row, padding = np.s_[:, :, -1], np.s_[0, -1]
     cases = [
         *case(
             "causal_offsets",
@@ -85,7 +87,9 @@ def _for_few_and_many(name: str, queries: int) -> list[Case]:
             "nan_past_the_length",
             shape,
             **_cache(2, keys, 2, 24, _ints(197, 1)),
+            query=edited(normal(2, queries, 4, 24), padding, np.nan),
             query_seq_lengths=_ints(queries - 1, queries),
+            padding=padding,
         ),
         case(
             "window_and_traced_scale",
@@ -208,6 +212,20 @@ CASES = [
         key=normal(1, 192, 1, 16, mean=1, std=0.05),
         mask=_mask(192, 192),
         condition=10,  # a float32 logit of -100 is itself only good to 64 roundings
+    ),
+    case(
+        "nan_in_all_the_padding",
+        (2, 20, 30, 2, 1, 8),
+        **_cache(2, 30, 1, 8, _ints(30, 11)),
+        query=edited(normal(2, 20, 2, 8), np.s_[1, 7:], np.inf),
+        bias=edited(
+            edited(normal(2, 1, 20, 30), np.s_[1, :, 7:], np.nan), np.s_[1, ..., 11:], np.nan
+        ),
+        query_seq_lengths=_ints(20, 7),
+        scale=normal(mean=0.3, std=0, dtype="float32"),
+        sinks=normal(2),
+        logits_soft_cap=2.0,
+        padding=np.s_[1, 7:],
     ),
     case("window_of_one", (1, 70, 70, 2, 2, 8), local_window_size=(0, 0)),
     case("key_lengths_alone", (3, 20, 100, 2, 1, 8), key_value_seq_lengths=_ints(96, 0, 100)),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from portakern._ops.cross_entropy import linear_cross_entropy, mean_loss
-from portakern.testing._case import Case, Draw, normal
+from portakern.testing._case import Case, Draw, edited, normal
 from portakern.testing._cases.weights import Kind, Quantized, weight_of
 from portakern.testing._oracles import cross_entropy as oracles
 
@@ -44,6 +44,7 @@ def _values_only(base: Case) -> Case:
 
 _OPTIONS: dict[str, Any] = {"label_smoothing": 0.2, "z_loss": 0.05, "logits_soft_cap": 3.0}
 _SMALL = (9, 24, 45)
+_NAN_IF_IGNORED = edited(normal(9, 24), np.s_[2::7], np.nan)
 
 CASES = [
     *case("gradients", (2, 5, 24, 131)).in_dtypes(),
@@ -51,6 +52,13 @@ CASES = [
     case("every_option_summed", _SMALL, reduction="sum", **_OPTIONS),
     _values_only(case("values_only", _SMALL, **_OPTIONS)),
     case("ignored_label_in_the_vocabulary", _SMALL, ignore_index=3),
+    case("nan_in_an_ignored_row", _SMALL, x=_NAN_IF_IGNORED),
+    dataclasses.replace(
+        case(
+            "nan_in_an_ignored_cotangent", _SMALL, x=_NAN_IF_IGNORED, reduction="none", **_OPTIONS
+        ),
+        padding=np.s_[2::7],
+    ),
     case("every_label_ignored", _SMALL, labels=np.full(9, -100, np.int32), **_OPTIONS),
     case(
         "labels_outside_the_vocabulary",

@@ -58,11 +58,15 @@ CASES = [
     case("empty_groups", (16, 24, 19), (8, 0, 8, 0)),
     case("only_empty_groups", (16, 24, 19), (0, 0, 0, 0)),
     case("sizes_beyond_the_rows", (16, 24, 19), (-3, 5, 2**31 - 1, 2**31 - 1)),
-    case(
-        "nan_past_the_last_group",
-        (16, 24, 19),
-        (3, 0, 2, 4),
-        lhs=edited(normal(16, 24), np.s_[9:], np.nan),
+    dataclasses.replace(
+        case(
+            "nan_past_the_last_group",
+            (16, 24, 19),
+            (3, 0, 2, 4),
+            lhs=edited(normal(16, 24), np.s_[9:], np.nan),
+            rhs=edited(normal(4, 24, 19), 1, np.nan),
+        ),
+        padding=np.s_[9:],
     ),
     case("one_row_among_many_groups", (1, 70, 130), [0] * 30 + [1, 0], "int4", "int8"),
     case("one_large_group", (700, 130, 257), (3, 600, 0, 90)),

@@ -20,6 +20,7 @@ def dot_product_attention(
     dropout_rate: float = 0.0,
     dropout_key: Any = None,
     query_offset: Any = 0,
+    query_seq_lengths: Any = None,
     key_value_seq_lengths: Any = None,
     return_residual: bool = False,
     **masks: Any,
@@ -30,6 +31,9 @@ def dot_product_attention(
     positions = np.arange(length)[:, None] + _per_sequence(query_offset)
     lengths = _per_sequence(keys if key_value_seq_lengths is None else key_value_seq_lengths)
     stored = np.arange(keys) < lengths
+    counts = _per_sequence(length if query_seq_lengths is None else query_seq_lengths)
+    asking = np.arange(length)[:, None] < counts
+    query = np.where(asking[:, 0, :, None], query, 0)
     key, value = (
         np.where(stored[:, 0, 0, :, None, None], array, 0).repeat(heads // key_heads, axis=2)
         for array in (key, value)
@@ -40,7 +44,7 @@ def dot_product_attention(
     if logits_soft_cap is not None:
         squashed = np.tanh(logits / logits_soft_cap)
         logits, slope = logits_soft_cap * squashed, 1 - squashed**2
-    seen = stored & _seen(positions, keys, **masks)
+    seen = stored & asking & _seen(positions, keys, **masks)
     logits = np.where(seen, logits if bias is None else logits + bias, -np.inf)
 
     # The sink is one more column.
@@ -93,7 +97,6 @@ def _seen(
     mask: Any = None,
     is_causal: bool = False,
     local_window_size: Any = None,
-    query_seq_lengths: Any = None,
     segment_ids: Any = None,
 ) -> Any:
     ahead = np.arange(keys) - positions
@@ -103,8 +106,6 @@ def _seen(
     if local_window_size is not None:
         left, right = np.broadcast_to(local_window_size, 2)
         seen = seen & (-left <= ahead) & (ahead <= right)
-    if query_seq_lengths is not None:
-        seen = seen & (np.arange(positions.shape[2])[:, None] < _per_sequence(query_seq_lengths))
     if segment_ids is not None:
         first, second = segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2
         seen = seen & (first[:, None, :, None] == second[:, None, None, :])

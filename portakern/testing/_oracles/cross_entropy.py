@@ -19,6 +19,8 @@ def linear_cross_entropy(
     logits_soft_cap: float | None = None,
     transposed: bool = False,
 ) -> Any:
+    counted = labels != ignore_index
+    x = np.where(counted[..., None], x, 0)
     product, pull_product = (matmul_transposed if transposed else matmul)(x, w)
     logits, cap = product.value, logits_soft_cap
     logits = logits if cap is None else cap * np.tanh(logits / cap)
@@ -28,7 +30,6 @@ def linear_cross_entropy(
     is_label = np.arange(vocabulary) == labels[..., None]
     target = (1 - label_smoothing) * is_label + label_smoothing / vocabulary
 
-    counted = labels != ignore_index
     weights = np.where(counted, np.where(is_label.any(-1), 1, np.nan), 0)
     weights = weights / max(counted.sum(), 1) if reduction == "mean" else weights
     normaliser = term((log_sum_exp + z_loss * log_sum_exp**2)[..., 0])
