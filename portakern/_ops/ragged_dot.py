@@ -49,7 +49,7 @@ def ragged_dot(
     return _checked(
         check.as_array("lhs", lhs),
         check.as_weight("rhs", rhs),
-        check.as_array("group_sizes", group_sizes),
+        check.as_indices("group_sizes", group_sizes),
         input_format,
         check.as_name("implementation", implementation),
     )

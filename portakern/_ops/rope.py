@@ -56,9 +56,15 @@ def rope(
         )
     if rotary_dim is not None and not check.is_integer(rotary_dim):
         raise ValueError(f"rotary_dim must be an even integer or None, got {rotary_dim!r}.")
+    positions = check.as_array("positions", positions)
+    if check.would_wrap(positions):
+        raise ValueError(
+            f"positions must fit in 32 bits unless jax_enable_x64 is on, got {positions.min()} to "
+            f"{positions.max()}."
+        )
     return _checked(
         check.as_array("x", x),
-        check.as_array("positions", positions),
+        positions,
         base,
         check.as_flag("interleaved", interleaved),
         None if rotary_dim is None else int(rotary_dim),

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from portakern._dispatch.sharding import mesh_of
+from portakern._ops.arguments import as_indices
 from portakern._ops.gated_mlp import gated_mlp
 from portakern._ops.matmul import matmul, matmul_transposed
 from portakern._ops.norms import layer_norm, rms_norm
@@ -104,8 +105,12 @@ def gated(numerics: Numerics, activation: str, x: Any, *kernels: Any) -> jax.Arr
         )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 3), inline=True)
 def look_up(numerics: Numerics, table: Any, ids: Any, out_sharding: Any = None) -> jax.Array:
+    return _look_up(numerics, table, as_indices("inputs", ids), out_sharding)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3), inline=True)
+def _look_up(numerics: Numerics, table: Any, ids: Any, out_sharding: Any) -> jax.Array:
     """Under explicit sharding a gather must be told its result's. By default it is the ids'."""
     mesh = mesh_of([jax.typeof(array) for array in jax.tree.leaves((ids, table))])
     if out_sharding is None and mesh.are_all_axes_explicit:
@@ -126,12 +131,12 @@ def _rows(numerics: Numerics, table: Any, ids: Any) -> jax.Array:
         ids = ids.astype(jnp.int32)
     if count == 1:  # Flax gives the only row for any id
         ids = jnp.zeros_like(ids)
+    ids = jnp.where(ids < 0, ids + count, ids)
+    known = (ids >= 0) & (ids < count)
     if quantized:
-        ids = jnp.where(ids < 0, ids + count, ids)
-        known = (ids >= 0) & (ids < count)
         rows = jnp.where(known[..., None], table._columns(jnp.where(known, ids, 0)), jnp.nan)
     else:
-        rows = jnp.take(table, ids, axis=0)
+        rows = jnp.take(table, jnp.where(known, ids, count), axis=0)  # it drops high bits
     return rows.astype(numerics.result_dtype(table))
 
 

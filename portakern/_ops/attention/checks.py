@@ -1,11 +1,14 @@
 """Checks attention's arguments, and puts them in the one form that kernels get."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from portakern._dispatch.op import BATCH
+from portakern._dispatch.sharding import per_shard
 from portakern._ops import arguments as check
 
 POSITION_ARGUMENTS = ("query_seq_lengths", "key_value_seq_lengths", "query_offset")
@@ -17,11 +20,7 @@ _LAYOUT = "laid out as (batch, length, heads, head_dim)"
 def as_positions(name: str, value: Any) -> Any:
     if check.is_integer(value):
         value = np.int32(min(max(value, -POSITION_LIMIT), POSITION_LIMIT))
-    array = check.as_optional_array(name, value)
-    if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
-        # Before jit narrows 64-bit integers by dropping their high bits.
-        return np.clip(array.astype(np.float64), -POSITION_LIMIT, POSITION_LIMIT).astype(np.int32)
-    return array
+    return None if value is None else check.as_indices(name, value)
 
 
 def as_window(size: Any) -> tuple[int, int] | None:
@@ -104,12 +103,12 @@ def normalised(arrays: dict[str, Any]) -> dict[str, Any]:
         if name in arrays:
             arrays[name] = _per_sequence(name, arrays[name], batch)
     if "segment_ids" in arrays:
-        arrays["segment_ids"] = tuple(
-            _segments(side, ids, (batch, size))
-            for side, ids, size in zip(
-                ("query", "key"), arrays["segment_ids"], logits_shape[2:], strict=True
-            )
-        )
+        sides = zip(("query", "key"), arrays["segment_ids"], logits_shape[2:], strict=True)
+        pair = [_segments(side, ids, (batch, size)) for side, ids, size in sides]
+        if any(ids.dtype.itemsize > 4 for ids in pair):
+            axes = [(BATCH, None)] * 2
+            pair = per_shard(_renumbered, pair, lambda: (axes, axes))
+        arrays["segment_ids"] = tuple(ids.astype(jnp.int32) for ids in pair)
     return arrays
 
 
@@ -168,4 +167,11 @@ def _segments(side: str, ids: Any, shape: tuple[int, int]) -> jax.Array:
     check.check_integer("segment_ids", ids)
     ids = ids[None] if ids.ndim == 1 and shape[0] == 1 else ids
     _check_shape("segment_ids", ids, shape, f"one for each {side} (pass a pair if lengths differ)")
-    return ids.astype(jnp.int32)
+    return ids
+
+
+def _renumbered(*pair: jax.Array) -> list[jax.Array]:
+    """Each id's rank in its sequence. A traced id cannot be refused, and must not be narrowed."""
+    ids = jnp.concatenate([side.astype(jnp.int64) for side in pair], 1)
+    ranks = jax.vmap(functools.partial(jnp.searchsorted, method="sort"))(jnp.sort(ids), ids)
+    return [ranks[:, : pair[0].shape[1]], ranks[:, pair[0].shape[1] :]]
