@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from absl.testing import parameterized
 
 from portakern._dispatch import registry
-from portakern.testing._case import Case
+from portakern._trials.case import Case
+from portakern._trials.run import Outcome, run_case
 from portakern.testing._cases import CASES
-from portakern.testing._run import Outcome, run_case
 
 
 class ConformanceTest(parameterized.TestCase):

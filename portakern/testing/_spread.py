@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
+from portakern._trials.case import Case
+from portakern._trials.run import Outcome, run_case
 from portakern.device._detection import platform_of
-from portakern.testing._case import Case
 from portakern.testing._cases import CASES
-from portakern.testing._run import Outcome, run_case
 
 _WITH_FLOAT64 = ("cpu", "cuda", "rocm")
 

@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from portakern._backends import cuda
 from portakern._backends.cuda.mosaic import launch
 from portakern._dispatch import registry
-from portakern.testing._run import run_case
+from portakern._trials.run import run_case
 
 _NAME = "interpreted_gpu"
 _kernel = plgpu.kernel

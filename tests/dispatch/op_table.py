@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import portakern as pk
-from portakern.testing._case import Draw
-from portakern.testing._cases.weights import Quantized
+from portakern._trials.case import Draw
+from portakern._trials.weights import Quantized
 
 BATCH = 4
 

@@ -8,8 +8,8 @@ import sys
 from dispatch.helpers import QUICK
 
 from portakern._backends import cpu
+from portakern._trials.run import run_case
 from portakern.testing._cases import CASES
-from portakern.testing._run import run_case
 
 
 def main(stride=1):

@@ -12,8 +12,8 @@ from dispatch.helpers import QUICK, native_calls
 from portakern._backends import cpu
 from portakern._backends.cpu import library
 from portakern._dispatch import registry
+from portakern._trials.run import run_case
 from portakern.testing._cases import CASES
-from portakern.testing._run import run_case
 
 NATIVE_OPS = {kernel.op for kernel in cpu.load().kernels}
 

@@ -7,20 +7,18 @@ from dispatch.helpers import QUICK
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from portakern.testing._case import FLOATS, normal
-from portakern.testing._cases import (
-    attention,
-    cross_entropy,
-    gated_mlp,
-    hadamard,
-    matmul,
-    norms,
-    ragged_dot,
-    rope,
-)
-from portakern.testing._cases.weights import Quantized
-from portakern.testing._oracles.quantized import LEVELS
-from portakern.testing._run import run_case
+from portakern._ops.attention import cases as attention
+from portakern._ops.cross_entropy import cases as cross_entropy
+from portakern._ops.gated_mlp import cases as gated_mlp
+from portakern._ops.hadamard import cases as hadamard
+from portakern._ops.matmul import cases as matmul
+from portakern._ops.norms import cases as norms
+from portakern._ops.ragged_dot import cases as ragged_dot
+from portakern._ops.rope import cases as rope
+from portakern._trials.case import FLOATS, normal
+from portakern._trials.quantized import LEVELS
+from portakern._trials.run import run_case
+from portakern._trials.weights import Quantized
 
 
 @st.composite

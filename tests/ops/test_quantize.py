@@ -13,9 +13,9 @@ from dispatch.helpers import compiled
 
 import portakern as pk
 from portakern._quant.formats import FORMATS
-from portakern.testing._case import Draw
-from portakern.testing._cases.weights import Quantized
-from portakern.testing._oracles.quantized import BITS, LEVELS, dense, stored_codes
+from portakern._trials.case import Draw
+from portakern._trials.quantized import BITS, LEVELS, dense, stored_codes
+from portakern._trials.weights import Quantized
 
 formats = pytest.mark.parametrize("format", LEVELS)
 

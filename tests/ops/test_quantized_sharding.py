@@ -11,9 +11,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import portakern as pk
-from portakern.testing._case import Draw
-from portakern.testing._cases.weights import Quantized, off_ties
-from portakern.testing._oracles.quantized import LEVELS, dense, rounded
+from portakern._trials.case import Draw
+from portakern._trials.quantized import LEVELS, dense, rounded
+from portakern._trials.weights import Quantized, off_ties
 
 ROWS, COLUMNS = P("model", None), P(None, "model")
 # Between them they have every leaf, codes in several planes, and groups on both sides of a block.

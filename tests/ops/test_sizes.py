@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import portakern as pk
-from portakern.testing._case import Draw
-from portakern.testing._cases.weights import Quantized
+from portakern._trials.case import Draw
+from portakern._trials.weights import Quantized
 
 kernels = pytest.mark.parametrize("kernel", ["xla", "native"])
 

@@ -10,8 +10,8 @@ import pytest
 
 import portakern as pk
 from portakern._dispatch import registry
+from portakern._trials.run import _error, _is_quantized, _widened, run_case
 from portakern.testing._cases import CASES
-from portakern.testing._run import _error, _is_quantized, _widened, run_case
 
 
 def named(op, name, dtype="float32"):

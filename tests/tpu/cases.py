@@ -3,9 +3,11 @@
 import numpy as np
 
 from portakern._backends import tpu
+from portakern._ops.attention import cases as attention
+from portakern._ops.cross_entropy import cases as cross_entropy
+from portakern._ops.matmul import cases as matmul
+from portakern._trials.case import normal
 from portakern.testing import _cases
-from portakern.testing._case import normal
-from portakern.testing._cases import attention, cross_entropy, matmul
 
 SHARED = {repr(case): case for kernel in tpu.load().kernels for case in _cases.CASES[kernel.op]}
 

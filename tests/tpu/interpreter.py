@@ -16,7 +16,7 @@ from tpu.cases import CASES
 from portakern._backends import tpu
 from portakern._backends.tpu import weights
 from portakern._dispatch import registry
-from portakern.testing._run import run_case
+from portakern._trials.run import run_case
 
 _NAME, _CHIP = "interpreted_tpu", "TPU v5"
 _pallas_call = pl.pallas_call

@@ -11,9 +11,9 @@ import numpy as np
 
 from portakern._dispatch import explain, use
 from portakern._quant import QuantizedArray
+from portakern._trials.case import Case
+from portakern._trials.sums import Sum
 from portakern.device._detection import DeviceLike, resolve
-from portakern.testing._case import Case
-from portakern.testing._oracles.sums import Sum
 
 
 @dataclasses.dataclass(frozen=True)

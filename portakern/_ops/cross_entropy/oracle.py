@@ -1,11 +1,11 @@
-"""`linear_cross_entropy`."""
+"""`linear_cross_entropy` in NumPy float64."""
 
 from typing import Any
 
 import numpy as np
 
-from portakern.testing._oracles.matmul import matmul, matmul_transposed
-from portakern.testing._oracles.sums import Sum, term
+from portakern._ops.matmul.oracle import matmul, matmul_transposed
+from portakern._trials.sums import Sum, term
 
 
 def linear_cross_entropy(

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from portakern._ops.cross_entropy import linear_cross_entropy, mean_loss
-from portakern.testing._case import Case, Draw, edited, normal
-from portakern.testing._cases.weights import Kind, Quantized, weight_of
-from portakern.testing._oracles import cross_entropy as oracles
+from portakern._ops.cross_entropy import linear_cross_entropy, mean_loss, oracle
+from portakern._trials.case import Case, Draw, edited, normal
+from portakern._trials.weights import Kind, Quantized, weight_of
 
 
 def case(name: str, shape: tuple[int, ...], weight: Kind = None, **arguments: Any) -> Case:
@@ -27,7 +26,7 @@ def case(name: str, shape: tuple[int, ...], weight: Kind = None, **arguments: An
         "linear_cross_entropy",
         name,
         linear_cross_entropy,
-        oracles.linear_cross_entropy,
+        oracle.linear_cross_entropy,
         {"x": normal(*leading, depth), "w": w, "labels": labels} | arguments,
         ("x", "w") if weight in (None, "float32") else ("x",),
         roundings=3,  # the dequantized weight, the logits' gradient and the result

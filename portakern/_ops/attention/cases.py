@@ -11,10 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from portakern._ops.attention import dot_product_attention
-from portakern.testing._case import FLOATS, Case, Draw, Maker, edited, normal
-from portakern.testing._oracles import attention as oracles
-from portakern.testing._oracles.sums import Sum
+from portakern._ops.attention import dot_product_attention, oracle
+from portakern._trials.case import FLOATS, Case, Draw, Maker, edited, normal
+from portakern._trials.sums import Sum
 
 _DIFFERENTIABLE = ("query", "key", "value", "bias", "sinks", "scale")
 _KEY = np.array([7, 2024], np.uint32)
@@ -41,7 +40,7 @@ def case(
         "dot_product_attention",
         name,
         dot_product_attention,
-        oracles.dot_product_attention,
+        oracle.dot_product_attention,
         arguments,
         tuple(name for name in _DIFFERENTIABLE if gradients and callable(arguments.get(name))),
         roundings=4,  # the weights, the result, the logits' gradient and the gradient itself
@@ -143,7 +142,7 @@ def _shared_value(query: Any, key: Any, value: Any, implementation: str | None) 
 
 
 def _shared_value_oracle(query: Any, key: Any, value: Any) -> Any:
-    out, plain = oracles.dot_product_attention(query, key, np.stack([value] * len(query)))
+    out, plain = oracle.dot_product_attention(query, key, np.stack([value] * len(query)))
 
     def pullback(cotangent: np.ndarray) -> dict[str, Sum]:
         gradients = plain(cotangent)
@@ -157,7 +156,7 @@ def _jacobian(query: Any, **arguments: Any) -> Any:
 
 
 def _jacobian_oracle(**arguments: Any) -> Any:
-    out, pullback = oracles.dot_product_attention(**arguments)
+    out, pullback = oracle.dot_product_attention(**arguments)
     rows = [pullback(unit.reshape(out.shape))["query"] for unit in np.eye(out.value.size)]
     stacked = Sum(np.stack([row.value for row in rows]), np.stack([row.terms for row in rows]))
     return stacked.reshape(*out.shape, *arguments["query"].shape), None

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from portakern._ops.rope import rope
-from portakern.testing._case import Case, normal
-from portakern.testing._oracles import rope as oracles
+from portakern._ops.rope import oracle, rope
+from portakern._trials.case import Case, normal
 
 _CONTEXT = "original_max_position_embeddings"
 _FAR = np.array([0, 1, 777, 8191, 131_071, 1_000_003, -5], np.int32)
@@ -31,7 +30,7 @@ _SCALINGS: dict[str, dict[str, Any]] = {
 
 def case(name: str, shape: tuple[int, ...], positions: np.ndarray, **options: Any) -> Case:
     arguments = {"x": normal(*shape), "positions": positions, **options}
-    return Case("rope", name, rope, oracles.rope, arguments, ("x",))
+    return Case("rope", name, rope, oracle.rope, arguments, ("x",))
 
 
 CASES = [

@@ -1,10 +1,10 @@
-"""`rms_norm` and `layer_norm`."""
+"""`rms_norm` and `layer_norm` in NumPy float64."""
 
 from typing import Any
 
 import numpy as np
 
-from portakern.testing._oracles.sums import Sum, term
+from portakern._trials.sums import Sum, term
 
 
 def rms_norm(x: np.ndarray, scale: Any = None, epsilon: float = 1e-6) -> Any:

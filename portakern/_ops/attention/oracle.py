@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from portakern.testing._oracles.sums import Sum, contract, term
+from portakern._trials.sums import Sum, contract, term
 
 
 def dot_product_attention(

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from portakern._ops.matmul import matmul, matmul_transposed
-from portakern.testing._case import FLOATS, Case, edited, normal
-from portakern.testing._cases.weights import Kind, Quantized, off_ties, weight_of
-from portakern.testing._oracles import matmul as oracles
-from portakern.testing._oracles.quantized import BITS, LEVELS
+from portakern._ops.matmul import matmul, matmul_transposed, oracle
+from portakern._trials.case import FLOATS, Case, edited, normal
+from portakern._trials.quantized import BITS, LEVELS
+from portakern._trials.weights import Kind, Quantized, off_ties, weight_of
 
 
 def case(
@@ -35,7 +34,7 @@ def case(
         "matmul",
         name,
         _transposed if transposed else matmul,
-        oracles.matmul_transposed if transposed else oracles.matmul,
+        oracle.matmul_transposed if transposed else oracle.matmul,
         {"w": w, "x": x, "input_format": input_format} | arguments,
         wrt if gradients else (),
         roundings=2,  # the dequantized weight and the result

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from portakern._ops.hadamard import hadamard
-from portakern.testing._case import Case, normal
-from portakern.testing._oracles import hadamard as oracles
+from portakern._ops.hadamard import hadamard, oracle
+from portakern._trials.case import Case, normal
 
 
 def case(name: str, shape: tuple[int, ...], block_size: int, **spread: Any) -> Case:
     arguments = {"x": normal(*shape, **spread), "block_size": block_size}
-    return Case("hadamard", name, hadamard, oracles.hadamard, arguments, ("x",))
+    return Case("hadamard", name, hadamard, oracle.hadamard, arguments, ("x",))
 
 
 CASES = [

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from portakern._ops.gated_mlp import gated_mlp
-from portakern.testing._case import Case, Draw, Maker, normal
-from portakern.testing._cases.weights import Kind, Quantized, off_ties, weight_of
-from portakern.testing._oracles import matmul as oracles
-from portakern.testing._oracles.quantized import mixed, nearest_level, steps
+from portakern._ops.gated_mlp import gated_mlp, oracle
+from portakern._trials.case import Case, Draw, Maker, normal
+from portakern._trials.quantized import mixed, nearest_level, steps
+from portakern._trials.weights import Kind, Quantized, off_ties, weight_of
 
 _WEIGHTS = ("gate", "up", "down")
 
@@ -39,7 +38,7 @@ def case(
         "gated_mlp",
         name,
         gated_mlp,
-        oracles.gated_mlp,
+        oracle.gated_mlp,
         made | arguments,
         wrt if gradients else (),
         roundings=4,
@@ -64,8 +63,8 @@ def _with_hidden_values_off_ties(maker: Maker, input_format: str) -> Maker:
         x = maker(draw)
         while True:
             wide = x.astype(np.float64)
-            gates, ups = (oracles.matmul(wide, w, input_format)[0].value for w in (gate, up))
-            hidden = oracles.activate(draw.made["activation"], gates) * ups
+            gates, ups = (oracle.matmul(wide, w, input_format)[0].value for w in (gate, up))
+            hidden = oracle.activate(draw.made["activation"], gates) * ups
             unsafe = near_tie(hidden, down) | near_tie(wide, up)
             if not unsafe.any():
                 return x

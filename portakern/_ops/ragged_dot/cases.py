@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from portakern._ops.ragged_dot import ragged_dot
-from portakern.testing._case import FLOATS, Case, edited, normal
-from portakern.testing._cases.weights import Kind, Quantized, off_ties, weight_of
-from portakern.testing._oracles import matmul as oracles
+from portakern._ops.ragged_dot import oracle, ragged_dot
+from portakern._trials.case import FLOATS, Case, edited, normal
+from portakern._trials.weights import Kind, Quantized, off_ties, weight_of
 
 
 def case(
@@ -32,7 +31,7 @@ def case(
         "input_format": input_format,
     }
     wrt = ("lhs", "rhs") if weight in (None, "float32") else ("lhs",)
-    return Case("ragged_dot", name, ragged_dot, oracles.ragged_dot, made | arguments, wrt, 2)
+    return Case("ragged_dot", name, ragged_dot, oracle.ragged_dot, made | arguments, wrt, 2)
 
 
 # Groups of no rows, one, a few and many, which kernels multiply in different ways.

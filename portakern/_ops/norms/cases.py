@@ -4,20 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from portakern._ops.norms import layer_norm, rms_norm
-from portakern.testing._case import Case, edited, normal
-from portakern.testing._oracles import norms as oracles
+from portakern._ops.norms import layer_norm, oracle, rms_norm
+from portakern._trials.case import Case, edited, normal
 
 _OPS: dict[str, Any] = {
-    "rms_norm": (rms_norm, oracles.rms_norm),
-    "layer_norm": (layer_norm, oracles.layer_norm),
+    "rms_norm": (rms_norm, oracle.rms_norm),
+    "layer_norm": (layer_norm, oracle.layer_norm),
 }
 
 
 def case(op: str, name: str, **arguments: Any) -> Case:
     wrt = tuple(name for name in ("x", "scale", "bias") if name in arguments)
-    function, oracle = _OPS[op]
-    return Case(op, name, function, oracle, arguments, wrt)
+    function, right = _OPS[op]
+    return Case(op, name, function, right, arguments, wrt)
 
 
 def _shared(op: str, *weights: str) -> list[Case]:
@@ -41,7 +40,7 @@ CASES = [
         "rms_norm",
         "row_of_8000s",
         rms_norm,
-        oracles.rms_norm,
+        oracle.rms_norm,
         {"x": normal(1, 64, mean=8000, std=0)},
     ).in_dtypes(["float16"]),
     *_shared("layer_norm", "scale", "bias"),

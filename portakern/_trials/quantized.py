@@ -5,7 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from portakern.testing._oracles.hadamard import rotated
+from portakern._trials.sums import Sum, contract
 
 _LARGEST_LEVEL = {"int8": 127, "fp8": 448}
 _NF4 = (
@@ -123,3 +123,10 @@ def rounded(x: np.ndarray, w: Any, input_format: str | None) -> np.ndarray:
     x = mixed(x, w)
     step = steps(x, w, input_format)
     return unmixed(nearest_level(x / step, input_format) * step, w)
+
+
+def rotated(x: np.ndarray, block_size: int) -> Sum:
+    matrix = np.ones((1, 1))
+    while len(matrix) < block_size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]]) / np.sqrt(2)
+    return contract("mk,kn->mn", x.reshape(-1, block_size), matrix).reshape(*x.shape)

@@ -8,8 +8,8 @@ import numpy as np
 
 from portakern._quant import QuantizedArray
 from portakern._quant.assemble import assemble
-from portakern.testing._case import Draw, Maker, normal
-from portakern.testing._oracles.quantized import (
+from portakern._trials.case import Draw, Maker, normal
+from portakern._trials.quantized import (
     LEVELS,
     byte_scale_dtype,
     group_size_of,

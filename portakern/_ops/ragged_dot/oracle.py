@@ -1,0 +1,43 @@
+"""`ragged_dot` in NumPy float64."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from portakern._ops.matmul.oracle import matmul
+from portakern._trials.sums import Sum
+
+
+def ragged_dot(
+    lhs: np.ndarray, rhs: Any, group_sizes: np.ndarray, input_format: str | None = None
+) -> Any:
+    def zeros(*shape: int) -> Sum:
+        return Sum(np.zeros(shape), np.zeros(shape))
+
+    def put(whole: Sum, index: Any, part: Sum) -> None:
+        whole.value[index], whole.terms[index] = part.value, part.terms
+
+    out, groups, start = zeros(len(lhs), rhs.shape[2]), [], 0
+    for expert, size in enumerate(group_sizes.tolist()):
+        rows = slice(start, start := start + max(size, 0))
+        part, pull = matmul(lhs[rows], _expert(rhs, expert), input_format)
+        put(out, rows, part)
+        groups.append((rows, pull))
+
+    def pullback(cotangent: np.ndarray) -> dict[str, Sum]:
+        d_lhs, d_rhs = zeros(*lhs.shape), zeros(*rhs.shape)
+        for expert, (rows, pull) in enumerate(groups):
+            gradients = pull(cotangent[rows])
+            put(d_lhs, rows, gradients["x"])
+            put(d_rhs, expert, gradients["w"])
+        return {"lhs": d_lhs, "rhs": d_rhs}
+
+    return out, pullback
+
+
+def _expert(rhs: Any, index: int) -> Any:
+    if isinstance(rhs, np.ndarray):
+        return rhs[index]
+    leaves = {name: leaf[index] for name, leaf in vars(rhs).items() if hasattr(leaf, "shape")}
+    return dataclasses.replace(rhs, **leaves)
