@@ -20,6 +20,7 @@ class GradientPanel : public QueryPanel {
     queries = ReserveQueries(scratch_[0], call.key_size);
     d_outs = ReserveQueries(scratch_[1], call.value_size);
     d_queries = ReserveLanes(scratch_[2], call.key_size);
+    query_sums = LongSums(d_queries.data, call.key_size * kPanelQueries);
     d_out_lanes_ = ReserveLanes(scratch_[3], call.value_size);
     Gather(call.query, call.key_size, queries);
     Gather(saved.d_out, call.value_size, d_outs);
@@ -77,6 +78,7 @@ class GradientPanel : public QueryPanel {
 
   Rows<float> queries{}, d_outs{};  // a query to a row
   Rows<float> d_queries{};          // a query to a lane
+  LongSums query_sums;
 
  private:
   Rows<float> d_out_lanes_{};
@@ -104,6 +106,7 @@ void ForEachGradientBlock(const Attention& call, const Saved& saved, int64_t b, 
                           panels[p].BiasAndMask(keys, weights);
                           panels[p].UpdateSoftmax(weights, keys.size(), {}, 0);
                         });
+    for (int64_t p = 0; p < count; ++p) panels[p].FinishSoftmax({}, 0);
   }
   ForEachVisibleBlock(call, b, key_head, panels, count,
                       [&](int64_t p, const KeyBlock& block, Range keys) {
@@ -124,8 +127,9 @@ class KeySums {
   }
 
   void AddRows(const Saved& saved, int64_t b, int64_t key_head, Range rows, Floats d_query) const {
-    const auto add = [&](const GradientPanel& panel, const KeyBlock& block, Range keys,
+    const auto add = [&](GradientPanel& panel, const KeyBlock& block, Range keys,
                          Rows<float> weights, Rows<float> d_logits) {
+      panel.query_sums.Step();
       panel.Differentiate(call_, block, keys, true, call_.scale, weights, d_logits);
       const Rows<const float> vectors = block.KeysFrom(keys.begin);
       Gemm({vectors.data, 1, vectors.stride}, d_logits, panel.d_queries, call_.key_size,
@@ -135,7 +139,8 @@ class KeySums {
       Gemm({weights.data, weights.stride}, panel.d_outs, rows_.From(keys.begin, ValueColumn()),
            keys.size(), panel.size(), call_.value_size, Into::kAdd);
     };
-    ForEachGradientBlock(call_, saved, b, key_head, rows, add, [&](const GradientPanel& panel) {
+    ForEachGradientBlock(call_, saved, b, key_head, rows, add, [&](GradientPanel& panel) {
+      panel.query_sums.Finish();
       panel.Scatter(panel.d_queries, call_.key_size, d_query);
     });
   }
@@ -154,6 +159,43 @@ class KeySums {
   const Attention& call_;
   Rows<float> rows_;
 };
+
+template <class Sum>
+void AddBiasGradient(const Workers& workers, const Attention& call, const Saved& saved,
+                     Sum* d_bias) {
+  const LogitArray<const float>& bias = call.bias;
+  const LogitArray<Sum> sums{d_bias, bias.batch_stride, bias.head_stride, bias.query_stride,
+                             bias.key_stride};
+  const auto add = [&](const GradientPanel& panel, const KeyBlock& block, Range keys,
+                       Rows<float> weights, Rows<float> d_logits) {
+    panel.Differentiate(call, block, keys, false, 1, weights, d_logits);
+    for (int64_t lane = 0; lane < panel.size(); ++lane) {
+      Sum* row = panel.QueryAt(lane).RowOf(sums);
+      for (int64_t k = 0; k < keys.size(); ++k)
+        row[(keys.begin + k) * sums.key_stride] += d_logits[k][lane];
+    }
+  };
+
+  // A task takes the whole of each axis that the bias is broadcast along, so no two write to the
+  // same element.
+  const int64_t batch_step = bias.batch_stride ? 1 : call.batch;
+  const int64_t head_step = bias.head_stride ? 1 : call.key_heads;
+  const int64_t row_step = bias.query_stride ? kPanelQueries * call.GroupSize() : call.RowCount();
+  const int64_t across = call.key_heads / head_step, down = CeilDiv(call.RowCount(), row_step);
+  const int64_t threads = workers.ThreadsFor(2 * call.Cycles(call.keys));
+  workers.Run(threads, call.batch / batch_step * across * down, [&](int64_t task) {
+    const Range batch = Range{0, call.batch}.Piece(task / down / across, batch_step);
+    const Range heads = Range{0, call.key_heads}.Piece(task / down % across, head_step);
+    for (int64_t b = batch.begin; b < batch.end; ++b) {
+      for (int64_t head = heads.begin; head < heads.end; ++head) {
+        ForEachPiece(Range{0, call.RowCount()}.Piece(task % down, row_step), kGroupRows,
+                     [&](Range rows) {
+                       ForEachGradientBlock(call, saved, b, head, rows, add, [](const auto&) {});
+                     });
+      }
+    }
+  });
+}
 
 }  // namespace
 
@@ -177,10 +219,13 @@ void AttendBackward(const Workers& workers, const Attention& call, AttentionResu
     float* data = parts > 1 ? shared.data() + task * size : own.Reserve(size);
     std::fill_n(data, size, 0.0F);
     const KeySums sums(call, data);
+    LongSums long_sums(data, size, kMostAdditions * kPanelQueries / step);
     for (int64_t piece = task % parts; piece * step < call.RowCount(); piece += parts) {
+      long_sums.Step();
       sums.AddRows(saved, b, key_head, Range{0, call.RowCount()}.Piece(piece, step),
                    gradients.query);
     }
+    long_sums.Finish();
     if (parts == 1) sums.Write(b, key_head, gradients);
   });
   workers.Run(threads, parts > 1 ? sequences : 0, [&](int64_t sequence) {
@@ -196,38 +241,13 @@ void AttendBiasBackward(const Workers& workers, const Attention& call, Attention
                         Floats d_out, float* d_bias, int64_t bias_size) {
   std::fill_n(d_bias, bias_size, 0.0F);
   if (call.batch == 0 || call.RowCount() == 0 || call.keys == 0) return;
-  const LogitArray<const float>& bias = call.bias;
-  const LogitArray<float> sums{d_bias, bias.batch_stride, bias.head_stride, bias.query_stride,
-                               bias.key_stride};
-  const auto add = [&](const GradientPanel& panel, const KeyBlock& block, Range keys,
-                       Rows<float> weights, Rows<float> d_logits) {
-    panel.Differentiate(call, block, keys, false, 1, weights, d_logits);
-    for (int64_t lane = 0; lane < panel.size(); ++lane) {
-      float* row = panel.QueryAt(lane).RowOf(sums);
-      for (int64_t k = 0; k < keys.size(); ++k)
-        row[(keys.begin + k) * sums.key_stride] += d_logits[k][lane];
-    }
-  };
-
-  // A task takes the whole of each axis that the bias is broadcast along, so no two write to the
-  // same element.
-  const int64_t batch_step = bias.batch_stride ? 1 : call.batch;
-  const int64_t head_step = bias.head_stride ? 1 : call.key_heads;
-  const int64_t row_step = bias.query_stride ? kPanelQueries * call.GroupSize() : call.RowCount();
-  const int64_t across = call.key_heads / head_step, down = CeilDiv(call.RowCount(), row_step);
-  const int64_t threads = workers.ThreadsFor(2 * call.Cycles(call.keys));
-  workers.Run(threads, call.batch / batch_step * across * down, [&](int64_t task) {
-    const Range batch = Range{0, call.batch}.Piece(task / down / across, batch_step);
-    const Range heads = Range{0, call.key_heads}.Piece(task / down % across, head_step);
-    for (int64_t b = batch.begin; b < batch.end; ++b) {
-      for (int64_t head = heads.begin; head < heads.end; ++head) {
-        ForEachPiece(
-            Range{0, call.RowCount()}.Piece(task % down, row_step), kGroupRows, [&](Range rows) {
-              ForEachGradientBlock(call, {results, d_out}, b, head, rows, add, [](const auto&) {});
-            });
-      }
-    }
-  });
+  const double logits = double(call.batch * call.heads) * double(call.queries) * double(call.keys);
+  if (logits <= double(bias_size * kMostAdditions))
+    return AddBiasGradient(workers, call, {results, d_out}, d_bias);
+  // Each element is broadcast to very many logits.
+  Scratch<double> wide;
+  AddBiasGradient(workers, call, {results, d_out}, wide.ReserveZeros(bias_size));
+  for (int64_t i = 0; i < bias_size; ++i) d_bias[i] = static_cast<float>(wide.data()[i]);
 }
 
 }  // namespace portakern

@@ -200,7 +200,8 @@ void AttendDecode(const Workers& workers, const Attention& call, AttentionResult
   const int64_t threads = workers.ThreadsFor(2 * call.Cycles(longest));
   // More than one task a thread evens out the load, if each still has a long run of keys.
   const int64_t tasks = threads * std::clamp<int64_t>(call.batch * longest / (256 * threads), 1, 4);
-  const int64_t splits = threads == 1 ? 1 : CeilDiv(tasks, call.batch);
+  const int64_t splits = std::max(threads == 1 ? 1 : CeilDiv(tasks, call.batch),
+                                  CeilDiv(longest, kMostAdditions * kBlockKeys));
   const Decoder decoder(call, splits);
   workers.Run(threads, call.batch * splits, [&](int64_t task) {
     const int64_t b = task / splits, split = task % splits;

@@ -17,6 +17,8 @@ void KeyBlock::Load(const Attention& call, int64_t b, int64_t key_head, Range ra
 void QueryPanel::Load(const Attention& call, int64_t b, int64_t key_head, Range rows) {
   call_ = &call;
   size_ = rows.size();
+  blocks_ = 0;
+  moved_ = {};
   any_sees_ = {};
   all_see_ = {0, call.keys};
   for (int64_t lane = 0; lane < lanes(); ++lane) {
@@ -103,6 +105,7 @@ void QueryPanel::BiasAndMask(Range keys, Rows<float> logits) const {
 
 void QueryPanel::UpdateSoftmax(Rows<float> logits, int64_t keys, Rows<float> sums, int64_t size) {
   using portakern::Load;
+  if (++blocks_ % kMostAdditions == 0) MoveSums(sums, size);
   for (int64_t lane = 0; lane < size_; lane += kLanes) {
     const F32 old_peak = Load(peaks + lane);
     F32 peak = old_peak, other = old_peak;  // two chains hide the latency
@@ -122,6 +125,30 @@ void QueryPanel::UpdateSoftmax(Rows<float> logits, int64_t keys, Rows<float> sum
     Store(totals + lane, Load(totals + lane) * decay + total);
     for (int64_t i = 0; i < size; ++i) Store(sums[i] + lane, Load(sums[i] + lane) * decay);
   }
+}
+
+void QueryPanel::MoveSums(Rows<float> sums, int64_t size) {
+  using portakern::Load;
+  if (!moved_.data) {
+    moved_ = ReserveLanes(moved_scratch_, size + 2);
+    std::fill_n(moved_[size + 1], kPanelQueries, -kInfinity);
+  }
+  for (int64_t lane = 0; lane < size_; lane += kLanes) {
+    const F32 peak = Load(peaks + lane),
+              decay = Exp(Load(moved_[size + 1] + lane) - FinitePeak(peak));
+    Store(moved_[size + 1] + lane, peak);
+    for (int64_t i = 0; i <= size; ++i) {
+      float* from = (i < size ? sums[i] : totals) + lane;
+      Store(moved_[i] + lane, Load(moved_[i] + lane) * decay + Load(from));
+      Store(from, F32{});
+    }
+  }
+}
+
+void QueryPanel::FinishSoftmax(Rows<float> sums, int64_t size) {
+  if (!moved_.data) return;
+  MoveSums(sums, size);
+  for (int64_t i = 0; i <= size; ++i) std::copy_n(moved_[i], lanes(), i < size ? sums[i] : totals);
 }
 
 }  // namespace portakern

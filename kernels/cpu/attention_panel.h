@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention.h"
+#include "long_sums.h"
 #include "simd_math.h"
 
 namespace portakern {
@@ -55,6 +56,8 @@ class QueryPanel {
 
   // Turns logits into exp(logit - peak), and brings `sums` [size][queries] to the new peak.
   void UpdateSoftmax(Rows<float> logits, int64_t keys, Rows<float> sums, int64_t size);
+  // Call this after the last block, before `sums` or `totals` are read.
+  void FinishSoftmax(Rows<float> sums, int64_t size);
 
   // What dropout multiplies a key's weights by, in the lanes from `lane`.
   PK_INLINE F32 DropoutFactors(int64_t key, int64_t lane) const {
@@ -67,6 +70,9 @@ class QueryPanel {
   alignas(kCacheLine) float totals[kPanelQueries];
 
  private:
+  // As LongSums does, but what was moved must also be brought to the new peak.
+  void MoveSums(Rows<float> sums, int64_t size);
+
   // The hash of portakern/_ops/attention/dropout.py.
   template <class Word>
   PK_INLINE static Word Combine(Word seed, uint32_t counter) {
@@ -83,6 +89,9 @@ class QueryPanel {
   int32_t first_keys_[kPanelQueries], end_keys_[kPanelQueries];
   uint32_t seeds_[kPanelQueries];
   Scratch<float> scaled_queries_;  // [key_size][queries]
+  int64_t blocks_ = 0;
+  Rows<float> moved_{};  // the sums, then the totals, then the peaks that they were moved at
+  Scratch<float> moved_scratch_;
 };
 
 // Room for [rows][kPanelQueries], with the rows rounded up to whole vectors.

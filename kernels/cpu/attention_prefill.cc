@@ -5,8 +5,8 @@
 namespace portakern {
 namespace {
 
-void Finish(const Attention& call, const QueryPanel& panel, Rows<float> sums,
-            AttentionResults results) {
+void Finish(const Attention& call, QueryPanel& panel, Rows<float> sums, AttentionResults results) {
+  panel.FinishSoftmax(sums, call.value_size);
   for (int64_t lane = 0; lane < panel.size(); lane += kLanes) {
     const F32 total = Load(panel.totals + lane), factor = total == 0.0F ? F32{} : 1.0F / total;
     for (int64_t i = 0; i < call.value_size; ++i) {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "long_sums.h"
 #include "simd_math.h"
 
 namespace portakern {
@@ -15,17 +16,22 @@ constexpr int64_t kLeastChunkTokens = 24, kMostChunkTokens = 264;
 void SweepToken(const LogitSweep& sweep, int64_t token, float* logits) {
   const int64_t count = sweep.weight.columns, padded = RoundUp(count, kLanes);
   const float cap = sweep.soft_cap;
-  F32 largest = Splat(-kInfinity), sum = {};
+  constexpr int64_t kPiece = 64 * kLanes;
+  F32 largest = Splat(-kInfinity);
+  double sum = 0, total = 0;
   std::fill(logits + count, logits + padded, 0.0F);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    if (cap != 0) Store(logits + i, cap * Tanh(Load(logits + i) * (1 / cap)));
-    sum += Load(logits + i);
-  }
+  ForEachPiece({0, count}, kPiece, [&](Range piece) {
+    F32 part = {};
+    for (int64_t i = piece.begin; i < piece.end; i += kLanes) {
+      if (cap != 0) Store(logits + i, cap * Tanh(Load(logits + i) * (1 / cap)));
+      part += Load(logits + i);
+    }
+    sum += SumLanes(part);
+  });
   std::fill(logits + count, logits + padded, -kInfinity);
   for (int64_t i = 0; i < count; i += kLanes) largest = Max(largest, Load(logits + i));
   const float peak = MaxLane(largest);
-  double total = 0;
-  ForEachPiece({0, count}, 64 * kLanes, [&](Range piece) {
+  ForEachPiece({0, count}, kPiece, [&](Range piece) {
     F32 part = {};
     for (int64_t i = piece.begin; i < piece.end; i += kLanes) part += Exp(Load(logits + i) - peak);
     total += SumLanes(part);
@@ -36,7 +42,7 @@ void SweepToken(const LogitSweep& sweep, int64_t token, float* logits) {
   float* statistics = sweep.statistics + 3 * token;
   statistics[0] = peak + static_cast<float>(std::log(total));
   statistics[1] = known ? logits[label] : 0;
-  statistics[2] = SumLanes(sum);
+  statistics[2] = static_cast<float>(sum);
   if (!sweep.coefficients) return;
 
   const float* c = sweep.coefficients + 4 * token;
@@ -62,6 +68,7 @@ void SweepLogits(const Workers& workers, const LogitSweep& sweep) {
   const int64_t step = CeilDiv(sweep.tokens, CeilDiv(sweep.tokens, most));
   Scratch<float> scratch;
   const Matrix logits{{scratch.Reserve(step * stride)}, stride};
+  LongSums weight_sums(sweep.d_weight, depth * vocabulary);
 
   ForEachPiece({0, sweep.tokens}, step, [&](Range chunk) {
     const int64_t count = chunk.size();
@@ -75,12 +82,14 @@ void SweepLogits(const Workers& workers, const LogitSweep& sweep) {
       Matmul(workers, logits, count, weight.Transposed(), false, d_x);
     }
     if (sweep.d_weight) {
+      weight_sums.Step();
       const Matrix left = weight.transposed ? logits : x, right = weight.transposed ? x : logits;
       const int64_t columns = weight.StoredColumns();
       Matmul(workers, left.Transposed(), weight.StoredRows(), Weight::Of(right, count, columns),
              false, {{sweep.d_weight}, columns}, chunk.begin == 0 ? Into::kOverwrite : Into::kAdd);
     }
   });
+  weight_sums.Finish();
 }
 
 }  // namespace portakern

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "long_sums.h"
 #include "products.h"
 #include "simd_math.h"
 
@@ -59,14 +60,19 @@ Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Ran
   const int64_t unit = few || inputs.IsInt8() ? ColumnUnitOf(weight) : kLanes;
   const int64_t stride = PaddedStride(RoundUp(columns.size(), unit));
   const Rows<float> out{scratch.ReserveZeros(rows.size() * stride), stride};
-  if (inputs.IsInt8() && rows.size() == 1 && TakesRowProduct(weight, columns)) {
-    AddRowProduct(inputs.Panel(rows)[0], weight, columns, out[0]);
-  } else if (inputs.IsInt8() || (few && weight.IsQuantized() && !weight.transposed)) {
-    AddPackedProduct(inputs, rows, weight, columns, out);
-  } else {
-    const auto add = few && !weight.IsQuantized() ? AddStreamedProduct : AddPanelProduct;
-    add(inputs.Values().From(rows.begin, 0), rows.size(), weight, columns, out);
-  }
+  LongSums sums(out.data, rows.size() * stride, 1);
+  ForEachPiece({0, weight.rows}, kMostDepth, [&](Range depth) {
+    sums.Step();
+    if (inputs.IsInt8() && rows.size() == 1 && TakesRowProduct(weight, columns)) {
+      AddRowProduct(inputs.Panel(rows)[0], weight, depth, columns, out[0]);
+    } else if (inputs.IsInt8() || (few && weight.IsQuantized() && !weight.transposed)) {
+      AddPackedProduct(inputs, rows, weight, depth, columns, out);
+    } else {
+      const auto add = few && !weight.IsQuantized() ? AddStreamedProduct : AddPanelProduct;
+      add(inputs.Values().From(rows.begin, 0), rows.size(), weight, depth, columns, out);
+    }
+  });
+  sums.Finish();
   return out;
 }
 

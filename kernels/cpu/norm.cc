@@ -4,6 +4,8 @@
 
 #include <cmath>
 
+#include "long_sums.h"
+
 namespace portakern {
 namespace {
 
@@ -96,7 +98,9 @@ void NormaliseBackward(const Workers& workers, const Norm& norm, Floats d_out, F
     float *d_scale = partial.data() + share * 2 * stride, *d_bias = d_scale + stride;
     ReadOr(norm.scale, 1, size, scale);
     const Range rows = Range{0, norm.rows}.Piece(share, step);
+    LongSums sums(d_scale, 2 * stride);
     for (int64_t r = rows.begin; r < rows.end; ++r) {
+      sums.Step();
       const float inverse = ReadRow(norm, r, y), share_of_row = 1 / static_cast<float>(size);
       d_out.Read(r * size, size, g);
       const float along = share_of_row * SumOver(size, [&](int64_t i) {
@@ -115,6 +119,7 @@ void NormaliseBackward(const Workers& workers, const Norm& norm, Floats d_out, F
       }
       d_x.Write(r * size, size, g);
     }
+    sums.Finish();
   });
   for (int64_t part = 0; part < 2 * shares; ++part) {
     float* total = d_weights + part % 2 * size;

@@ -101,7 +101,7 @@ template <class Codes, int kRows, int kVectors>
     } while (x != end);
     PK_UNROLL for (int r = 0; r < kRows; ++r) {
       PK_UNROLL for (int v = 0; v < kVectors; ++v) {
-        totals[r][v] += ToFloat(dots[r][v].Sum()) * (Load(scales + v * kLanes) * first[r].scale);
+        totals[r][v] += Scaled(ToFloat(dots[r][v].Sum()), Load(scales + v * kLanes), first[r]);
       }
     }
   }
@@ -182,8 +182,8 @@ void AddPanel(const Inputs& inputs, Range panel, const Slab& slab, Rows<float> o
 
 }  // namespace
 
-void AddPackedProduct(const Inputs& inputs, Range rows, const Weight& weight, Range columns,
-                      Rows<float> out) {
+void AddPackedProduct(const Inputs& inputs, Range rows, const Weight& weight, Range depth,
+                      Range columns, Rows<float> out) {
   void (*add_panel)(const Inputs&, Range, const Slab&, Rows<float>) = nullptr;
   WithDecoder(weight.format, [&](auto codes) { add_panel = AddPanel<decltype(codes)>; });
   const int64_t band = ColumnUnitOf(weight), span = SpanOf(weight);
@@ -200,17 +200,17 @@ void AddPackedProduct(const Inputs& inputs, Range rows, const Weight& weight, Ra
     const Rows<float> to = out.From(0, part.begin - columns.begin);
     // Left-over bytes there could be subnormal, and slow.
     if (part.size() < band) std::fill(scales[0], scales[most_spans], 0.0F);
-    ForEachPiece({0, weight.Blocks()}, slab_blocks, [&](Range blocks) {
-      const Range depth{blocks.begin * kRowBlock, blocks.end * kRowBlock};
-      weight.DecodeGroups(depth, span, part, scales, offsets);
+    ForEachPiece(BlocksOf(depth), slab_blocks, [&](Range blocks) {
+      const Range down{blocks.begin * kRowBlock, blocks.end * kRowBlock};
+      weight.DecodeGroups(down, span, part, scales, offsets);
       const Slab slab{weight, blocks, part, span, scales, ahead};
       ForEachPiece(rows, kPanelRows, [&](Range panel) {
         add_panel(inputs, panel, slab, to.From(panel.begin - rows.begin, 0));
       });
       if (!weight.HasShifts()) return;
       // A span's offset meets the sum of the span's inputs.
-      const Rows<const float> sums = inputs.SpanSums().From(rows.begin, depth.begin / span);
-      Gemm({sums.data, sums.stride}, offsets, to, rows.size(), CeilDiv(depth.size(), span),
+      const Rows<const float> sums = inputs.SpanSums().From(rows.begin, down.begin / span);
+      Gemm({sums.data, sums.stride}, offsets, to, rows.size(), CeilDiv(down.size(), span),
            part.size(), Into::kAdd);
     });
   });

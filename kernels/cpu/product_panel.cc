@@ -106,17 +106,17 @@ void Expand(const Weight& weight, Range depth, Range columns, Panel panel) {
 
 }  // namespace
 
-void AddPanelProduct(Rows<const float> x, int64_t rows, const Weight& weight, Range columns,
-                     Rows<float> out) {
+void AddPanelProduct(Rows<const float> x, int64_t rows, const Weight& weight, Range depth,
+                     Range columns, Rows<float> out) {
   thread_local Scratch<float> scratch;
   const Panel panel{scratch.Reserve(kPanelDepth * kPanelColumns)};
   ForEachPiece(columns, kPanelColumns, [&](Range part) {
-    ForEachPiece({0, weight.rows}, kPanelDepth, [&](Range depth) {
-      Expand(weight, depth, part, panel);
+    ForEachPiece(depth, kPanelDepth, [&](Range down) {
+      Expand(weight, down, part, panel);
       ForEachPiece({0, part.size()}, kGemmColumns, [&](Range strip) {
-        Gemm({x[0] + depth.begin, x.stride}, panel.At(strip.begin),
-             out.From(0, part.begin - columns.begin + strip.begin), rows, depth.size(),
-             strip.size(), Into::kAdd);
+        Gemm({x[0] + down.begin, x.stride}, panel.At(strip.begin),
+             out.From(0, part.begin - columns.begin + strip.begin), rows, down.size(), strip.size(),
+             Into::kAdd);
       });
     });
   });

@@ -29,25 +29,30 @@ Floats FloatScales(GroupValues scales) {
 }
 
 template <class Codes, int kVectors>
-void AddTile(const Int8Block* x, const Weight& weight, int64_t first_column, float* out) {
+void AddTile(const Int8Block* x, const Weight& weight, Range blocks, int64_t first_column,
+             float* out) {
   constexpr int64_t kStrip = kVectors * kLanes, kStripBytes = kStrip * 4;
-  const int64_t width = weight.tile_width, blocks = weight.Blocks();
+  const int64_t width = weight.tile_width;
   const int64_t span = SpanOf(weight) / kRowBlock, group = weight.group_size / kRowBlock;
   const int64_t block_words = Codes::kBits * width;
-  const uint32_t* words = weight.BlockAt(0, first_column).words;
-  Floats scales = FloatScales(weight.scales).From(weight.Start(first_column, weight.Groups()));
+  const uint32_t* words = weight.BlockAt(blocks.begin, first_column).words;
+  const int64_t first_group = blocks.begin / group;
+  Floats scales = FloatScales(weight.scales)
+                      .From(weight.Start(first_column, weight.Groups()) + first_group * width);
+  x += blocks.begin;
   // A span's first strip reaches the span's end before the prefetches have come as far.
   int64_t ahead = kLeadBytes + span * Codes::kBits * (width - kStrip) * 4;
   // Only a neighbouring tile would have asked for the start of this one.
   for (int64_t i = 0; i < kScaleLeadBytes; i += kCacheLine) Prefetch(scales.data, i);
   for (int64_t i = 0; i < ahead; i += kCacheLine) Prefetch(words, i);
 
-  for (int64_t first = 0, group_end = group; first < blocks; first += span) {
+  int64_t group_end = (first_group + 1) * group - blocks.begin;
+  for (int64_t first = 0; first < blocks.size(); first += span) {
     if (first == group_end) {
       group_end += group;
       scales = scales.From(width);
     }
-    const int64_t end = std::min(first + span, blocks);
+    const int64_t end = std::min(first + span, blocks.size());
     for (int64_t column = 0; column < width; column += kStrip) {
       ByteDot<Codes::kBits> dots[kVectors];
       PK_UNROLL for (auto& dot : dots) dot.Start(Splat(x[first].start));
@@ -75,7 +80,7 @@ void AddTile(const Int8Block* x, const Weight& weight, int64_t first_column, flo
           const auto* from = values + v * kLanes;
           if (v * kLanes * sizeof *from % kCacheLine == 0) Prefetch(from, kScaleLeadBytes);
           float* to = out + column + v * kLanes;
-          Store(to, Load(to) + sums[v] * (Load(from) * x[first].scale));
+          Store(to, Load(to) + Scaled(sums[v], Load(from), x[first]));
         }
       });
     }
@@ -89,8 +94,9 @@ bool TakesRowProduct(const Weight& weight, Range columns) {
          columns.begin % weight.tile_width == 0;
 }
 
-void AddRowProduct(const Int8Block* x, const Weight& weight, Range columns, float* out) {
-  void (*add_tile)(const Int8Block*, const Weight&, int64_t, float*) = nullptr;
+void AddRowProduct(const Int8Block* x, const Weight& weight, Range depth, Range columns,
+                   float* out) {
+  void (*add_tile)(const Int8Block*, const Weight&, Range, int64_t, float*) = nullptr;
   WithDecoder(weight.format, [&](auto codes) {
     using Codes = decltype(codes);
     if constexpr (Codes::kBias != 0) {
@@ -101,7 +107,7 @@ void AddRowProduct(const Int8Block* x, const Weight& weight, Range columns, floa
     }
   });
   ForEachPiece(columns, weight.tile_width, [&](Range tile) {
-    add_tile(x, weight, tile.begin, out + (tile.begin - columns.begin));
+    add_tile(x, weight, BlocksOf(depth), tile.begin, out + (tile.begin - columns.begin));
   });
 }
 

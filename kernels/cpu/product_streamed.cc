@@ -54,33 +54,33 @@ void AddColumnDots(Rows<const float> x, const T* column, int64_t depth, Rows<flo
 }
 
 template <int kRows, class T>
-void AddProduct(Rows<const float> x, const T* data, const Weight& weight, Range columns,
-                Rows<float> out) {
+void AddProduct(Rows<const float> x, const T* data, const Weight& weight, Range depth,
+                Range columns, Rows<float> out) {
   if (weight.transposed) {
     for (int64_t n = columns.begin; n < columns.end; ++n) {
-      AddColumnDots<kRows>(x, data + n * weight.stride, weight.rows,
-                           out.From(0, n - columns.begin));
+      AddColumnDots<kRows>(x.From(0, depth.begin), data + n * weight.stride + depth.begin,
+                           depth.size(), out.From(0, n - columns.begin));
     }
     return;
   }
   constexpr int kDepth = 8;
   const Rows<const T> rows{data + columns.begin, weight.stride};
-  int64_t k = 0;
-  for (; k + kDepth <= weight.rows; k += kDepth) {
+  int64_t k = depth.begin;
+  for (; k + kDepth <= depth.end; k += kDepth) {
     AddWeightRows<kRows, kDepth>(x.From(0, k), rows.From(k, 0), columns.size(), out);
   }
-  for (; k < weight.rows; ++k) {
+  for (; k < depth.end; ++k) {
     AddWeightRows<kRows, 1>(x.From(0, k), rows.From(k, 0), columns.size(), out);
   }
 }
 
 }  // namespace
 
-void AddStreamedProduct(Rows<const float> x, int64_t rows, const Weight& weight, Range columns,
-                        Rows<float> out) {
+void AddStreamedProduct(Rows<const float> x, int64_t rows, const Weight& weight, Range depth,
+                        Range columns, Rows<float> out) {
   weight.floats.Visit([&](const auto* data) {
     WithConstant<kFewRows>(rows, [&](auto height) {
-      AddProduct<decltype(height)::value>(x, data, weight, columns, out);
+      AddProduct<decltype(height)::value>(x, data, weight, depth, columns, out);
     });
   });
 }

@@ -163,6 +163,18 @@ CASES = [
     case("transposed_fp8_input", (2, 45, 19), "bfloat16", "fp8", transposed=True),
     case("many_rows_small_weight", (867, 45, 130), None, gradients=True),
     case("many_rows_small_weight_int8_input", (865, 70, 130), "int4", "int8"),
+    # Deep enough to be cut in two, in the middle of a group.
+    *(
+        case(f"deep_{rows}_rows_{inputs or 'float'}_input", (rows, 16700, 19), kind, inputs)
+        for rows, kind, inputs in (
+            (1, Quantized("int4", 96), "int8"),
+            (2, Quantized("int4", 96, shift="zero_points"), "int8"),
+            (3, Quantized("int3", 48, shift="offsets"), None),
+            (4, None, None),
+            (5, "int8", None),
+        )
+    ),
+    case("deep_transposed", (2, 16700, 3), None, transposed=True),
     case("vector", (45, 1), "int4"),
     case("groups_of_24", (3, 100, 19), Quantized("int4", 24), "int8"),
     case("no_inputs", (3, 0, 19), "int4", "int8"),
