@@ -1,10 +1,9 @@
-// Views of XLA's float buffers, and scratch memory.
+// Views of XLA's float buffers, and ranges of their indices.
 #pragma once
 
 #include <algorithm>
-#include <memory>
-#include <new>
 
+#include "scratch.h"
 #include "simd.h"
 
 namespace portakern {
@@ -64,37 +63,6 @@ struct Matrix {
     return {floats.From(transposed ? row : row * stride), stride, transposed};
   }
   Matrix Transposed() const { return {floats, stride, !transposed}; }
-};
-
-// Uninitialised memory, aligned to a cache line, that grows on demand.
-template <class T>
-class Scratch {
- public:
-  T* Reserve(int64_t count) {
-    if (count > capacity_ || !data_) {
-      data_.reset();
-      capacity_ = 0;
-      data_.reset(static_cast<T*>(::operator new(count * sizeof(T), kAlign)));
-      capacity_ = count;
-    }
-    return data_.get();
-  }
-
-  T* ReserveZeros(int64_t count) {
-    std::fill_n(Reserve(count), count, T{});
-    return data_.get();
-  }
-
-  T* data() const { return data_.get(); }
-
- private:
-  static constexpr std::align_val_t kAlign{kCacheLine};
-  struct Free {
-    void operator()(T* data) const { ::operator delete(data, kAlign); }
-  };
-
-  std::unique_ptr<T, Free> data_;
-  int64_t capacity_ = 0;
 };
 
 // Rows a power of two apart fall into the same cache sets, so make the stride an odd line count.

@@ -54,6 +54,7 @@ inline ffi::AnyBuffer OperandOf(const ffi::RemainingArgs& operands, size_t index
 // Runs kernel(workers), and turns what it throws into an error that Python can raise.
 template <class Kernel>
 ffi::Error RunKernel(ffi::ThreadPool& pool, Kernel kernel) {
+  const ScratchBytes::Scope scope;
   try {
     kernel(Workers(pool.num_threads(),
                    [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); }));

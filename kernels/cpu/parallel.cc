@@ -10,6 +10,7 @@
 #include <sched.h>
 #endif
 
+#include "scratch.h"
 #include "simd.h"
 
 namespace portakern {
@@ -40,6 +41,7 @@ struct alignas(kCacheLine) Crew {
     for (int64_t left = unclaimed.load(); left > 0; left = unclaimed.load()) {
       if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
       try {
+        const ScratchBytes::Scope scope;
         call(state, count - left);
       } catch (const std::bad_alloc&) {
         out_of_memory = true;

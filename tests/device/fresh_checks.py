@@ -12,7 +12,7 @@ from device.support import MIB, compilations, report_checks
 from jax._src import xla_bridge
 from jaxlib import xla_client
 
-from portakern import device
+from portakern import device, rms_norm
 from portakern._precompile import precompile
 from portakern.device import _info
 
@@ -57,6 +57,19 @@ def check_empty_cache_returns_resident_memory():
     assert fill_and_delete(lambda i: jax.device_put(np.full(MIB // 4, i, np.int32))) > 256 * MIB
     ones = jnp.ones(MIB // 4) + 1
     fill_and_delete(lambda i: ones + i)
+
+
+def check_a_kernels_large_scratch_is_not_kept():
+    def run(size):
+        x = np.ones((2, size), np.float32)
+        jax.block_until_ready(jax.value_and_grad(lambda x: rms_norm(x).sum())(x))
+
+    run(4096)
+    device.empty_cache()
+    start = device.memory_reserved()
+    run(8 * MIB)  # each thread needs 96 MiB for a row, both ways
+    device.empty_cache()
+    assert device.memory_reserved() < start + 64 * MIB
 
 
 def check_track_memory_sees_temporaries():
