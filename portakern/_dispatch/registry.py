@@ -19,7 +19,7 @@ from portakern._plugins import Kernel
 
 PORTABLE = "xla"
 # Known on every machine, so that a program which prefers one of them runs anywhere.
-_RESERVED_NAMES = (PORTABLE, "native", "cudnn", "mosaic_gpu", "mosaic_tpu")
+_RESERVED_NAMES = (PORTABLE, "native", "cuda", "cublas", "cudnn", "mosaic_gpu", "mosaic_tpu")
 _PLATFORM_FAMILIES = {"gpu": ("cuda", "rocm")}
 
 _ops: dict[str, Op] = {}
@@ -194,8 +194,8 @@ def use(name: str | None) -> AbstractContextManager[Any]:
     ...     y = pk.matmul(jnp.ones((2, 8)), jnp.ones((8, 4), jnp.bfloat16))
 
     Args:
-      name: "xla" (the portable form), "native", "cudnn", "mosaic_gpu", "mosaic_tpu", a vendor's
-        kernel, or None for no preference.
+      name: "xla" (the portable form), "native", "cuda", "cublas", "cudnn", "mosaic_gpu",
+        "mosaic_tpu", a vendor's kernel, or None for no preference.
     """
     check_name(name, "kernel name")
     return preference(name)

@@ -65,21 +65,31 @@ def compile_candidates(call):
     return [first, *(_compile(call, candidate, counts) for candidate in range(1, counts[0]))]
 
 
-def _compile(call, candidate, counts):
+def compile_as_chosen(call):
+    """The program's text and its bytes of temporaries. Triton would need a GPU to be tuned on."""
+    compiled = _lowered(call, None).compile({"xla_gpu_enable_triton_gemm": False})
+    return compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
+
+
+def _lowered(call, kernel):
     (device,) = _h100().devices
     mesh = Mesh([device], ("x",))
     whole = NamedSharding(mesh, PartitionSpec())
-    function, types = call.build(_NAME)
+    function, types = call.build(kernel)
     types = jax.tree.map(lambda t: jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=whole), types)
-    mosaic = [kernel for kernel in cuda.load().kernels if kernel.name == "mosaic_gpu"]
-    kernels = [_with_candidate(kernel, candidate, counts) for kernel in mosaic]
     with (
-        mock.patch.object(registry, "_registered", kernels),
         jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
         jax.default_device(device),
         jax.enable_x64(call.x64),
     ):
-        lowered = jax.jit(function).lower(types)
+        return jax.jit(function).lower(types)
+
+
+def _compile(call, candidate, counts):
+    mosaic = [kernel for kernel in cuda.load().kernels if kernel.name == "mosaic_gpu"]
+    kernels = [_with_candidate(kernel, candidate, counts) for kernel in mosaic]
+    with mock.patch.object(registry, "_registered", kernels):
+        lowered = _lowered(call, _NAME)
     report = _output_of(lowered.compile)
     pattern = r"properties for portakern_(\w+?)_mosaic_gpu_kernel.*?(\d+) bytes spill stores"
     found = sorted((int(size), name) for name, size in re.findall(pattern, report, re.DOTALL))

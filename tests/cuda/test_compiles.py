@@ -1,9 +1,11 @@
 """Every program, with every setting that `portakern tune` may try, compiles for the H100."""
 
 import contextlib
+import dataclasses
+import re
 
 import pytest
-from cuda import compiler
+from cuda import calls, compiler
 from cuda.calls import AWKWARD, MODELS
 from cuda.worker import Worker
 
@@ -33,3 +35,32 @@ def test_model_shapes_spill_no_register(worker, name):
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_shapes(worker, name):
     compiled(worker, AWKWARD[name])
+
+
+def varied(call, wrt=(), x64=False, **arguments):
+    return dataclasses.replace(call, arguments=call.arguments | arguments, wrt=wrt, x64=x64)
+
+
+def by_channel(format, input_format):
+    return varied(calls.matmul(256, (4096, 14336), format, "channel"), input_format=input_format)
+
+
+_PROMPT = calls.matmul(256, (4096, 14336), "int4")
+
+
+@pytest.mark.parametrize(
+    ("call", "products"),
+    [
+        (_PROMPT, ["bf16"] * 4),
+        (varied(_PROMPT, ("x",), x=calls.of(256, 4096, dtype="float16")), ["f32"] * 8),
+        (by_channel("int8", "int8"), ["s32"] * 4),
+        (by_channel("fp8", "fp8"), ["f32$f8"] * 4),
+        (calls.gated_mlp(256, 4096, 14336, "nf4"), ["bf16"] * 12),
+        (varied(calls.ragged_dot(8192, (128, 2048, 768), "int4"), x64=True), ["bf16"]),
+    ],
+)
+def test_many_rows_reach_cublas_with_about_one_slab_in_memory(worker, call, products):
+    text, temporaries = worker(compiler.compile_as_chosen, call)
+    found = re.findall(r'= \((\w+)\[.*custom_call_target="__cublas\$lt\$matmul(\$f8)?"', text)
+    assert ["".join(parts) for parts in found] == products
+    assert temporaries < 56 << 20  # half of one weight in 16 bits

@@ -67,7 +67,7 @@ def every_op(x, w, experts, quantized, labels, sizes):
         ("acme", "Acme One"),
     ],
 )
-def test_other_chips_get_the_portable_forms_and_no_custom_call(platform, chip):
+def test_other_chips_get_plain_jax_and_no_custom_call(platform, chip):
     quantized = jax.eval_shape(lambda w: pk.quantize(w, "int4"), floats((256, 256)))
     integers = (jax.ShapeDtypeStruct((size,), jnp.int32) for size in (128, 4))
     args = floats((128, 256)), floats((256, 512)), floats((4, 256, 256)), quantized, *integers
@@ -75,7 +75,9 @@ def test_other_chips_get_the_portable_forms_and_no_custom_call(platform, chip):
     with pk.assume_chips(**{platform: chip}):
         records = pk.explain(step, *args, platform=platform)
         text = step.trace(*args).lower(lowering_platforms=(platform,)).as_text()
-    assert {(r.op, r.kernel) for r in records} == {(op, "xla") for op in registry._ops}
+    plain = dict.fromkeys(("matmul", "gated_mlp"), "cublas") if platform == "cuda" else {}
+    expected = {(op, plain.get(op, "xla")) for op in registry._ops}
+    assert {(r.op, r.kernel) for r in records} == expected
     assert not custom_calls(text)
 
 

@@ -8,10 +8,11 @@ import jax
 from portakern.extend import Call
 
 HALVES = ("bfloat16", "float16")
+FEW_ROWS = 32  # with no more, reading the weight is most of a product's time
 _MOST_ELEMENTS = 2**31 - 1
 # These differ only in how they cut float32 operands. Products of 16-bit ones are exact in each.
 _PRECISIONS = (None, "default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
-_ALGORITHMS = {"bfloat16": "BF16_BF16_F32", "float16": "F16_F16_F32"}
+_ALGORITHMS = {"bfloat16": "BF16_BF16_F32", "float16": "F16_F16_F32", "float32": "F32_F32_F32"}
 
 
 def objection(call: Call, dtypes: Sequence[str]) -> str | None:
