@@ -5,16 +5,16 @@ import re
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import pytest
 from cuda.calls import ints, of
-from cuda.chips import A100, H100, lowered_for
+from cuda.chips import A100, H100, HAS_MOSAIC, lowered_for
 from jax._src.cudnn import fused_attention_stablehlo as binding
 from jax.sharding import PartitionSpec
 
 import portakern as pk
 
 QUERY, KEY = of(2, 96, 8, 64), of(2, 160, 2, 64)
+LONG = of(2, 2**14, 1, 64)
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +56,45 @@ def test_makes_the_calls_that_jax_nn_makes(ours, theirs, transform, count):
     assert got == cudnn_calls(want.as_text())
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"query_seq_lengths": ints(2), "key_value_seq_lengths": ints(2)},
+        {"mask": of(2, 1, 96, 160, dtype=bool)},
+    ],
+)
+def test_masks_and_lengths_make_the_calls_that_jax_nn_makes(arrays, is_causal):
+    def calls(attend, **more):
+        def function(arrays, *inputs):
+            call = functools.partial(attend, **arrays, **more, is_causal=is_causal)
+            return with_gradients(call)(*inputs)
+
+        with pk.assume_chips(cuda=A100):
+            traced = jax.jit(function).trace(arrays, QUERY, KEY, KEY)
+            return cudnn_calls(traced.lower(lowering_platforms=("cuda",)).as_text())
+
+    got = calls(pk.dot_product_attention)
+    want = calls(jax.nn.dot_product_attention, implementation="cudnn")
+    assert len(got) == 2
+    if "mask" in arrays and jax.__version_info__ < (0, 11):  # it also asks for the mask's gradient
+        got[1], want[1] = (
+            re.sub(r"result_layouts.*\} :| -> .*", "", str(c[1])) for c in (got, want)
+        )
+    assert got == want
+
+
+def test_a_padding_mask_becomes_a_bias_for_all_the_heads():
+    def attend(query, key, mask):
+        return pk.dot_product_attention(query, key, key, mask=mask, is_causal=True)
+
+    text = lowered_for(A100, attend, QUERY, KEY, of(2, 1, 1, 160, dtype=bool))
+    ((target, rest),) = cudnn_calls(text)
+    assert target == "__cudnn$fmhaScaleBiasSoftmax"
+    assert "tensor<2x1x96x160xbf16>" in rest
+    assert "CAUSAL" in rest
+
+
 def test_the_residual_stays_in_float32():
     attend = functools.partial(pk.dot_product_attention, return_residual=True)
     text = lowered_for(H100, attend, QUERY, KEY, KEY)
@@ -90,17 +129,16 @@ def reason(query=QUERY, key=KEY, chip=A100, **options):
 @pytest.mark.parametrize(
     ("arguments", "why"),
     [
-        ({"bias": of(96, 160)}, "does not take bias"),
-        ({"mask": of(96, 160, dtype=jnp.bool)}, "does not take mask"),
-        ({"key_value_seq_lengths": ints(2)}, "does not take key_value_seq_lengths"),
-        ({"query_offset": 64, "is_causal": True}, "does not take query_offset"),
         ({"logits_soft_cap": 30.0}, "does not take logits_soft_cap"),
         ({"scale": -1.0}, "positive scale"),
-        ({"local_window_size": 5}, "end at the query"),
-        ({"is_causal": True, "key": of(2, 50, 2, 64)}, "no more queries than keys"),
+        ({"sinks": of(8)}, "does not take sinks"),
         ({"query": of(2, 1, 8, 64)}, "more than one query"),
-        ({"query": of(2, 9, 8, 20), "key": of(2, 9, 8, 20)}, "multiple of 8"),
-        ({"query": of(2, 9, 8, 256), "key": of(2, 9, 8, 256)}, "up to 128"),
+        ({"query": of(2, 9, 8, 264), "key": of(2, 9, 8, 264)}, "at most 256"),
+        (
+            {"query": LONG, "key": LONG, "mask": of(2, 1, 1, 2**14, dtype=bool)},
+            "a bias of shape (2, 1, 16384, 16384)",
+        ),
+        ({"chip": "NVIDIA Graphics Device"}, "not known without the device"),
         ({"chip": "Tesla V100-SXM2-16GB"}, "Ampere or later"),
         ({"chip": "Tesla T4"}, "Ampere or later"),
         ({"chip": "Quadro RTX 5000"}, "Ampere or later"),
@@ -118,9 +156,43 @@ def test_is_chosen_from_ampere_on(chip):
     assert reason(chip=chip, is_causal=True) is None
 
 
+def test_hopper_leaves_to_mosaic_the_masks_that_it_needs_no_bias_for():
+    packed = {"key": QUERY, "segment_ids": ints(2, 96)}
+    assert reason(**packed) is None
+    assert (reason(chip=H100, **packed) is not None) == HAS_MOSAIC
+    assert reason(chip=H100, **packed, mask=of(96, dtype=bool)) is None
+
+
+@pytest.mark.parametrize(
+    ("chip", "cudnn", "sizes", "expected"),
+    [
+        (A100, 9_08_00, (128, 128), (128, 128, True)),
+        (A100, 9_08_00, (20, 7), (24, 24, True)),
+        (A100, 9_09_00, (256, 256), None),
+        (A100, 9_10_02, (256, 256), (256, 256, False)),
+        (A100, 9_12_00, (192, 128), (192, 192, False)),
+        (H100, 9_08_00, (256, 256), (256, 256, True)),
+        (H100, 9_08_00, (192, 128), (192, 192, True)),
+        (H100, 9_11_00, (192, 128), (192, 128, True)),
+        ("NVIDIA B200", 9_08_00, (256, 256), None),
+        ("NVIDIA B200", 9_09_00, (256, 256), (256, 256, False)),
+        ("NVIDIA B200", 9_11_00, (192, 128), (192, 128, True)),
+        ("NVIDIA B300", 9_10_02, (64, 64), None),
+        ("NVIDIA GeForce RTX 5090", 9_12_00, (160, 160), (160, 160, False)),
+    ],
+)
+def test_head_sizes_follow_the_chip_and_the_version(version, chip, cudnn, sizes, expected):
+    version.return_value = cudnn
+    key, value = (of(1, 64, 2, size) for size in sizes)
+    (record,) = pk.explain(pk.dot_product_attention, key, key, value, platform="cuda", chip=chip)
+    assert (tuple(record.settings.values()) if record.kernel == "cudnn" else None) == expected
+
+
 def test_declines_an_old_or_missing_library(version):
     version.return_value = 8907
     assert reason() == "it needs cuDNN 9 or later, not 8907"
+    version.return_value = 9_10_01
+    assert "faulty" in reason()
     for error in (RuntimeError, SystemError):
         version.side_effect = error
         assert reason() == "cuDNN is not installed"
