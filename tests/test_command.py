@@ -124,7 +124,8 @@ def cut(path):
 
 def with_a_token_beyond_the_vocabulary(folder):
     added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
-    more = [added[0] | {"id": 256 + len(added) + i, "content": c * 2} for i, c in enumerate("abch")]
+    plain = added[0] | {"special": False}
+    more = [plain | {"id": 256 + len(added) + i, "content": c * 2} for i, c in enumerate("abch")]
     edit_json(folder / "tokenizer.json", added_tokens=added + more)
 
 

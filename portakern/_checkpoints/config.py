@@ -1,20 +1,25 @@
 """Reads a decoder's config.json, as Transformers 4 and 5 write it."""
 
 import dataclasses
+import re
+import warnings
 from typing import Any
 
+from portakern._checkpoints.hub import WEIGHTS
 from portakern._checkpoints.settings import Settings
 from portakern._checkpoints.source import Source, read_json
-from portakern._ops.rope_scaling import Scaling
+from portakern._ops.rope_scaling import Scaling, known_keys
 
 _ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu_exact",
-    "gelu_new": "gelu",
-    "gelu_pytorch_tanh": "gelu",
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu_exact"),
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh"), "gelu"),
+    **dict.fromkeys(("gelu_fast", "gelu_accurate"), "gelu"),
     "relu": "relu",
 }
+_ORIGINAL = "original_max_position_embeddings"
+# Other programs may have trained a model with these, but Transformers does not read them.
+_UNREAD = ("rope_interleaved", "attn_logit_softcapping", "final_logit_softcapping")
 _MOST_LAYERS = 4096
 _LONGEST_CONTEXT = 2**31 - 1  # positions are int32
 
@@ -27,16 +32,20 @@ class _Family:
     defaults: dict[str, Any]
     fixed: dict[str, Any]
     query_key_norm: bool = False
+    # The name of the number of experts that wins, if a file has both.
+    experts_key: str = "num_local_experts"
 
 
 _NO_BIAS = {"attention_bias": False, "mlp_bias": False}
-_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "eos_token_id": 2}
+_ALL_SLIDE = {"max_window_layers": 0, "layer_types": None}
+_ALL_SPARSE = dict.fromkeys(("mlp_only_layers", "decoder_sparse_step", "moe_intermediate_size"))
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 _FAMILIES = {
     "llama": _Family(
         "LlamaForCausalLM",
-        {"max_position_embeddings": 2048},
-        {"use_sliding_window": False, "layer_types": None},
+        {"max_position_embeddings": 2048, "eos_token_id": 2},
+        _ALL_SLIDE | {"use_sliding_window": False},
     ),
     "mistral": _Family(
         "MistralForCausalLM",
@@ -47,7 +56,8 @@ _FAMILIES = {
         "MixtralForCausalLM",
         _MISTRAL
         | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts": 8, "num_experts_per_tok": 2},
-        _NO_BIAS | {"use_sliding_window": True, "max_window_layers": 0, "norm_topk_prob": True},
+        _NO_BIAS | _ALL_SLIDE | _ALL_SPARSE | {"use_sliding_window": True, "norm_topk_prob": True},
+        experts_key="num_experts",
     ),
     "qwen2": _Family("Qwen2ForCausalLM", _QWEN, _NO_BIAS | {"query_key_value_bias": True}),
     "qwen3": _Family("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}, {"mlp_bias": False}, True),
@@ -56,7 +66,7 @@ _FAMILIES = {
         _QWEN
         | {"num_key_value_heads": 4, "moe_intermediate_size": 768}
         | {"num_experts": 128, "num_experts_per_tok": 8},
-        {"mlp_bias": False, "max_window_layers": 0},
+        _ALL_SLIDE | {"mlp_bias": False},
         True,
     ),
 }
@@ -101,8 +111,8 @@ def read_config(source: Source) -> Config:
     path = source.require("config.json")
     given = Settings(path, read_json(path))
     family = _family(given)
-    if given.get("num_local_experts") is not None:
-        given.values["num_experts"] = given.get("num_local_experts")
+    if (count := given.get(family.experts_key, given.get("num_local_experts"))) is not None:
+        given.values["num_experts"] = count
     settings = Settings(path, family.defaults | given.values | family.fixed)
 
     features, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
@@ -115,16 +125,12 @@ def read_config(source: Source) -> Config:
     if head_dim % 2:
         raise settings.error(f"head_dim must be even for RoPE; got {head_dim}.")
     rope = _rope(settings)
-    context = settings.count("max_position_embeddings")
-    if rope["rope_type"] == "yarn":
-        stretched = rope["factor"] * rope["original_max_position_embeddings"]
-        context = max(context, int(min(stretched, _LONGEST_CONTEXT)))
-    generation_path = source.find("generation_config.json")
+    generation_path = source.find_optional("generation_config.json", beside=WEIGHTS)
     generation = Settings(generation_path, read_json(generation_path))
     attention_bias = settings.flag("attention_bias")
     return Config(
         vocabulary_size=settings.count("vocab_size"),
-        context_length=context,
+        context_length=stretched(settings.count("max_position_embeddings"), rope),
         stop_tokens=generation.integers("eos_token_id") or settings.integers("eos_token_id"),
         features=features,
         hidden_features=settings.count("intermediate_size"),
@@ -143,38 +149,70 @@ def read_config(source: Source) -> Config:
     )
 
 
+def stretched(context: int, rope: Scaling) -> int:
+    """A config may give the length that the model had before its RoPE was scaled."""
+    if rope["rope_type"] not in ("linear", "yarn"):
+        return context
+    reach = rope["factor"] * rope.get(_ORIGINAL, context)
+    return max(context, int(min(reach, _LONGEST_CONTEXT)))
+
+
 def _family(settings: Settings) -> _Family:
     family = _FAMILIES[settings.one_of("model_type", None, _FAMILIES)]
-    expected = [family.architecture]
-    settings.expect("architectures", expected, lambda value: value in (expected, []), str(expected))
-    for key in ("rope_interleaved", "attn_logit_softcapping", "final_logit_softcapping"):
-        if settings.get(key):
-            raise settings.error(f"{key} is not supported for {family.architecture}.")
+
+    def is_this_family(names: Any) -> bool:
+        """A class is another model if it has another head, or code of its own."""
+        if settings.get("auto_map"):
+            return names in ([family.architecture], [])
+        return not re.search("For(?!CausalLM)[A-Z]", str(names))
+
+    settings.expect("architectures", [], is_this_family, str([family.architecture]))
+    settings.refuse("per_layer_config")
+    if not settings.flag("is_causal", True):
+        raise settings.error("is_causal must be true: attention both ways is not supported.")
+    _warn_of_unread(settings, [key for key in _UNREAD if settings.get(key)])
     return family
+
+
+def _warn_of_unread(settings: Settings, keys: list[str]) -> None:
+    if keys:
+        warnings.warn(
+            f"{settings.path}: ignoring {', '.join(keys):.200}, as Transformers does.", stacklevel=2
+        )
 
 
 def _rope(settings: Settings) -> Scaling:
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
-    given = settings.expect(key, {}, lambda value: isinstance(value, dict), "an object or null")
+    given = settings.section(key).values
+    if any(isinstance(value, dict) for value in given.values()):
+        raise settings.error(f"{key} for each type of layer is not supported.")
+    kind = given.get("rope_type") or given.get("type") or "default"
+    parameters = {name: value for name, value in given.items() if name in known_keys(kind)}
+    unread = [f"{key}.{name}" for name in given if name not in parameters]
+
+    shared = Settings(settings.path, settings.values | given)
+    parameters["rope_theta"] = shared.number("rope_theta", 1e4, above=1)
     newer = settings.get("rope_parameters")
-    inherited = newer if isinstance(newer, dict) else {}
-    base = Settings(settings.path, settings.values | inherited | given).number(
-        "rope_theta", 1e4, above=1
-    )
-    parameters = given | {"rope_theta": base}
-    if parameters.get("partial_rotary_factor", settings.get("partial_rotary_factor")) not in (
-        None,
-        1,
-    ):
-        raise settings.error("partial_rotary_factor is not supported for this architecture.")
-    if parameters.get("rope_type", parameters.get("type")) in ("yarn", "llama3"):
+    if isinstance(newer, dict) and newer.get("rope_theta") not in (None, parameters["rope_theta"]):
+        unread.append("rope_parameters.rope_theta (rope_scaling takes its place)")
+    parameters.pop("partial_rotary_factor", None)
+    if shared.get("partial_rotary_factor", 1) != 1:
+        if kind != "default":
+            raise settings.error("partial_rotary_factor is not supported for this architecture.")
+        unread.append("partial_rotary_factor")
+    if kind in ("yarn", "llama3"):
         context = settings.count("max_position_embeddings")
-        original = settings.count("original_max_position_embeddings", context)
-        parameters.setdefault("original_max_position_embeddings", original)
+        parameters[_ORIGINAL] = settings.count(_ORIGINAL, shared.count(_ORIGINAL, context))
+        if kind == "yarn" and given.get("factor", 0) is None:
+            parameters["factor"] = context / parameters[_ORIGINAL]
+        if given.get("truncate", True) is None and kind == "yarn":
+            parameters["truncate"] = False
     try:
-        return Scaling(parameters)
+        scaling = Scaling(parameters)
     except (ValueError, OverflowError) as error:
         raise settings.error(f"{key} is not supported: {error}") from None
+    _warn_of_unread(settings, unread)
+    return scaling
 
 
 def _layers(settings: Settings, *, has_experts: bool) -> tuple[Layer, ...]:
@@ -184,11 +222,11 @@ def _layers(settings: Settings, *, has_experts: bool) -> tuple[Layer, ...]:
     window = None
     if settings.flag("use_sliding_window") and settings.get("sliding_window") is not None:
         window = settings.count("sliding_window")
-    first = settings.count("max_window_layers", 28, least=0)
+    first = settings.count("max_window_layers", 28, least=0) if window else 0
     full, sliding = "full_attention", "sliding_attention"
 
     def is_valid(kinds: Any) -> bool:
-        known = (full, sliding) if window else (full,)
+        known = (full, "attention", sliding) if window else (full, "attention")
         return isinstance(kinds, list) and len(kinds) == count and all(k in known for k in kinds)
 
     kinds = settings.expect(
@@ -197,8 +235,10 @@ def _layers(settings: Settings, *, has_experts: bool) -> tuple[Layer, ...]:
         is_valid,
         f"a list of {count} of {full} or, with a sliding_window, {sliding}",
     )
-    experts = _experts(settings) if has_experts else None
-    dense, step = settings.integers("mlp_only_layers"), settings.count("decoder_sparse_step", 1)
+    experts, dense, step = None, set[int](), 1
+    if has_experts:
+        experts, dense = _experts(settings), set(settings.integers("mlp_only_layers"))
+        step = settings.count("decoder_sparse_step", 1)
     return tuple(
         Layer(
             window if kind == sliding else None, None if i in dense or (i + 1) % step else experts

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._checkpoints import optional_import
-from portakern._checkpoints.source import Source, one_line, read_json
+from portakern._checkpoints.hub import WEIGHTS
+from portakern._checkpoints.source import Source, check_items, one_line, read_json
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_LARGEST_HEADER = 100_000_000  # the format's own limit
 FLOATS = ("F32", "BF16", "F16")
 DTYPES = {
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
@@ -57,13 +58,17 @@ class Tensor:
 
 def open_tensors(source: Source, files: contextlib.ExitStack) -> dict[str, Tensor]:
     """Every tensor by name. Each header has been checked against its file's size."""
-    if (single := source.find(_SINGLE)) is not None:
-        return open_file(single, files)
-    if (index := source.find(_INDEX)) is None:
+    config = source.find_optional("config.json", beside=WEIGHTS)
+    if (own_name := read_json(config).get("transformers_weights")) is not None:
+        _check_inside(config, own_name)
+    index = source.find(*WEIGHTS) if own_name is None else source.require(own_name)
+    if index is None:
         raise FileNotFoundError(
-            f"{source.name} has neither {_SINGLE} nor {_INDEX}. Pickled weights such as "
+            f"{source.name} has neither {' nor '.join(WEIGHTS)}. Pickled weights such as "
             "pytorch_model.bin are never read."
         )
+    if index.suffix != ".json":
+        return open_file(index, files)
     shard_of = read_json(index).get("weight_map")
     if not isinstance(shard_of, dict) or not shard_of:
         raise ValueError(f"{index} must have a weight_map from tensor names to file names.")
@@ -73,10 +78,12 @@ def open_tensors(source: Source, files: contextlib.ExitStack) -> dict[str, Tenso
     for name, shard in shard_of.items():
         if name not in shards[shard]:
             raise ValueError(f"{index} puts tensor {name} in {shard}, which does not hold it.")
-    return {name: shards[shard][name] for name, shard in shard_of.items()}
+    # Transformers reads all that is in the shards, whether or not the index lists it.
+    held = {name: tensor for tensors in shards.values() for name, tensor in tensors.items()}
+    return held | {name: shards[shard][name] for name, shard in shard_of.items()}
 
 
-def _check_inside(index: Path, shard: Any) -> None:
+def _check_inside(index: Path | None, shard: Any) -> None:
     if isinstance(shard, str) and shard and "\0" not in shard:
         paths = (PurePosixPath(shard), PureWindowsPath(shard))
         if not any(path.anchor or ".." in path.parts for path in paths):
@@ -87,14 +94,16 @@ def _check_inside(index: Path, shard: Any) -> None:
 def open_file(path: Path, files: contextlib.ExitStack) -> dict[str, Tensor]:
     safetensors = optional_import("safetensors")
     file = files.enter_context(path.open("rb"))
+    length = int.from_bytes(file.read(8), "little")
+    text = file.read(length if length <= _LARGEST_HEADER else 0)
+    check_items(text.decode("latin-1"), f"{path}: the header")
     try:
         # This checks every type, shape and offset against the others and the file's size.
         with safetensors.safe_open(path, "numpy", backend="pread") as checked:
             names = checked.keys()
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut short or is not safetensors: {one_line(error)}") from None
-    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    data_start = file.tell()
+    header, data_start = json.loads(text), file.tell()
 
     def tensor(name: str) -> Tensor:
         record = header[name]

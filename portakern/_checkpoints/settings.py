@@ -25,7 +25,7 @@ class Settings:
     def expect(self, key: str, default: Any, is_valid: Any, meaning: str) -> Any:
         value = self.get(key, default)
         if not is_valid(value):
-            got = "it is missing" if value is None else f"got {value!r}"
+            got = "it is missing" if value is None else f"got {value!r:.200}"
             raise self.error(f"{key} must be {meaning}; {got}.")
         return value
 

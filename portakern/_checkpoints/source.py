@@ -1,73 +1,87 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files, in a folder or on the Hugging Face hub, and reads the ones of text."""
 
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from portakern._checkpoints import optional_import
+from portakern._checkpoints.hub import Repository
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_LARGEST_TEXT = 256 << 20
+_CONTROLS = re.compile(r"[\x05\x07\x08\x0b-\x0f\x1b\x7f-\x9f]")
+_LARGEST_TEXT = 128 << 20
+# Parsed, each item takes tens of bytes, however few it has in the file.
+MOST_ITEMS = 1_000_000
+
+
+def printable(text: str) -> str:
+    """Spells out the characters that a terminal would obey."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def one_line(error: object) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
+    return printable(" ".join(str(error).split())) or type(error).__name__
 
 
 class Source:
-    """A folder, or a hub name. A file that is already in the hub's cache needs no network."""
+    """A folder, or one commit of a hub name."""
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
+    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(source, str | os.PathLike) or not os.fspath(source):
             raise ValueError(f"source must be a folder or a hub name, got {source!r}.")
         self.name = os.fspath(source)
-        path = Path(os.path.expanduser(self.name))
-        self._folder = path if path.is_dir() else None
-        self._revision: str | None = None
-        if path.is_file():
+        self._folder = Path(os.path.expanduser(self.name))
+        self.repository: Repository | None = None
+        if self._folder.is_file():
             raise NotADirectoryError(
                 f"{self.name} is a file. Give the folder that holds config.json, or a hub name."
             )
-        if self._folder is None and not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
+        if self._folder.is_dir():
+            refuse_revision(self.name, revision)
+        elif not (isinstance(source, str) and _HUB_NAME.fullmatch(source)):
             raise FileNotFoundError(
                 f"{self.name} is neither a folder nor a hub name such as 'owner/model'."
             )
+        elif revision is None or (isinstance(revision, str) and revision):
+            self.repository = Repository(self.name, revision)
+        else:
+            raise ValueError(f"revision must be a branch, a tag or a commit, got {revision!r}.")
 
-    def find(self, name: str, *, optional: bool = True) -> Path | None:
-        """The file, or None if the model has none of that name."""
-        if self._folder is not None:
-            path = self._folder / name
-            return path if path.is_file() else None
-        hub = optional_import("huggingface_hub")
-        found = hub.try_to_load_from_cache(self.name, name, revision=self._revision)
-        if found is None:
-            found = self._download(hub, name, optional)
-        if not isinstance(found, str):
-            return None
-        # Every file must come from the commit that the first did.
-        self._revision = Path(found).parents[len(Path(name).parts) - 1].name
-        return Path(found)
+    def find(self, *names: str) -> Path | None:
+        """One of these files, or None if the model has none of them."""
+        if self.repository is not None:
+            found = map(self.repository.find, names)
+            return self.repository.first_cached(names) or next(filter(None, found), None)
+        for path in (self._folder / name for name in names):
+            if path.is_file():
+                return path
+            if path.is_symlink():  # as in a snapshot that was copied out of the hub's cache
+                raise FileNotFoundError(f"{path} is a link to a file that is not there.")
+        return None
+
+    def find_optional(
+        self, name: str, *, beside: Sequence[str], is_likely: bool = False
+    ) -> Path | None:
+        """A file that the ones `beside` can do without, as they must if the hub is out of reach.
+
+        Seek it before them, so that a download which breaks off never looks complete. The hub is
+        not asked about a model that is cached whole, unless the file `is_likely` to be there.
+        """
+        if self.repository is None:
+            return self.find(name)
+        return self.repository.find_optional(name, beside, is_likely=is_likely)
 
     def require(self, name: str) -> Path:
-        if (path := self.find(name, optional=False)) is None:
+        if (path := self.find(name)) is None:
             raise FileNotFoundError(f"{self.name} has no {name}.")
         return path
 
-    def _download(self, hub: Any, name: str, optional: bool) -> str | None:
-        try:
-            return str(hub.hf_hub_download(self.name, name, revision=self._revision))
-        except hub.errors.RemoteEntryNotFoundError:
-            return None
-        except Exception as error:  # The client raises its HTTP library's errors too.
-            offline = isinstance(error, hub.errors.LocalEntryNotFoundError)
-            if offline and optional and self._revision is not None:
-                return None
-            raise OSError(
-                f"{self.name} is not a folder, and its {name} could not be downloaded from the "
-                f"hub: {one_line(error)}"
-            ) from error
+
+def refuse_revision(path: object, revision: str | None) -> None:
+    if revision is not None:
+        raise ValueError(f"revision applies only to a hub name, and {path} is a path.")
 
 
 def read_text(path: Path) -> str:
@@ -83,13 +97,21 @@ def read_text(path: Path) -> str:
 
 def read_json(path: Path | None) -> dict[str, Any]:
     """A JSON object; an empty one for a file that is not there."""
-    if path is None:
-        return {}
-    text = read_text(path)
+    return {} if path is None else parse_json(read_text(path), path)
+
+
+def parse_json(text: str, name: object, most_items: int = MOST_ITEMS) -> dict[str, Any]:
+    check_items(text, name, most_items)
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}.") from None
+        raise ValueError(f"{name} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
-        raise ValueError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
+        raise ValueError(f"{name} must hold a JSON object, not a {type(value).__name__}.")
     return value
+
+
+def check_items(text: str, name: object, most_items: int = MOST_ITEMS) -> None:
+    """Counts without parsing: each item of a list or an object follows one of these marks."""
+    if sum(map(text.count, ",[{")) > most_items:
+        raise ValueError(f"{name} has more than {most_items:,} items, which is the limit.")

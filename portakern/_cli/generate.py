@@ -7,14 +7,15 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from portakern._checkpoints.checkpoint import open_checkpoint
+from portakern._checkpoints.source import printable
 from portakern._checkpoints.tokenizer import Tokenizer, read_tokenizer
 from portakern._cli import progress
+from portakern._cli.program_cache import keep_compiled_programs as _keep_compiled_programs
 from portakern._dispatch import explain
 from portakern._quant import QuantizedArray
 from portakern._quant.formats import FORMATS, lookup
@@ -120,20 +121,6 @@ def run(arguments: argparse.Namespace) -> None:
     print(*(f"{name}: {value}" for name, value in report.items()), sep="\n", file=sys.stderr)
 
 
-def _keep_compiled_programs() -> None:
-    """A second run then starts without compiling. The user's own setting is left alone."""
-    if jax.config.jax_compilation_cache_dir is not None:
-        return
-    try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "portakern")
-        folder.mkdir(parents=True, exist_ok=True)
-    except (OSError, RuntimeError):
-        return
-    if os.access(folder, os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
 def _choose_input_formats(model: Any, asked: str | None, platform: str) -> str:
     """Sets each layer's, and says what the blocks' weights and inputs then are."""
     from portakern.models._plan import Role, slots
@@ -160,16 +147,11 @@ def _print_as_it_comes(tokenizer: Tokenizer, tokens: Iterator[int]) -> list[floa
     """Returns the time at which each token came."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    row: list[int] = []
-    times, printed = [], 0
+    times, text = [], tokenizer.stream()
     for token in tokens:
         times.append(time.perf_counter())
-        row.append(token)
-        # A character may span tokens, and is held back until it is whole.
-        text = tokenizer.decode(row).rstrip("\N{REPLACEMENT CHARACTER}")
-        print(text[printed:], end="", flush=True)
-        printed = max(printed, len(text))
-    print(tokenizer.decode(row)[printed:], flush=True)
+        print(printable(text.add(token)), end="", flush=True)
+    print(text.finish(), flush=True)
     return times
 
 

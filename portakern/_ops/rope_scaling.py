@@ -23,6 +23,12 @@ _KEYS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 _MAY_BE_ZERO = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")  # zero means unset
 
 
+def known_keys(kind: Any) -> tuple[str, ...]:
+    """The keys that a `rope_type` reads."""
+    required, optional = _KEYS.get(str(kind), ((), ()))
+    return tuple(dict.fromkeys((*_COMMON_KEYS, *required, *optional)))
+
+
 class Scaling(Mapping[str, Any]):
     """Checked `rope_parameters`, which can be hashed and so be a static argument."""
 
@@ -34,10 +40,9 @@ class Scaling(Mapping[str, Any]):
         kind = given.pop("rope_type", older_name)
         if not isinstance(kind, str) or kind not in _KEYS:
             raise ValueError(f"scaling has rope_type {kind!r}; supported are {', '.join(_KEYS)}.")
-        required, optional = _KEYS[kind]
-        if missing := [key for key in required if key not in given]:
+        if missing := [key for key in _KEYS[kind][0] if key not in given]:
             raise ValueError(f"scaling of rope_type {kind!r} needs {', '.join(missing)}.")
-        allowed = dict.fromkeys((*_COMMON_KEYS, *required, *optional))
+        allowed = known_keys(kind)
         if unknown := [str(key) for key in given if key not in allowed]:
             raise ValueError(
                 f"scaling of rope_type {kind!r} cannot honour {', '.join(unknown)}; "

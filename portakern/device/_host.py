@@ -72,10 +72,12 @@ def memory_info() -> tuple[int | None, int | None]:
         limit = _number(group / "memory.max", group / "memory.limit_in_bytes")
         if limit is None:
             continue
+        stat = _table(group / "memory.stat", " ")
+        # Version 1 also tells the least limit of the ancestors, which a container cannot see.
+        limit = min(limit, int(stat.get("hierarchical_memory_limit", limit)))
         total = min(total, limit)
         used = _number(group / "memory.current", group / "memory.usage_in_bytes") or 0
         # Usage counts the page cache, which the kernel gives up on demand.
-        stat = _table(group / "memory.stat", " ")
         used -= sum(
             int(stat.get(f"total_{key}", stat.get(key, 0)))
             for key in ("inactive_file", "active_file")

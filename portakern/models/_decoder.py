@@ -11,6 +11,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec
 
 from portakern._checkpoints.config import Config, Layer
+from portakern._checkpoints.tokenizer.files import Kept
 from portakern._dispatch.sharding import per_shard
 from portakern._ops import arguments as check
 from portakern._ops.attention import dot_product_attention
@@ -142,7 +143,7 @@ class Decoder(nnx.Module):
     def __init__(self, config: Config, dtype: Any, input_format: str | None) -> None:
         parts = _Parts(config, dtype, input_format)
         self._config, self.dtype = config, dtype
-        self._source: str | None = None  # where `save` finds the tokenizer
+        self._tokenizer = Kept()  # for `save`
         self.embed = parts.embed()
         self.layers = nnx.List([Block(parts, layer) for layer in config.layers])
         self.norm = parts.norm(config.features)

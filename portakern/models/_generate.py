@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from portakern._ops import arguments as check
 from portakern.models._decoder import Decoder, check_vocabulary
-from portakern.models._sampling import Picker, Sampling, checked_sampling
+from portakern.models._sampling import NO_TOKEN, Picker, Sampling, checked_sampling
 from portakern.models._session import LONGEST_BURST, Session, home_of
 
 # A stream makes as many steps at a time as read about this much, so that it still flows evenly.
@@ -43,6 +44,9 @@ def generate(
 
     Returns:
       The new tokens, int32 [B, max_new_tokens], on the model's device; -1 after a row's stop token.
+
+    Raises:
+      ValueError: if the logits hold NaN or infinity, naming any weight that does.
     """
     request = _Request.of(
         model, tokens, max_new_tokens, prompt_lengths, (temperature, top_k, top_p, key), stop_tokens
@@ -129,6 +133,15 @@ class _Request:
         )
 
     def run(self, burst: int) -> Iterator[np.ndarray]:
+        for index, step in enumerate(self._steps(burst)):
+            if (step == NO_TOKEN).any():
+                raise ValueError(
+                    f"The logits for new token {index} of row {np.argmax(step == NO_TOKEN)} hold "
+                    f"NaN or infinity. {_cause_of_nan(self.model)}"
+                )
+            yield step
+
+    def _steps(self, burst: int) -> Iterator[np.ndarray]:
         if self.steps == 0 or self.lengths.size == 0:
             return
         batch = len(self.lengths)
@@ -143,6 +156,14 @@ class _Request:
             picker, shown = session.decode(picker, self.lengths + (step - 1), count)
             yield from shown
             step += count
+
+
+def _cause_of_nan(model: Decoder) -> str:
+    for path, leaf in jax.tree.leaves_with_path(model):
+        if not jnp.isfinite(leaf).all():
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            return f"So does the weight {name.removesuffix('.value')}."
+    return f"The weights are finite, so a value overflowed {jnp.dtype(model.dtype).name}."
 
 
 def _integers(name: str, value: Any) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 
 from portakern._checkpoints.checkpoint import open_checkpoint
 from portakern._checkpoints.tokenizer import Tokenizer, read_tokenizer
+from portakern._checkpoints.tokenizer.files import Kept
 from portakern._quant import QuantizedArray, formats
 from portakern._quant.inputs import check_input_format
 from portakern._quant.quantize import Recipe, quantize_unchecked
@@ -18,7 +19,7 @@ from portakern.device._detection import platform_of
 from portakern.device._placement import Placement
 from portakern.models._decoder import Decoder
 from portakern.models._layout import Layout
-from portakern.models._plan import Item, Role, plan
+from portakern.models._plan import Item, Role, plan, settled_config
 from portakern.models._save_structure import weighted_layers
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -33,6 +34,7 @@ def load(
     dtype: Any = None,
     quantize: str | None = None,
     input_format: str | None = None,
+    revision: str | None = None,
 ) -> Decoder:
     """Loads a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3-MoE checkpoint.
 
@@ -47,6 +49,8 @@ def load(
       quantize: a format of `pk.quantize`, such as "int4", applied to each matrix as it is read. The
         embedding and the output head keep at least 8 bits.
       input_format: as in `pk.matmul`, for every matrix but a router.
+      revision: a branch, a tag or a commit of a hub name. None is the main branch, as it was when
+        it was first downloaded.
 
     Returns:
       An `nnx.Module`. `model(tokens)` gives logits [B, T, V], and `model.loss(tokens)` the mean
@@ -55,16 +59,20 @@ def load(
     Raises:
       ValueError, OSError: naming the file that is missing, damaged or not supported.
     """
-    return load_with_progress(source, device, dtype, quantize, input_format, iter)
+    return load_with_progress(source, device, dtype, quantize, input_format, iter, revision)
 
 
-def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
+def load_tokenizer(source: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
     """Loads a tokenizer and its chat template, from a folder, a hub name or a GGUF file.
 
+    Args:
+      source: as in `load`.
+      revision: likewise.
+
     Returns:
-      An object with `encode(text)`, `encode_chat(messages)` and `decode(tokens)`.
+      An object with `encode(text)`, `encode_chat(messages)`, `decode(tokens)` and `stream()`.
     """
-    return read_tokenizer(source)
+    return read_tokenizer(source, revision)
 
 
 def load_with_progress(
@@ -74,17 +82,18 @@ def load_with_progress(
     quantize: str | Recipe | None,
     input_format: str | None,
     track: Callable[[list[Item]], Iterable[Item]],
+    revision: str | None = None,
 ) -> Decoder:
     """An item's parameter is set by the time that `track` is asked for the next."""
     layout, dtype, recipe = Layout.of(device), _checked_dtype(dtype), _checked_recipe(quantize)
     check_input_format(input_format)
     usual = jnp.float32 if platform_of(layout.local_device) == "cpu" else jnp.bfloat16
     with contextlib.ExitStack() as files:
-        checkpoint = open_checkpoint(source, files)
+        checkpoint = open_checkpoint(source, files, revision)
         computed = next(x for x in (dtype, checkpoint.dtype, usual) if x is not None)
-        config = checkpoint.config
+        config = settled_config(checkpoint)
         model = Decoder(config, jnp.dtype(computed), input_format)
-        model._source = _lasting_name(checkpoint.name)
+        model._tokenizer = Kept.of(source, revision)
         if input_format is None and checkpoint.input_formats:
             for name, layer in weighted_layers(model).items():
                 layer.input_format = checkpoint.input_formats.get(name)
@@ -101,12 +110,6 @@ def load_with_progress(
             item.parameter.set_value(jax.block_until_ready(layout.place(value, item.role, config)))
             del value
     return model
-
-
-def _lasting_name(source: str) -> str:
-    """One that still holds after the working directory changes."""
-    path = os.path.expanduser(source)
-    return os.path.abspath(path) if os.path.exists(path) else source
 
 
 def _checked_recipe(quantize: str | Recipe | None) -> Recipe | None:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import functools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from portakern._checkpoints.checkpoint import Checkpoint, Entry
+from portakern._checkpoints.config import Config, Experts, Layer
 from portakern._checkpoints.experts import stack
 from portakern._quant import QuantizedArray
 from portakern.models._decoder import Block, Decoder
@@ -17,6 +20,8 @@ from portakern.nnx import MoE
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "o_proj"}
 _MIXTRAL_EXPERTS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+# Older writers saved these, which follow from the config.
+_DERIVED = re.compile(r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)")
 
 
 class Role(enum.Enum):
@@ -105,13 +110,23 @@ class _Planner:
     def plan(self, model: Decoder) -> list[Item]:
         items = [self._item(slot, tied=model.head is None) for slot in slots(model)]
         for name in sorted(self._tensors.keys() - self._used - {_HEAD}):
-            if not name.endswith("rotary_emb.inv_freq"):
-                entry = self._tensors[name]
+            entry = self._tensors[name]
+            if not (_DERIVED.fullmatch(name) or _is_idle_bias(name, entry)):
                 raise ValueError(
                     f"{entry.path} holds tensor {entry.name}, for which the model that its config "
                     "describes has no place."
                 )
         return items
+
+    def check_layers(self, config: Config) -> None:
+        @functools.cache
+        def block(experts: Experts | None) -> Block:
+            alone = dataclasses.replace(config, layers=(Layer(None, experts),))
+            return Decoder(alone, np.float32, None).layers[0]
+
+        for index, layer in enumerate(config.layers):
+            for slot in _block(block(layer.experts), f"model.layers.{index}"):
+                self._item(slot, tied=False)
 
     def _item(self, slot: Slot, tied: bool) -> Item:
         name, shape = slot.name, slot.parameter.get_value().shape
@@ -153,6 +168,33 @@ class _Planner:
         return entry
 
 
+def _is_idle_bias(name: str, entry: Entry) -> bool:
+    """Some quantizers save a bias of zeros for each layer that has none."""
+    return name.endswith(".bias") and not entry.format and not np.any(entry.read())
+
+
+def settled_config(checkpoint: Checkpoint) -> Config:
+    """The config to build, once the tensors bear out its layers, which are slow to build.
+
+    As in Transformers, a stored head that differs from the embedding is not tied to it.
+    """
+    config = checkpoint.config
+    _Planner(checkpoint).check_layers(config)
+    table, head = (checkpoint.tensors.get(name) for name in (_EMBEDDING, _HEAD))
+    if config.tied_embeddings and table and head and not _are_equal(table, head):
+        return dataclasses.replace(config, tied_embeddings=False)
+    return config
+
+
+def _are_equal(first: Entry, second: Entry) -> bool:
+    if first.format or second.format or first.shape != second.shape:
+        return False
+    first.check_type()
+    second.check_type()
+    one, other = np.asarray(first.read()), np.asarray(second.read())
+    return bool(np.equal(one, other, signature="ff->?").all())
+
+
 def plan(model: Decoder, checkpoint: Checkpoint) -> list[Item]:
-    """Checks every name, shape and type, before a byte of the weights is read."""
+    """Checks every name, shape and type, before a weight is read."""
     return _Planner(checkpoint).plan(model)

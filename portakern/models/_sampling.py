@@ -10,6 +10,8 @@ import numpy as np
 
 from portakern._ops import arguments as check
 
+# Shown in place of a token, for logits that hold NaN or infinity.
+NO_TOKEN = -2
 _BISECTIONS = 31  # one for each bit of a positive float32
 
 
@@ -68,8 +70,9 @@ class Picker(NamedTuple):
     def advance(self, logits: jax.Array) -> tuple["Picker", jax.Array]:
         """Also gives the tokens to show, which are -1 in the rows that had stopped."""
         tokens = pick(logits, self.sampling, self.step)
-        stopped = self.stopped | self.is_stop[tokens]
-        shown = jnp.where(self.stopped, -1, tokens)
+        is_sound = (logits < jnp.inf).all(-1)
+        stopped = self.stopped | self.is_stop[tokens] | ~is_sound
+        shown = jnp.where(self.stopped, -1, jnp.where(is_sound, tokens, NO_TOKEN))
         return self._replace(step=self.step + 1, tokens=tokens, stopped=stopped), shown
 
 

@@ -14,7 +14,6 @@ from portakern._checkpoints.checkpoint import open_checkpoint
 from portakern._checkpoints.saved.folder import replacing
 from portakern._checkpoints.saved.writer import write_model
 from portakern._checkpoints.source import one_line
-from portakern._checkpoints.tokenizer import tokenizer_files
 from portakern._quant import QuantizedArray
 from portakern.models._decoder import Decoder
 from portakern.models._plan import Role, plan, slots
@@ -75,7 +74,7 @@ def _write(model: Decoder, folder: Any, dtype: str | None, values: _Values) -> N
 
 def _tokenizer_of(model: Decoder) -> dict[str, str]:
     try:
-        return tokenizer_files(model._source) if model._source else {}
+        return model._tokenizer.texts()
     except (OSError, ValueError) as error:
         warnings.warn(f"The model is saved without a tokenizer: {one_line(error)}", stacklevel=5)
         return {}

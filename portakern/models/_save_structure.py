@@ -13,7 +13,7 @@ from portakern.models._decoder import Decoder
 from portakern.models._plan import Role, slots
 
 # The first is saved, and the others do not change the logits.
-_FREE = ("input_format", "param_dtype", "_source")
+_FREE = ("input_format", "param_dtype", "_tokenizer")
 
 
 def weighted_layers(model: Decoder) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def main(name):
             weight = dataclasses.replace(weight, row_order=order)
         slot.parameter.set_value(weight)
         plain.parameter.set_value(turn(weight.dequantize()))
-    model._source = str(HERE / "fixtures" / "llama")  # for its tokenizer
+    model._tokenizer = pk.models.load(HERE / "fixtures" / "llama", device="cpu")._tokenizer
     pk.models.save(model, folder)
     # The logits are those of the weights as floats, so they owe nothing to the stored layout.
     tokens = random.integers(0, 260, (1, 8))

@@ -20,6 +20,7 @@ _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 _LARGEST_HEADER = 128 << 20
 _MOST_ITEMS = 1 << 16  # of keys, and of tensors
+_MOST_STRINGS = 1_500_000  # in all of its arrays
 _MOST_DIMENSIONS = 4
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(enumerate(("u1", "i1", "<u2", "<i2", "<u4", "<i4", "<f4", "?")))
@@ -101,7 +102,7 @@ class _Header:
         self._path, self._file = path, file
         self._file_size = os.fstat(file.fileno()).st_size
         self._left = min(self._file_size, _LARGEST_HEADER)
-        self._place = "the header"
+        self._place, self._strings = "the header", 0
 
     def parse(self) -> Container:
         if self._file_size < len(_MAGIC) or self._bytes(len(_MAGIC)) != _MAGIC:
@@ -145,6 +146,9 @@ class _Header:
         if kind != _STRING:
             return self._numbers(kind, count)
         self._check_room(8 * count)
+        self._strings += count
+        if self._strings > _MOST_STRINGS:
+            raise self._error(f"{self._place} passes the limit of {_MOST_STRINGS:,} strings.")
         return [self._string() for _ in range(count)]
 
     def _numbers(self, kind: int, count: int) -> np.ndarray:

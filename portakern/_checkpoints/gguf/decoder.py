@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from portakern._checkpoints.config import Config, Experts, Layer
+from portakern._checkpoints.config import Config, Experts, Layer, stretched
 from portakern._checkpoints.gguf.blocks import Tensor
 from portakern._checkpoints.gguf.container import Container
 from portakern._checkpoints.gguf.metadata import Metadata
 from portakern._checkpoints.gguf.rope import read_rope
-from portakern._checkpoints.gguf.vocabulary import stop_tokens
+from portakern._checkpoints.gguf.token_types import read_vocabulary
 
 _ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe")  # Mistral and Mixtral are "llama"
 _EMBEDDING, _DIVISORS = "token_embd.weight", "rope_freqs.weight"
@@ -110,15 +110,11 @@ def _config(container: Container, architecture: str) -> Config:
     _require(container, (f"blk.{index}.attn_q.weight" for index in range(layers)))
     divisors = Tensor(tensors[_DIVISORS]) if _DIVISORS in tensors else None
     rope = read_rope(settings, head_dim, divisors)
-    context = settings.count("context_length")
-    if rope["rope_type"] == "yarn":
-        stretched = rope["factor"] * rope["original_max_position_embeddings"]
-        context = max(context, int(min(stretched, 2**31 - 1)))
     experts = _experts(settings)
     return Config(
         vocabulary_size=tensors[_EMBEDDING].shape[0],
-        context_length=context,
-        stop_tokens=stop_tokens(container),
+        context_length=stretched(settings.count("context_length"), rope),
+        stop_tokens=read_vocabulary(Metadata(container, "tokenizer.ggml")).stops,
         features=features,
         hidden_features=settings.count("feed_forward_length"),
         heads=heads,

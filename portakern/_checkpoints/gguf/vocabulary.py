@@ -1,18 +1,20 @@
 """Rewrites a GGUF file's tokenizer as the files that Transformers keeps one in."""
 
 import json
+import re
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from portakern._checkpoints.gguf.container import Container
 from portakern._checkpoints.gguf.metadata import Metadata
+from portakern._checkpoints.gguf.token_types import Kind, Vocabulary, read_vocabulary
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+# A key of portakern's own in the settings: for a token, the tokens of the bytes that it prints.
+# Where it stands, the definition has the last word on which tokens are special.
+SHOWN_AS = "tokens_shown_as"
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _LONGEST_PIECE = 512  # SentencePiece's own limit
-# A file names one end token, but chat models stop at these too.
-_ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>")
+_ADDED = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 _BLANKS = r"\s+(?!\S)|\s+"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_BLANKS}"
@@ -49,57 +51,79 @@ _SPLITTERS = {
 }
 
 
-def stop_tokens(container: Container) -> tuple[int, ...]:
-    settings = Metadata(container, "tokenizer.ggml")
-    keys = (f"{name}_token_id" for name in ("eos", "eot", "eom"))
-    named = [settings.count(key, least=0) for key in keys if key in settings]
-    if "token_type" in settings:
-        tokens = settings.strings("tokens")
-        controls = np.flatnonzero(settings.numbers("token_type", len(tokens)) == _CONTROL)
-        named += [int(index) for index in controls if tokens[index] in _ENDINGS]
-    return tuple(dict.fromkeys(named))
-
-
 def tokenizer_files(container: Container) -> dict[str, str]:
     """Each file's text by its name; none if the file has no tokenizer."""
     settings = Metadata(container, "tokenizer.ggml")
     if settings.text("model", "none") in ("none", "no_vocab"):
         return {}
     describe = _MODELS[settings.one_of("model", None, _MODELS)]
-    tokens = settings.strings("tokens")
-    kinds = settings.numbers("token_type", len(tokens), _NORMAL).tolist()
-    ids = {token: index for index, token in enumerate(tokens)}
-    definition, adds_start = describe(settings, ids, kinds)
+    settings.strings("tokens")
+    vocabulary = read_vocabulary(settings)
+    definition, adds_start = describe(settings, vocabulary)
 
-    usual = {"unknown": 0, "bos": 1, "eos": 2} if describe is _sentencepiece else {}
-    special = {}
-    for ours, theirs in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
-        if (key := f"{theirs}_token_id") in settings or theirs in usual:
-            index = settings.count(key, usual.get(theirs), least=0)
-            if index < len(tokens):  # Some files mark an absent token with a huge id.
-                special[f"{ours}_token"] = tokens[index]
-    start = special.get("bos_token") if settings.flag("add_bos_token", adds_start) else None
-    end = special.get("eos_token") if settings.flag("add_eos_token", False) else None
-
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    added = [
-        {"id": index, "content": token, "special": kinds[index] != _USER_DEFINED, **plain}
-        for token, index in ids.items()
-        if token and kinds[index] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-    ]
-    definition |= {"version": "1.0", "added_tokens": added}
-    definition["post_processor"] = _surrounding(start, end, ids)
-    files = {
-        "tokenizer.json": json.dumps(definition, ensure_ascii=False),
-        "tokenizer_config.json": json.dumps(special, ensure_ascii=False),
+    roles = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
+    named = {
+        f"{name}_token": vocabulary.tokens[vocabulary.roles[role]]
+        for role, name in roles.items()
+        if role in vocabulary.roles
     }
-    if template := Metadata(container, "tokenizer").text("chat_template", ""):
-        files["chat_template.jinja"] = template
-    return files
+    start = named.get("bos_token") if settings.flag("add_bos_token", adds_start) else None
+    end = named.get("eos_token") if settings.flag("add_eos_token", False) else None
+    definition |= {"version": "1.0", "added_tokens": _added_tokens(container, vocabulary)}
+    definition["post_processor"] = _surrounding(start, end, vocabulary.ids)
+
+    general = Metadata(container, "tokenizer")
+    keys = {"default": "chat_template", "tool_use": "chat_template.tool_use"}
+    templates = [{"name": name, "template": general.text(key, "")} for name, key in keys.items()]
+    others = {
+        "chat_template": [each for each in templates if each["template"]],
+        SHOWN_AS: _shown_as(vocabulary, is_byte_level=describe is _byte_level),
+    }
+    return {
+        "tokenizer.json": json.dumps(definition, ensure_ascii=False),
+        "tokenizer_config.json": json.dumps(named | others, ensure_ascii=False),
+    }
 
 
-def _byte_level(settings: Metadata, ids: dict[str, int], kinds: list[int]) -> tuple[Any, bool]:
-    splitter = _SPLITTERS[settings.one_of("pre", None, _SPLITTERS)]
+def _added_tokens(container: Container, vocabulary: Vocabulary) -> list[dict[str, Any]]:
+    """Those that are found in a text before it is cut into words."""
+    name = str(Metadata(container, "general").get("name")).lower()
+    eats_spaces = "phi-3" in name or "phi3" in name
+    return [
+        {"id": index, "content": token, "special": vocabulary.kinds[index] != Kind.USER_DEFINED}
+        | dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+        | {"rstrip": eats_spaces and token not in ("<unk>", "<s>", "<|endoftext|>")}
+        for token, index in vocabulary.ids.items()
+        if vocabulary.kinds[index] in _ADDED
+    ]
+
+
+def _shown_as(vocabulary: Vocabulary, *, is_byte_level: bool) -> dict[int, list[int]]:
+    """The tokens that the definition's decoder would print otherwise than llama.cpp does."""
+    names = byte_level_alphabet() if is_byte_level else [f"<0x{byte:02X}>" for byte in range(256)]
+    shown = {}
+    for index, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.kinds, strict=True)):
+        if kind == Kind.USER_DEFINED and not token.isascii():
+            text = token.encode()
+        elif kind == Kind.BYTE and is_byte_level and (match := _BYTE_TOKEN.fullmatch(token)):
+            text = bytes.fromhex(match[1])
+        elif kind not in (*_ADDED, Kind.NORMAL, Kind.BYTE):
+            text = b""
+        else:
+            continue
+        if all(names[byte] in vocabulary.ids for byte in text):
+            shown[index] = [vocabulary.ids[names[byte]] for byte in text]
+    return shown
+
+
+def byte_level_alphabet() -> list[str]:
+    """The character that stands for each byte: itself if it is visible, or else one past 255."""
+    spare = map(chr, range(256, 512))
+    return [c if c.isprintable() and c != " " else next(spare) for c in map(chr, range(256))]
+
+
+def _byte_level(settings: Metadata, vocabulary: Vocabulary) -> tuple[Any, bool]:
+    splitter, ids = _SPLITTERS[settings.one_of("pre", None, _SPLITTERS)], vocabulary.ids
     merges = []
     for merge in settings.strings("merges"):
         left, _, right = merge.partition(" ")
@@ -114,13 +138,19 @@ def _byte_level(settings: Metadata, ids: dict[str, int], kinds: list[int]) -> tu
     as_bytes |= dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
     model = {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": splitter.whole_words}
     steps = {"type": "Sequence", "pretokenizers": [*splits, as_bytes]}
-    return {"model": model, "pre_tokenizer": steps, "decoder": as_bytes}, splitter.adds_start
+    definition = {"model": model, "pre_tokenizer": steps, "decoder": as_bytes}
+    if settings.flag("normalizer.nfc"):
+        definition["normalizer"] = {"type": "NFC"}
+    return definition, splitter.adds_start
 
 
-def _sentencepiece(settings: Metadata, ids: dict[str, int], kinds: list[int]) -> tuple[Any, bool]:
+def _sentencepiece(settings: Metadata, vocabulary: Vocabulary) -> tuple[Any, bool]:
     """It joins the neighbours that make the best-scored piece, which is BPE in that order."""
+    ids, kinds = vocabulary.ids, vocabulary.kinds
     scores = settings.numbers("scores", len(kinds), 0).tolist()
-    pieces = {token: index for token, index in ids.items() if kinds[index] == _NORMAL}
+    pieces = {
+        token: index for token, index in ids.items() if kinds[index] not in (*_ADDED, Kind.BYTE)
+    }
     if any(len(piece) > _LONGEST_PIECE for piece in pieces):
         raise settings.error(f"tokens must be at most {_LONGEST_PIECE} characters each.")
     merges = [
@@ -130,19 +160,34 @@ def _sentencepiece(settings: Metadata, ids: dict[str, int], kinds: list[int]) ->
         for cut in range(len(piece) - 1, 0, -1)
         if piece[:cut] in pieces and piece[cut:] in pieces
     ]
-    unknown = next((token for token, index in ids.items() if kinds[index] == _UNKNOWN), None)
+    unknown = next((token for token, index in ids.items() if kinds[index] == Kind.UNKNOWN), None)
     model = {"type": "BPE", "vocab": ids, "merges": merges, "unk_token": unknown}
-    normalizers: list[Any] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
+    scheme = "every piece" if settings.flag("add_space_prefix", True) else "never"
+    if scheme != "never" and settings.get("metaspace.prepend_scheme") == "first":
+        scheme = "first"
+    model |= {"byte_fallback": True, "fuse_unk": True}
+    return {"model": model, **sentencepiece_steps(scheme)}, True
+
+
+def sentencepiece_steps(scheme: str) -> dict[str, Any]:
+    """How spaces are marked, and where one is added before the pieces between special tokens.
+
+    "every piece" adds one to each. "always" and "first" add one to each or to the first, unless it
+    has one, and "never" adds none.
+    """
     decoders: list[Any] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
     decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    if settings.flag("add_space_prefix", True):
-        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+    if scheme != "never":
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-    return {
-        "model": model | {"byte_fallback": True, "fuse_unk": True},
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
-        "decoder": {"type": "Sequence", "decoders": decoders},
-    }, True
+    steps: dict[str, Any] = {"normalizer": None, "pre_tokenizer": None}
+    if scheme == "every piece":
+        marking = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+        adding = {"type": "Prepend", "prepend": _SPACE}
+        steps["normalizer"] = {"type": "Sequence", "normalizers": [adding, marking]}
+    else:
+        options = {"replacement": _SPACE, "prepend_scheme": scheme, "split": False}
+        steps["pre_tokenizer"] = {"type": "Metaspace", **options}
+    return steps | {"decoder": {"type": "Sequence", "decoders": decoders}}
 
 
 _MODELS = {"gpt2": _byte_level, "llama": _sentencepiece}

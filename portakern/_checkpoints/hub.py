@@ -1,0 +1,85 @@
+"""The files of one commit of a repository on the Hugging Face hub."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from portakern._checkpoints import optional_import
+
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+# A cache that has one of each holds the whole model, whichever program downloaded it.
+_PARTS = (("config.json",), WEIGHTS, ("tokenizer_config.json",), ("tokenizer.json",))
+
+
+class Repository:
+    """Stays at the commit that the cache has for `revision`, or else at its first download's."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self._client = optional_import("huggingface_hub")
+        self.name, self.revision = name, revision
+        found = [self.first_cached(names) for names in _PARTS]
+        self._is_whole, self._is_out_of_reach = all(found), False
+
+    def first_cached(self, names: Sequence[str]) -> Path | None:
+        for name in names:
+            if isinstance(found := self._look_up(name), str):
+                return self._pinned(found, name)
+        return None
+
+    def find(self, name: str) -> Path | None:
+        """None only if the hub says, or has said before, that there is no such file."""
+        found = self._look_up(name) or self._download(name)
+        return self._pinned(found, name) if isinstance(found, str) else None
+
+    def find_optional(self, name: str, beside: Sequence[str], *, is_likely: bool) -> Path | None:
+        """As `find`, but one of the files `beside` is not kept from loading if it is cached."""
+        if self._look_up(name) is None and self.first_cached(beside):
+            if self._is_out_of_reach or (self._is_whole and not is_likely):
+                return None
+            try:
+                return self.find(name)
+            except (ConnectionError, PermissionError) as error:
+                self._is_out_of_reach = True
+                warnings.warn(f"Only the cached files are used. {error}", stacklevel=2)
+                return None
+        return self.find(name)
+
+    def _look_up(self, name: str) -> object:
+        """A path, a mark that the file does not exist, or None if the cache cannot tell."""
+        return self._client.try_to_load_from_cache(self.name, name, revision=self.revision)
+
+    def _pinned(self, found: str, name: str) -> Path:
+        self.revision = Path(found).parents[len(Path(name).parts) - 1].name
+        return Path(found)
+
+    def _download(self, name: str) -> str | None:
+        errors = self._client.errors
+        try:
+            return str(self._client.hf_hub_download(self.name, name, revision=self.revision))
+        except Exception as error:  # The client raises its HTTP library's errors too.
+            # It wraps every answer that it did not expect in advice to check the connection.
+            is_wrapped = isinstance(error, errors.LocalEntryNotFoundError)
+            cause = error.__cause__ or error if is_wrapped else error
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            kind: type[OSError] = OSError
+            if status in (401, 403):
+                kind = PermissionError
+                reason = (
+                    f"the hub refused access ({status}). Check the name, and for a gated or "
+                    "private model, get access and run `hf auth login`."
+                )
+            elif isinstance(cause, errors.RevisionNotFoundError):
+                kind, reason = FileNotFoundError, f"the hub has no revision {self.revision}."
+            elif isinstance(cause, errors.RepositoryNotFoundError):
+                kind, reason = FileNotFoundError, "the hub has no such repository."
+            elif status == 404:
+                return None
+            elif status is not None:
+                reason = f"the hub answered with status {status}. Try again later."
+            elif is_wrapped:
+                kind, reason = ConnectionError, f"the hub cannot be reached. {cause}"
+            else:
+                reason = str(error)
+            raise kind(
+                f"{self.name} is not a folder, and its {name} could not be downloaded: {reason}"
+            ) from error

@@ -1,0 +1,114 @@
+"""Gathers the files that Transformers makes a tokenizer from, and keeps them for `save`."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from portakern._checkpoints.gguf import vocabulary
+from portakern._checkpoints.gguf.container import is_gguf, open_container
+from portakern._checkpoints.settings import Settings
+from portakern._checkpoints.source import (
+    Source,
+    parse_json,
+    read_json,
+    read_text,
+    refuse_revision,
+)
+
+DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+# What `added_tokens_decoder` in the settings has replaced.
+SPECIAL_MAP, ADDED = "special_tokens_map.json", "added_tokens.json"
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+MOST_DEFINITION_ITEMS = 8_000_000
+
+
+def read(source: str | os.PathLike[str], revision: str | None = None) -> dict[str, str]:
+    """Each file's text by its name, to stand in one folder; none if the model has no tokenizer."""
+    if is_gguf(source):
+        refuse_revision(source, revision)
+        with contextlib.ExitStack() as files:
+            return vocabulary.tokenizer_files(open_container(source, files))
+    folder, texts = Source(source, revision), dict[str, str]()
+
+    def take(name: str, is_likely: bool = False) -> None:
+        if path := folder.find_optional(name, beside=[DEFINITION], is_likely=is_likely):
+            texts[name] = read_text(path)
+
+    take(SETTINGS)
+    settings = parsed(source, texts, SETTINGS).values
+    take(TEMPLATE, is_likely="chat_template" not in settings)
+    if TEMPLATE in texts:
+        take(_TOOL_TEMPLATE)
+    if "added_tokens_decoder" not in settings:
+        take(SPECIAL_MAP)
+        take(ADDED)
+    is_llama = _has_llamas_class(folder, settings)
+    if (definition := folder.find(DEFINITION)) is None:
+        return {}
+    texts[DEFINITION] = read_text(definition)
+    if is_llama:
+        texts[DEFINITION] = _with_llamas_spaces(texts[DEFINITION], definition, settings)
+    if _TOOL_TEMPLATE in texts:
+        named = {"default": texts.pop(TEMPLATE), "tool_use": texts.pop(_TOOL_TEMPLATE)}
+        listed = [{"name": name, "template": text} for name, text in named.items()]
+        texts[SETTINGS] = json.dumps(settings | {"chat_template": listed})
+    return texts
+
+
+def parsed(source: object, texts: Mapping[str, str], name: str) -> Settings:
+    return Settings(f"{source}: {name}", parse_json(texts.get(name, "{}"), f"{source}: {name}"))
+
+
+def class_of(settings: Mapping[str, Any]) -> str:
+    return str(settings.get("tokenizer_class")).removesuffix("Fast")
+
+
+def _has_llamas_class(folder: Source, settings: Mapping[str, Any]) -> bool:
+    """For other types of model, Transformers overrules the class that the settings name."""
+    if class_of(settings) != "LlamaTokenizer":
+        return False
+    config = folder.find_optional("config.json", beside=[DEFINITION])
+    return config is None or read_json(config).get("model_type") == "llama"
+
+
+def _with_llamas_spaces(text: str, name: object, settings: Mapping[str, Any]) -> str:
+    """That class takes the spaces that it adds from the settings, whatever the definition says."""
+    definition = parse_json(text, name, MOST_DEFINITION_ITEMS)
+    if not Settings(str(name), definition).section("model").get("byte_fallback"):
+        return text
+    scheme = "always" if settings.get("legacy") else "first"
+    adds_space = settings.get("add_prefix_space") is not False
+    steps = vocabulary.sentencepiece_steps(scheme if adds_space else "never")
+    return json.dumps(definition | steps, ensure_ascii=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kept:
+    """A loaded model's tokenizer, which outlasts its source.
+
+    A commit on the hub cannot change, so its files are fetched only if they are wanted.
+    """
+
+    files: tuple[tuple[str, bytes], ...] = dataclasses.field(default=(), repr=False)
+    commit: tuple[str, str | None] | None = None
+    problem: str | None = None
+    _fetched: dict[str, str] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+    @classmethod
+    def of(cls, source: str | os.PathLike[str], revision: str | None = None) -> "Kept":
+        if not is_gguf(source) and (repository := Source(source, revision).repository):
+            return cls(commit=(repository.name, repository.revision))
+        try:
+            return cls(tuple((name, text.encode()) for name, text in read(source).items()))
+        except (OSError, ValueError) as error:  # The model is of use without it.
+            return cls(problem=str(error))
+
+    def texts(self) -> dict[str, str]:
+        if self.problem:
+            raise ValueError(self.problem)
+        if self.commit and not self._fetched:
+            self._fetched.update(read(*self.commit))
+        return self._fetched | {name: data.decode() for name, data in self.files}
