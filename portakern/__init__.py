@@ -20,6 +20,7 @@ from portakern._ops.rope import rope
 from portakern._plugins import Backend, Kernel
 from portakern._precompile import precompile
 from portakern._quant import QuantizedArray, quantize
+from portakern._rewrite import accelerate
 
 if TYPE_CHECKING:
     from portakern import extend as extend
@@ -33,6 +34,7 @@ __all__ = [
     "Call",
     "Kernel",
     "QuantizedArray",
+    "accelerate",
     "assume_chips",
     "device",
     "dot_product_attention",

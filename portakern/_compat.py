@@ -44,6 +44,7 @@ _PRIVATE_NAMES = {
             "check_cudnn_version",
         ),
     },
+    "accelerate": {"jax._src.source_info_util": ("current_name_stack", "user_context")},
     "precompile": {"jax._src.config": ("trace_context",)},
     "The device module": {
         "jax._src.compiler": ("get_compile_options",),

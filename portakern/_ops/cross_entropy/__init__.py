@@ -84,6 +84,12 @@ def mean_loss(x: Any, w: Any, labels: Any, *, transposed: bool) -> jax.Array:
     return _checked(x, w, labels, "mean", options, None, False)
 
 
+def wide_loss(x: Any, w: Any, labels: Any, reduction: str, **options: Any) -> jax.Array:
+    """As `mean_loss`, for any reduction, with `transposed` and `logits_soft_cap` as options."""
+    settings = (("ignore_index", _IGNORE_INDEX), *options.items())
+    return _checked(x, w, labels, reduction, settings, None, False)
+
+
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6), inline=True)
 def _checked(
     x: Any,

@@ -1,0 +1,91 @@
+"""`pk.accelerate`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from portakern._quant import QuantizedArray
+from portakern._quant.inputs import check_input_format
+from portakern._rewrite.arguments import Traced, trace
+from portakern._rewrite.graph import Role, is_literal, opened
+from portakern._rewrite.report import Report
+from portakern._rewrite.walk import Rewritten
+
+
+def accelerate(fn: Callable[..., Any], *, input_format: str | None = None) -> Any:
+    """`fn`, with portakern's ops in place of the code that computes the same.
+
+    Values and gradients are those of `fn`, to rounding, and what is in doubt stays as it is. Apply
+    `jax.grad` and `jax.jit` to the result.
+
+    >>> fast = pk.accelerate(lambda w, x: jnp.einsum("td,dnh->tnh", x, w))
+    >>> w, x = jnp.ones((8, 2, 4)), jnp.ones((3, 8))
+    >>> fast(w, x).shape, [finding.op for finding in fast.report(w, x).changed]
+    ((3, 2, 4), ['matmul'])
+
+    Args:
+      fn: a function or a callable module that `jax.jit` could trace. Only its array arguments are
+        traced. Changes to the NNX objects among them are kept.
+      input_format: as in `matmul`, for the products with a `QuantizedArray`.
+
+    Returns:
+      A function with the signature of `fn`. Its `report` takes the same arguments, runs nothing,
+      and returns a printable report whose `.changed` and `.left` list what was done, or why not.
+    """
+    if not callable(fn):
+        raise ValueError(f"fn must be a function, got {type(fn).__name__}.")
+    check_input_format(input_format)
+    compiled: dict[Any, Callable[..., Any]] = {}
+
+    # Not its attributes: those of a jitted function or a module would bypass the rewrite.
+    @functools.wraps(fn, updated=())
+    def accelerated(*args: Any, **kwargs: Any) -> Any:
+        traced = trace(fn, args, kwargs)
+        equations = opened(traced.jaxpr).eqns
+        if len(equations) == 1 and equations[0].primitive.name == "jit":
+            return traced.finish(_run_jitted(traced, input_format, compiled))
+        return traced.finish(_run(traced, input_format))
+
+    def report(*args: Any, **kwargs: Any) -> Report:
+        return _rewritten(trace(fn, args, kwargs)).report()
+
+    accelerated.report = report  # type: ignore[attr-defined]
+    return accelerated
+
+
+def _rewritten(traced: Traced) -> Rewritten:
+    roles = [
+        Role.QUANTIZED if isinstance(x, QuantizedArray) else Role.STORED for x in traced.leaves
+    ]
+    return Rewritten.of(traced.jaxpr, roles)
+
+
+def _run(traced: Traced, input_format: str | None) -> list[Any]:
+    arrays = [x.dequantize(x.dtype) if isinstance(x, QuantizedArray) else x for x in traced.leaves]
+    return _rewritten(traced)(*arrays)
+
+
+def _run_jitted(
+    traced: Traced, input_format: str | None, compiled: dict[Any, Callable[..., Any]]
+) -> list[Any]:
+    """A function that was jitted stays so: it is rewritten and compiled once for each trace."""
+    jaxpr = opened(traced.jaxpr)
+    (call,) = jaxpr.eqns
+    arrays = dict(zip(jaxpr.constvars, traced.jaxpr.consts, strict=True))
+    arrays.update(zip(jaxpr.invars, traced.leaves, strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if is_literal(atom) else arrays[atom] for atom in atoms]
+
+    key = tuple(call.params.items())
+    if key not in compiled:
+        original = functools.partial(call.primitive.bind, **call.params)
+        compiled[key] = jax.jit(
+            lambda *operands: _run(trace(original, operands, {}), input_format),
+            donate_argnums=[i for i, given in enumerate(call.params["donated_invars"]) if given],
+            compiler_options=dict(call.params["compiler_options_kvs"]) or None,
+        )
+    arrays.update(zip(call.outvars, compiled[key](*read(call.invars)), strict=True))
+    return read(jaxpr.outvars)

@@ -1,0 +1,157 @@
+"""A jaxpr as a graph in which each value knows its users, and plain `jit` calls are inlined."""
+
+import dataclasses
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+
+from portakern._rewrite import sources
+
+# These hand on some or all of their first operand, so a weight is still one after them.
+_CARRIERS = frozenset({
+    "all_gather", "broadcast_in_dim", "convert_element_type", "copy", "device_put", "dynamic_slice",
+    "name", "pvary", "reshape", "reshard", "sharding_constraint", "slice", "split", "squeeze",
+    "stop_gradient", "transpose", "unstack",
+})  # fmt: skip
+
+
+class Role(enum.IntEnum):
+    """How much a value looks like a weight."""
+
+    COMPUTED = 0
+    STORED = 1  # an argument or a captured array, or a part of one
+    QUANTIZED = 2
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Value:
+    """One array of the program.
+
+    Attributes:
+      node: what computes it, or None for an argument or a constant.
+      known: a constant's contents, which are a tracer if the function captured one.
+      inside: for the result of one of JAX's own `custom_jvp` functions, the same value in that
+        function's body. Patterns read the body, but only the call is ever evaluated.
+      outside: for an argument of a body, the same value in the graph around it.
+    """
+
+    aval: Any
+    node: "Node | None" = None
+    known: Any = None
+    role: Role = Role.COMPUTED
+    inside: "Value | None" = None
+    outside: "Value | None" = None
+    is_hidden: bool = False
+    is_result: bool = False
+    users: list["Node"] = dataclasses.field(default_factory=list)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.aval.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype
+
+    @property
+    def only_user(self) -> "Node | None":
+        return self.users[0] if len(self.users) == 1 and not self.is_result else None
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Node:
+    """One equation. `callers` are the equations that it is nested in, innermost first."""
+
+    equation: Any
+    callers: tuple[Any, ...]
+    inputs: list[Value]
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+    position: int = -1
+
+    @property
+    def name(self) -> str:
+        return self.equation.primitive.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.equation.params
+
+    @property
+    def source(self) -> str:
+        return sources.line((self.equation, *self.callers))
+
+
+class Graph:
+    """The equations that the results and the effects need, in their order."""
+
+    def __init__(self, jaxpr: Any, arguments: Sequence[Value], callers: tuple[Any, ...]) -> None:
+        self.arguments = list(arguments)
+        nodes: list[Node] = []
+        self.results = _inline(jaxpr, self.arguments, callers, nodes, hidden=False)
+        for value in self.results:
+            value.is_result = True
+        self.nodes: list[Node] = []
+        for node in reversed(nodes):
+            if node.equation.effects or any(v.users or v.is_result for v in node.outputs):
+                self.nodes.append(node)
+                for value in dict.fromkeys(node.inputs):
+                    value.users.append(node)
+        self.nodes.reverse()
+        for position, node in enumerate(self.nodes):
+            node.position = position
+
+
+def opened(jaxpr: Any) -> Any:
+    """The jaxpr itself, whether or not it came with constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def is_literal(atom: Any) -> bool:
+    return hasattr(atom, "val")
+
+
+def _inline(
+    jaxpr: Any, arguments: list[Value], callers: tuple[Any, ...], nodes: list[Node], hidden: bool
+) -> list[Value]:
+    body = opened(jaxpr)
+    values = dict(zip(body.invars, arguments, strict=True))
+    for variable, known in zip(body.constvars, getattr(jaxpr, "consts", ()), strict=True):
+        values[variable] = Value(variable.aval, known=known, role=Role.STORED)
+
+    def read(atoms: Iterable[Any]) -> list[Value]:
+        return [
+            Value(a.aval, known=a.val, role=Role.STORED) if is_literal(a) else values[a]
+            for a in atoms
+        ]
+
+    for equation in body.eqns:
+        inputs = read(equation.invars)
+        if _is_plain_jit(equation):
+            outputs = _inline(equation.params["jaxpr"], inputs, (equation, *callers), nodes, hidden)
+        else:
+            nodes.append(node := _node(equation, inputs, callers, hidden))
+            outputs = node.outputs
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return read(body.outvars)
+
+
+def _node(equation: Any, inputs: list[Value], callers: tuple[Any, ...], hidden: bool) -> Node:
+    node = Node(equation, callers, inputs)
+    role = inputs[0].role if node.name in _CARRIERS else Role.COMPUTED
+    node.outputs = [Value(v.aval, node, role=role, is_hidden=hidden) for v in equation.outvars]
+    if node.name == "custom_jvp_call" and sources.is_jax_function(
+        opened(node.params["call_jaxpr"])
+    ):
+        results = _inline(node.params["call_jaxpr"], inputs, (equation, *callers), [], hidden=True)
+        for output, result in zip(node.outputs, results, strict=True):
+            output.inside = result
+    return node
+
+
+def _is_plain_jit(equation: Any) -> bool:
+    if equation.primitive.name != "jit":
+        return False
+    shardings = (*equation.params["in_shardings"], *equation.params["out_shardings"])
+    return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)

@@ -1,0 +1,209 @@
+"""Finds the patterns in a jaxpr, and evaluates it with the ops in their place."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+
+from portakern import _compat
+from portakern._rewrite import sources
+from portakern._rewrite.axes import Mismatch
+from portakern._rewrite.constants import Constants
+from portakern._rewrite.control import CONTROLS
+from portakern._rewrite.graph import Graph, Node, Role, Value, opened
+from portakern._rewrite.match import Leave, Match, Operands
+from portakern._rewrite.patterns import PATTERNS
+from portakern._rewrite.report import Finding, Report
+from portakern._rewrite.terms import Term
+
+_PRODUCTS = ("dot_general", "ragged_dot_general")
+_DERIVATIVE = (
+    "it already holds its derivative, which offers no patterns; take the gradient of the "
+    "accelerated function, as in jax.grad(pk.accelerate(loss))"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Note:
+    """A finding whose source line has not been looked up. `match` is None if it was left."""
+
+    op: str
+    node: Node
+    reason: str
+    match: Match | None = None
+
+
+@dataclasses.dataclass
+class _Step:
+    node: Node
+    inputs: Sequence[Value]
+    run: Callable[[list[Any]], Sequence[Any]]
+    last_uses: list[Value] = dataclasses.field(default_factory=list)
+
+
+class Rewritten:
+    """A jaxpr with the ops in it, as a function from a flat list of arrays to another."""
+
+    def __init__(self, graph: Graph, constants: Constants) -> None:
+        self._graph = graph
+        self._steps: list[_Step] = []
+        self._notes: list[_Note] = []
+        # From the results back, so that the inside of a match is never needed, and never tried.
+        needed, found = set(graph.results), _Search(graph, constants)
+        for node in reversed(graph.nodes):
+            if node.equation.effects or not needed.isdisjoint(node.outputs):
+                step = self._step(node, found, constants)
+                step.last_uses = [v for v in dict.fromkeys(step.inputs) if v not in needed]
+                needed.update(step.inputs)
+                self._steps.append(step)
+        self._steps.reverse()
+        self._notes.reverse()
+
+    @classmethod
+    def of(cls, jaxpr: Any, roles: Sequence[Role]) -> "Rewritten":
+        variables = zip(opened(jaxpr).invars, roles, strict=True)
+        return cls(Graph(jaxpr, [Value(v.aval, role=r) for v, r in variables], ()), Constants())
+
+    def __call__(self, *arguments: Any) -> list[Any]:
+        arrays = dict(zip(self._graph.arguments, arguments, strict=True))
+
+        def read(values: Sequence[Value]) -> list[Any]:
+            return [arrays[v] if v.known is None else v.known for v in values]
+
+        for step in self._steps:
+            with _as_traced(step.node):
+                arrays.update(zip(step.node.outputs, step.run(read(step.inputs)), strict=True))
+            for value in step.last_uses:
+                arrays.pop(value, None)
+        return read(self._graph.results)
+
+    def report(self) -> Report:
+        report = Report()
+        for note in self._notes:
+            if note.reason != _DERIVATIVE or all(f.reason != _DERIVATIVE for f in report.left):
+                findings = report.left if note.match is None else report.changed
+                findings.append(Finding(note.op, note.node.source, note.reason))
+        return report
+
+    def _step(self, node: Node, found: "_Search", constants: Constants) -> _Step:
+        if _holds_products(node) and sources.is_derivative((node.equation, *node.callers)):
+            self._notes.append(_Note("grad", node, _DERIVATIVE))
+        elif node.name in CONTROLS:
+            control, callers = CONTROLS[node.name], (node.equation, *node.callers)
+            bodies = [Rewritten(Graph(*body, callers), constants) for body in control.bodies(node)]
+            notes = [note for body in bodies for note in body._notes]
+            self._notes += reversed(notes)
+            if any(note.match for note in notes):
+                return _Step(node, node.inputs, functools.partial(control.call, node, bodies))
+            if not bodies and _holds_products(node):
+                reason = "it is under `vmap`, or chooses by platform; accelerate its body instead"
+                self._notes.append(_Note(node.name, node, reason))
+        elif node.name in ("custom_jvp_call", "custom_vjp_call") and _holds_products(node):
+            reason = "it has a derivative of its own; accelerate the functions that define it"
+            self._notes.append(_Note(node.name.removesuffix("_call"), node, reason))
+        else:
+            notes = found.at(node)
+            self._notes += reversed(notes)
+            if notes and (match := notes[-1].match):
+                return _Step(node, match.inputs, functools.partial(_replace, match))
+        return _Step(node, node.inputs, functools.partial(_bind, node))
+
+
+class _Search:
+    """Tries the patterns, and files each note under the node that it is about."""
+
+    def __init__(self, graph: Graph, constants: Constants) -> None:
+        self._notes: dict[Node, list[_Note]] = {}
+        spared: set[Node] = set()
+        for pattern in PATTERNS:
+            for node in graph.nodes:
+                if node.name not in pattern.anchors or node in spared or self._is_matched(node):
+                    continue
+                if sources.is_derivative((node.equation, *node.callers)):
+                    continue
+                try:
+                    match = pattern.find(Term.of(node.outputs[0], constants))
+                    _check(match)
+                except Mismatch:
+                    continue
+                except Leave as reason:
+                    self._add(node, _Note(pattern.op, node, str(reason)))
+                    spared.update(reason.spared)
+                    continue
+                assert match.result.node is not None
+                if not self._is_matched(match.result.node):
+                    note = _Note(match.op or pattern.op, node, match.detail, match)
+                    self._add(match.result.node, note)
+
+    def at(self, node: Node) -> list[_Note]:
+        """Why patterns were left, and last of all the match, if there is one."""
+        return self._notes.get(node, [])
+
+    def _add(self, node: Node, note: _Note) -> None:
+        self._notes.setdefault(node, []).append(note)
+
+    def _is_matched(self, node: Node) -> bool:
+        return any(note.match for note in self.at(node))
+
+
+def _check(match: Match) -> None:
+    values = (match.result, *match.inputs)
+    if any(value.is_hidden or 0 in value.shape for value in values):
+        raise Mismatch
+    is_sharded = any(entry is not None for v in values for entry in v.aval.sharding.spec)
+    is_symbolic = not all(isinstance(size, int) for v in values for size in v.shape)
+    if not (is_sharded or is_symbolic):
+        return
+    assert match.result.node is not None
+    # JAX's rules for shardings and symbolic sizes are asked, and not copied here.
+    try:
+        with match.result.node.equation.ctx.manager:
+            jax.eval_shape(functools.partial(_replace, match), [v.aval for v in match.inputs])
+    except Exception as error:  # They share no narrower base class.
+        what = "sharding" if is_sharded else "symbolic shape"
+        raise Leave(f"the op cannot keep its {what}: {str(error).splitlines()[0]}") from error
+
+
+def _replace(match: Match, arrays: list[Any]) -> list[Any]:
+    array = match.compute(Operands(dict(zip(match.inputs, arrays, strict=True))))
+    wanted = match.result.aval
+    array = array.astype(wanted.dtype)
+    if jax.typeof(array).sharding.spec != wanted.sharding.spec:
+        array = jax.reshard(array, wanted.sharding)
+    if missing := wanted.mat.varying - jax.typeof(array).mat.varying:
+        array = jax.lax.pcast(array, tuple(missing), to="varying")
+    return [array]
+
+
+def _bind(node: Node, arrays: list[Any]) -> Sequence[Any]:
+    primitive = node.equation.primitive
+    results = primitive.bind(*arrays, **primitive.get_bind_params(node.params))
+    return results if primitive.multiple_results else [results]
+
+
+@contextlib.contextmanager
+def _as_traced(node: Node) -> Iterator[None]:
+    """Keeps the equation's source line, name scopes and mesh, for errors and profiles."""
+    names = _compat.private("current_name_stack")()
+    inlined = []
+    for caller in node.callers:
+        if caller.primitive.name != "jit":
+            break
+        inlined.append(caller)
+    for equation in (*reversed(inlined), node.equation):
+        names += equation.source_info.name_stack
+    traceback = node.equation.source_info.traceback
+    with _compat.private("user_context")(traceback, name_stack=names), node.equation.ctx.manager:
+        yield
+
+
+def _holds_products(node: Node) -> bool:
+    def holds(equation: Any) -> bool:
+        bodies = _compat.jaxprs_in_params(equation.params)
+        is_product = equation.primitive.name in _PRODUCTS
+        return is_product or any(holds(e) for body in bodies for e in body.eqns)
+
+    return holds(node.equation)

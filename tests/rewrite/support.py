@@ -1,0 +1,68 @@
+"""Compares a function with its accelerated form."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from layers.support import assert_close, jit, normal
+
+import portakern as pk
+
+OPS = (
+    "dot_product_attention",
+    "gated_mlp",
+    "layer_norm",
+    "linear_cross_entropy",
+    "matmul",
+    "ragged_dot",
+    "rms_norm",
+)
+
+
+def is_float(leaf):
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def with_gradients(function):
+    """The results, and the gradient in each float argument under an uneven cotangent."""
+
+    def run(*args):
+        leaves, tree = jax.tree.flatten(args)
+
+        def loss(floats):
+            results = function(*tree.unflatten(floats.get(i, x) for i, x in enumerate(leaves)))
+            outputs = filter(is_float, jax.tree.leaves(results))
+            return sum((y * normal(*y.shape, seed=9)).sum() for y in outputs), results
+
+        floats = {i: leaf for i, leaf in enumerate(leaves) if is_float(leaf)}
+        return jax.grad(loss, has_aux=True)(floats)[::-1]
+
+    return run
+
+
+def changed(function, *args):
+    """How many calls of each op the report lists."""
+    return dict(collections.Counter(f.op for f in pk.accelerate(function).report(*args).changed))
+
+
+def reasons(function, *args):
+    return "\n".join(map(str, pk.accelerate(function).report(*args).left))
+
+
+def calls(function, *args):
+    """How many calls of each op the function really makes."""
+    return dict(collections.Counter(choice.op for choice in pk.explain(function, *args)))
+
+
+def check(function, *args, ops, tolerance=2e-5, gradients=True):
+    """The report and the program both have just `ops`, and results and gradients are the same."""
+    fast = pk.accelerate(function)
+    assert changed(function, *args) == ops, fast.report(*args)
+    assert calls(fast, *args) == ops
+    both = [with_gradients(f) if gradients else f for f in (fast, function)]
+    assert_close(*jit(lambda *args: [f(*args) for f in both])(*args), tolerance)
+
+
+def integers(limit, *shape):
+    return np.random.default_rng(shape).integers(0, limit, shape, np.int32)
