@@ -24,7 +24,7 @@ def as_array(name: str, value: Any) -> Any:
     array: Any
     if isinstance(value, jax.Array | np.ndarray):
         array = value
-    elif hasattr(value, "__jax_array__"):
+    elif hasattr(value, "__jax_array__") and not isinstance(value, QuantizedArray):
         array = value.__jax_array__()
     else:
         array = (

@@ -12,13 +12,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 from portakern._quant import layout
 from portakern._quant.formats import FORMATS
 from portakern._quant.hadamard import rotate
+from portakern._quant.misuse import NotAnArray
 from portakern._quant.sharding import leaf_axes, leaf_shardings
 from portakern._quant.view import View
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class QuantizedArray:
+class QuantizedArray(NotAnArray):
     """A weight of shape [..., K, N], with a scale for each group of rows in each column.
 
     Make one with `quantize`. The shape follows the leaves, so that it stays right when `vmap`,

@@ -135,3 +135,26 @@ def test_lora_trains_over_int4():
     losses = [step(model, optimizer) for _ in range(20)]
     assert losses[-1] < losses[0] / 3
     assert not np.array_equal(model.layers[0].lora.lora_a[...], first)
+
+
+OWN_USES = {
+    "index": lambda x, w: x @ w[...],
+    "slice": lambda x, w: x[:, :2] @ w[:2],
+    "product": lambda x, w: x @ w,
+    "product_with_the_value": lambda x, w: x @ w.get_value(),
+    "transpose": lambda x, w: x @ w.T,
+    "cast": lambda x, w: x @ w.get_value().astype(x.dtype),
+    "arithmetic": lambda x, w: x @ (2 * w),
+    "function": lambda x, w: jnp.dot(x, w.get_value()),
+    "einsum": lambda x, w: jnp.einsum("bk,kn->bn", x, w),
+    "numpy": lambda x, w: x @ np.asarray(w.get_value()),
+}
+
+
+@pytest.mark.parametrize("use", OWN_USES)
+def test_a_model_that_reads_a_quantized_weight_is_told_to_exclude_it(use):
+    layer, x = build(lambda rngs: nnx.Linear(32, 32, rngs=rngs)), jnp.ones((2, 32))
+    assert OWN_USES[use](x, layer.kernel).shape == x.shape
+    pk.nnx.quantize(layer, "int8")
+    with pytest.raises((TypeError, AttributeError), match=r"is not an array.*exclude="):
+        OWN_USES[use](x, layer.kernel)

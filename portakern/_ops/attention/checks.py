@@ -107,7 +107,7 @@ def normalised(arrays: dict[str, Any]) -> dict[str, Any]:
         pair = [_segments(side, ids, (batch, size)) for side, ids, size in sides]
         if any(ids.dtype.itemsize > 4 for ids in pair):
             axes = [(BATCH, None)] * 2
-            pair = per_shard(_renumbered, pair, lambda: (axes, axes))
+            pair = list(per_shard(_renumbered, pair, lambda: (axes, axes)))
         arrays["segment_ids"] = tuple(ids.astype(jnp.int32) for ids in pair)
     return arrays
 
