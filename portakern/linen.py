@@ -3,6 +3,7 @@
 They compute what those of `portakern.nnx` do, and have the same limits.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ from flax.typing import Initializer
 from portakern._ops.arguments import as_optional_array
 from portakern._ops.gated_mlp import ACTIVATIONS, check_activation
 from portakern._quant import QuantizedArray
-from portakern.nnx import _arguments, _experts, _functional
+from portakern.nnx import _arguments, _experts, _functional, _qwix
 from portakern.nnx._attend import attend
 from portakern.nnx._functional import Numerics
 
@@ -65,8 +66,20 @@ def attention_fn(
     (3, 5, 2, 4)
     """
     # Linen silently drops what the signature does not name, so it names even what is refused.
-    return attend(
-        {"query": query, "key": key, "value": value, "bias": bias, "mask": mask},
+    function: Any = functools.partial(attend, is_causal=is_causal)
+    if _qwix.rounds_attention():
+        function = functools.partial(
+            nn.dot_product_attention, force_fp32_for_softmax=force_fp32_for_softmax
+        )
+        if is_causal:
+            earlier = jnp.tri(query.shape[-3], key.shape[-3], dtype=bool)
+            mask = earlier if mask is None else jnp.logical_and(mask, earlier)
+    return function(
+        query=query,
+        key=key,
+        value=value,
+        bias=bias,
+        mask=mask,
         broadcast_dropout=broadcast_dropout,
         dropout_rng=dropout_rng,
         dropout_rate=dropout_rate,
@@ -74,7 +87,6 @@ def attention_fn(
         dtype=dtype,
         precision=precision,
         module=module,
-        is_causal=is_causal,
         einsum_dot_general=einsum_dot_general,
         qk_attn_weights_einsum=qk_attn_weights_einsum,
         attn_weights_value_einsum=attn_weights_value_einsum,
@@ -99,6 +111,17 @@ def _weight(
     if value.shape != (stored or shape):
         raise ValueError(f"A quantized {name} must have shape {stored or shape}, got {value}.")
     return value
+
+
+def _left_to_flax(layer: Any, name: str = "kernel") -> bool:
+    if not _qwix.covers(layer):
+        return False
+    if isinstance(nn.meta.unbox(layer.get_variable("params", name)), QuantizedArray):
+        raise ValueError(
+            f"A Qwix rule covers {'/'.join(layer.path) or 'the model'}, whose {name} is a "
+            "QuantizedArray. In Linen, Qwix needs it in floats."
+        )
+    return True
 
 
 def _kernel(dense: Any, rows: int) -> Any:
@@ -130,6 +153,8 @@ class Dense(_Checked, nn.Dense):
 
     @nn.compact
     def __call__(self, inputs: Any) -> jax.Array:
+        if _left_to_flax(self):
+            return super().__call__(_qwix.rounded(self, None, inputs))
         kernel, bias = _kernel(self, inputs.shape[-1]), _vector(self, "bias", self.features)
         return _functional.project(Numerics.of(self), inputs, kernel, bias)
 
@@ -144,9 +169,13 @@ class Embed(_Checked, nn.Embed):
         self.embedding = _weight(self, "embedding", self.embedding_init, shape, shape[::-1])
 
     def __call__(self, inputs: Any) -> jax.Array:
+        if _left_to_flax(self, "embedding"):
+            return super().__call__(inputs)
         return _functional.look_up(Numerics.of(self), self.embedding, inputs)
 
     def attend(self, query: Any) -> jax.Array:
+        if _left_to_flax(self, "embedding"):
+            return super().attend(_qwix.rounded(self, None, query))
         return _functional.attend(Numerics.of(self), self.embedding, query)
 
 
@@ -190,7 +219,8 @@ class MultiHeadDotProductAttention(_Checked, nn.MultiHeadDotProductAttention):
         child = context.module
         if context.method_name == "__call__" and child.parent is self:
             # Until the parameters exist, Flax's own layer runs, and makes them in its own way.
-            if type(child) is nn.DenseGeneral and child.has_variable("params", "kernel"):
+            is_made = type(child) is nn.DenseGeneral and child.has_variable("params", "kernel")
+            if is_made and not _left_to_flax(child):
                 return _project_heads(child, *args)
             if type(child) is nn.LayerNorm:
                 return _normalise(child, args[0], None, centred=True)
@@ -202,12 +232,15 @@ class MultiHeadDotProductAttention(_Checked, nn.MultiHeadDotProductAttention):
             return super().__call__(*inputs, **options)
 
 
-class _Kernel(nn.Dense):
-    """Holds a kernel where a `Dense` would, and hands it over."""
+class _Part(Dense):
+    """A `Dense` that can hand its kernel over."""
 
     @nn.compact
-    def __call__(self, rows: Any) -> Any:
+    def weight(self, rows: int) -> Any:
         return _kernel(self, rows)
+
+    def is_plain(self) -> bool:
+        return not self.use_bias and not _left_to_flax(self)
 
 
 class GatedMLP(_Checked):
@@ -236,14 +269,13 @@ class GatedMLP(_Checked):
     @nn.compact
     def __call__(self, x: Any) -> jax.Array:
         features, hidden = x.shape[-1], self.hidden_features
-        shapes = {"gate": (features, hidden), "up": (features, hidden), "down": (hidden, features)}
-        options: dict[str, Any] = {"param_dtype": self.param_dtype, "kernel_init": self.kernel_init}
-        if not self.use_bias:
-            kernels = [_Kernel(n, name=name, **options)(k) for name, (k, n) in shapes.items()]
-            return _functional.gated(Numerics.of(self), self.activation, x, *kernels)
-        for name in ("dtype", "precision", "bias_init", "input_format"):
-            options[name] = getattr(self, name)
-        gate, up, down = (Dense(n, name=name, **options) for name, (_, n) in shapes.items())
+        widths = {"gate": hidden, "up": hidden, "down": features}
+        shared = ("dtype", "param_dtype", "precision", "kernel_init", "bias_init", "input_format")
+        options = {name: getattr(self, name) for name in ("use_bias", *shared)}
+        gate, up, down = (_Part(n, name=name, **options) for name, n in widths.items())
+        if all(part.is_plain() for part in (gate, up, down)):
+            kernels = gate.weight(features), up.weight(features), down.weight(hidden)
+            return _qwix.unseen(_functional.gated)(Numerics.of(self), self.activation, x, *kernels)
         return down(jax.jit(ACTIVATIONS[self.activation])(gate(x)) * up(x))
 
 
@@ -288,7 +320,7 @@ class MoE(_Checked):
         shapes = {"gate": widen, "up": widen, "down": (widen[0], widen[2], widen[1])}
         experts = tuple(_weight(self, name, self.expert_init, s) for name, s in shapes.items())
         settings = Numerics.of(self), self.activation, self.top_k, self.normalize_weights
-        return _experts.mix(*settings, x, self.router(x), experts)
+        return _qwix.unseen(_experts.mix)(*settings, x, self.router(x), experts)
 
     def balance_loss(self, x: Any, mask: Any = None) -> jax.Array:
         """As `pk.nnx.MoE.balance_loss`."""

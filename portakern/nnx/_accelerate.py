@@ -36,6 +36,8 @@ def accelerate(model: nnx.Module) -> Report:
                 module.attention_fn = attention_fn
             elif module.attention_fn is not attention_fn:
                 note += ", but it keeps its own attention_fn"
+        if hasattr(module, "qwix_path") and not isinstance(module, nnx.RMSNorm | nnx.LayerNorm):
+            note += ", but Flax's code runs wherever a Qwix rule applies"
         convert(module, layer.ours)
         report.changed[layer.path] = note
     return report

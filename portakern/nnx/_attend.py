@@ -10,12 +10,17 @@ import jax.numpy as jnp
 from portakern._dispatch import dispatch
 from portakern._ops import arguments as check
 from portakern._ops.attention import ATTENTION, checks, dot_product_attention, dropout
-from portakern.nnx import _arguments
+from portakern.nnx import _arguments, _qwix
 
 
+@_qwix.unseen
 def attend(
-    arrays: dict[str, Any],
     *,
+    query: Any,
+    key: Any,
+    value: Any,
+    bias: Any,
+    mask: Any,
     broadcast_dropout: bool,
     dropout_rng: Any,
     dropout_rate: float,
@@ -26,7 +31,7 @@ def attend(
     is_causal: bool,
     **hooks: Any,
 ) -> jax.Array:
-    """`arrays` holds query, key, value, bias and mask."""
+    arrays = {"query": query, "key": key, "value": value, "bias": bias, "mask": mask}
     _arguments.check(hooks | {"dtype": dtype, "precision": precision})
     if module is not None:
         raise ValueError(

@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.nnx.nn import dtypes
 
 from portakern.device._placement import Placement, placement
-from portakern.nnx import _arguments
+from portakern.nnx import _arguments, _qwix
 from portakern.nnx._attend import attend
 from portakern.nnx._convert import convert
 from portakern.nnx._linear import LinearGeneral
@@ -37,14 +38,21 @@ def attention_fn(
 
     A query that sees no key gives zeros, where Flax averages the values. Dropout has Flax's rate
     and broadcasting but its own pattern. `module` (sowing the weights) and another
-    `promote_dtype` raise.
+    `promote_dtype` raise. A lone query with a `mask` is a decoding step, where that mask is the
+    causal one, so `is_causal` adds nothing to it.
 
     >>> layer = nnx.MultiHeadAttention(2, 8, attention_fn=pk.nnx.attention_fn, rngs=nnx.Rngs(0))
     >>> layer(jnp.ones((3, 5, 8)), decode=False).shape
     (3, 5, 8)
     """
-    return attend(
-        {"query": query, "key": key, "value": value, "bias": bias, "mask": mask},
+    if is_causal and mask is not None and np.shape(query)[-3:-2] == (1,):
+        is_causal = False  # Flax 0.12.8 passes it on while decoding, beside the cache's mask
+    return (nnx.dot_product_attention if _qwix.rounds_attention() else attend)(
+        query=query,
+        key=key,
+        value=value,
+        bias=bias,
+        mask=mask,
         broadcast_dropout=broadcast_dropout,
         dropout_rng=dropout_rng,
         dropout_rate=dropout_rate,

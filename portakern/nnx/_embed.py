@@ -5,8 +5,9 @@ from typing import Any
 import jax
 from flax import nnx
 
+from portakern._quant import QuantizedArray
 from portakern.device._placement import Placement
-from portakern.nnx import _arguments
+from portakern.nnx import _arguments, _qwix
 from portakern.nnx._functional import Numerics, attend, look_up, resharded, value_of
 from portakern.nnx._placement import initialising
 
@@ -48,9 +49,17 @@ class Embed(nnx.Embed):
 
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
         """The rows for these ids. A negative id counts from the end; one out of range gives NaN."""
-        return look_up(Numerics.of(self), value_of(self.embedding), value_of(inputs), out_sharding)
+        if _qwix.covers(self) and not isinstance(value_of(self.embedding), QuantizedArray):
+            return super().__call__(inputs, out_sharding=out_sharding)
+        return _qwix.unseen(look_up)(
+            Numerics.of(self), value_of(self.embedding), value_of(inputs), out_sharding
+        )
 
     def attend(self, query: Any, out_sharding: Any = None) -> jax.Array:
         """The product of `query` with every row: the logits of a tied output head."""
+        if _qwix.covers(self):
+            query = _qwix.rounded(self, self.embedding, query)
+            with _qwix.in_floats(self, "embedding"):
+                return super().attend(query, out_sharding=out_sharding)
         logits = attend(Numerics.of(self), value_of(self.embedding), value_of(query))
         return resharded(logits, out_sharding)

@@ -6,9 +6,15 @@ import jax
 from flax import nnx
 
 from portakern.device._placement import Placement
-from portakern.nnx import _arguments
+from portakern.nnx import _arguments, _qwix
 from portakern.nnx._functional import Numerics, project, resharded, value_of
 from portakern.nnx._placement import initialising
+
+
+def _as_flax(layer: Any, call: Any, inputs: Any, out_sharding: Any) -> jax.Array:
+    inputs = _qwix.rounded(layer, layer.kernel, inputs)
+    with _qwix.in_floats(layer, "kernel"):
+        return call(inputs, out_sharding=out_sharding)
 
 
 class Linear(nnx.Linear):
@@ -44,6 +50,8 @@ class Linear(nnx.Linear):
         self.input_format = input_format
 
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
+        if _qwix.covers(self):
+            return _as_flax(self, super().__call__, inputs, out_sharding)
         operands = map(value_of, (inputs, self.kernel, self.bias))
         return resharded(project(Numerics.of(self), *operands), out_sharding)
 
@@ -52,6 +60,8 @@ class LinearGeneral(nnx.LinearGeneral):
     """What a Flax layer over its input's last axes becomes. A quantized kernel is 2-D."""
 
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
+        if _qwix.covers(self):
+            return _as_flax(self, super().__call__, inputs, out_sharding)
         operands = map(value_of, (inputs, self.kernel, self.bias))
         y = project(Numerics.of(self), *operands, self.in_features, self.out_features)
         return resharded(y, out_sharding)

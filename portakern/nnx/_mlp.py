@@ -8,7 +8,7 @@ from flax import nnx
 from portakern._ops.gated_mlp import ACTIVATIONS, check_activation
 from portakern._quant.inputs import check_input_format
 from portakern.device._placement import Placement
-from portakern.nnx import _arguments
+from portakern.nnx import _arguments, _qwix
 from portakern.nnx._functional import Numerics, gated, value_of
 from portakern.nnx._linear import Linear
 
@@ -72,10 +72,11 @@ class GatedMLP(nnx.Module):
 
     def __call__(self, x: Any) -> jax.Array:
         layers = (self.gate, self.up, self.down)
-        if all(type(layer) is Linear and layer.bias is None for layer in layers):
+        plain = all(type(layer) is Linear and layer.bias is None for layer in layers)
+        if plain and not any(map(_qwix.covers, layers)):
             numerics, *others = {Numerics.of(layer) for layer in layers}
             if not others and numerics.preferred_element_type is None:
                 kernels = (value_of(layer.kernel) for layer in layers)
-                return gated(numerics, self.activation, value_of(x), *kernels)
+                return _qwix.unseen(gated)(numerics, self.activation, value_of(x), *kernels)
         check_activation(self.activation)
         return self.down(jax.jit(ACTIVATIONS[self.activation])(self.gate(x)) * self.up(x))

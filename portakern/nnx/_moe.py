@@ -9,7 +9,7 @@ from flax.typing import Initializer
 
 from portakern._ops.arguments import as_optional_array
 from portakern.device._placement import Placement
-from portakern.nnx import _arguments, _experts
+from portakern.nnx import _arguments, _experts, _qwix
 from portakern.nnx._functional import Numerics, value_of
 from portakern.nnx._linear import Linear
 from portakern.nnx._placement import initialising
@@ -101,7 +101,7 @@ class MoE(nnx.Module):
     def __call__(self, x: Any) -> jax.Array:
         settings = Numerics.of(self), self.activation, self.top_k, self.normalize_weights
         experts = value_of(self.gate), value_of(self.up), value_of(self.down)
-        return _experts.mix(*settings, value_of(x), self.router(x), experts)
+        return _qwix.unseen(_experts.mix)(*settings, value_of(x), self.router(x), experts)
 
     def balance_loss(self, x: Any, mask: Any = None) -> jax.Array:
         """The auxiliary loss of Switch and Mixtral for the input `x`. Only the router runs.

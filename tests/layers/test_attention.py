@@ -53,8 +53,12 @@ def test_projections_and_attention_are_native():
     assert kernels(lambda layer, x: layer(x), layer, X) == [*expected, ("matmul", "native")]
 
 
-def test_decoding_gives_the_causal_result():
+@pytest.mark.parametrize("only_the_function", [False, True])
+def test_decoding_gives_the_causal_result(only_the_function):
     ours, theirs = pair(num_kv_heads=2)
+    if only_the_function:
+        ours = nnx.clone(theirs)
+        ours.attention_fn = pk.nnx.attention_fn
     ours.init_cache(X.shape)
     step = nnx.jit(lambda layer, x: layer(x, decode=True, is_causal=True))
     steps = np.concatenate([step(ours, X[:, i : i + 1]) for i in range(5)], 1)
