@@ -79,6 +79,30 @@ def test_it_prints_what_the_library_generates(command):
     assert re.search(r"device: cpu:2.*as stored, inputs float32.* tokens/s\nseed: 5\n", err, re.S)
 
 
+def test_generated_escapes_stay_text(command, monkeypatch):
+    tokens = pk.models.load_tokenizer(LLAMA).encode("a\x1b]0;b\x07\x9b2J\r\n\t日本語")
+    monkeypatch.setattr(pk.models, "stream", lambda *_, **__: np.array(tokens)[:, None])
+    status, out, _ = command("generate", "hi", "--model", LLAMA)
+    assert (status, out) == (0, "a\\x1b]0;b\\x07\\x9b2J\\r\n\t日本語\n")
+
+
+def test_programs_that_a_full_disk_cut_short_are_compiled_and_kept_again(tmp_path):
+    program = """
+import jax, numpy as np, os, pathlib, sys, warnings
+from portakern._cli.program_cache import keep_compiled_programs
+warnings.showwarning = lambda message, *_: print(message)
+keep_compiled_programs()
+jax.jit(jax.numpy.sin)(np.ones(3))
+(entry,) = pathlib.Path(os.environ["XDG_CACHE_HOME"]).glob("portakern/*-cache")
+for kept in (0, 100):
+    entry.write_bytes(entry.read_bytes()[:kept])
+    jax.clear_caches()
+    jax.jit(jax.numpy.sin)(np.ones(3))
+    print(entry.stat().st_size > 100)
+"""
+    assert run_python("-c", program, XDG_CACHE_HOME=str(tmp_path)) == "True\nTrue\n"
+
+
 def test_it_stops_at_the_end_of_the_context(command, tmp_path):
     folder = copy_of("llama", tmp_path)
     edit_json(folder / "config.json", max_position_embeddings=21)

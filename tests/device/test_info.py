@@ -120,6 +120,19 @@ def test_cgroup_v1_limits_are_found_at_a_containers_mount(machine, tmp_path):
     assert _host.properties()["core_count"] == 1
 
 
+def test_cgroup_v1_tells_the_limit_of_a_parent_that_is_out_of_sight(machine, tmp_path):
+    machine(
+        {
+            "proc/self/cgroup": "1:memory:/task/box",
+            "proc/self/mountinfo": f"1 0 0:1 /task/box {tmp_path}/m rw - cgroup cgroup rw,memory",
+            "m/memory.limit_in_bytes": 2**63 - 4096,
+            "m/memory.usage_in_bytes": GIB,
+            "m/memory.stat": f"cache 0\nhierarchical_memory_limit {4 * GIB}",
+        }
+    )
+    assert _host.memory_info() == (3 * GIB, 4 * GIB)
+
+
 def test_a_machine_without_limits(machine):
     files = {"proc/cpuinfo": "model name\t: Abacus\nflags\t: fpu sse2 smep avx2"}
     caches = [(1, "Data", "48K"), (1, "Instruction", "32K"), (2, "Unified", "2048K")]
