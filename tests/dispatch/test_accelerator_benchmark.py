@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from device.support import run_python
+from dispatch import crashing_worker
 
 import portakern as pk
 
@@ -19,7 +20,14 @@ def script():
 
 
 @pytest.mark.parametrize(
-    "name", ["decode attention", "ragged_dot and gradients", "loss and gradients"]
+    "name",
+    [
+        "decode attention",
+        "padded attention and gradients",
+        "int4 matmul, 16 rows",
+        "ragged_dot and gradients",
+        "loss and gradients",
+    ],
 )
 def test_every_rival_is_right(script, name):
     result = script["run_workload"](name, tiny=True)
@@ -38,9 +46,43 @@ def test_a_wrong_kernel_fails_and_is_not_timed(script):
 
 def test_the_command(tmp_path):
     report = tmp_path / "report.json"
-    assert "(default)" in run_python(SCRIPT, "--tiny", "int4 matmul, 1", f"--json={report}")
+    assert "(default)" in run_python(SCRIPT, "--tiny", "int4 matmul, 1 row", f"--json={report}")
     (result,) = json.loads(report.read_text()).values()
-    assert result["seconds"].keys() == {"xla", "native", "plain JAX"}
+    assert result["seconds"].keys() - {"PyTorch"} == {"xla", "native", "plain JAX"}
+
+
+def test_a_model_decodes_or_is_skipped_if_it_does_not_fit(script, monkeypatch):
+    result = script["run_workload"]("int4 model, a token", tiny=True)
+    assert result["seconds"]["portakern"] > 0
+    monkeypatch.setattr(pk.device, "memory_stats", lambda: {"limit": 12 << 30})
+    result = script["run_workload"]("bfloat16 model, a token", tiny=False)
+    assert (result["skipped"], result["failed"]) == ("its 15 GiB of weights do not fit", False)
+
+
+def test_trouble_costs_only_its_own_workload(script):
+    names = ["first", "crash", "second", "wrong", "third"]
+    results = dict(script["results_of"](names, True, serve=crashing_worker.serve))
+    assert [name for name in names if results[name]["problems"]] == ["crash", "wrong"]
+    assert results["crash"]["problems"] == {"the process": "it ended with status 9"}
+    first, second, wrong, third = (results[name]["process"] for name in names if name != "crash")
+    assert first != second == wrong != third
+    ((_, late),) = script["results_of"](["late"], True, seconds=0)
+    assert "time was over" in late["problems"]["the process"]
+
+
+def test_ratios_to_pytorch_to_the_memory_and_between_models(script):
+    results = {
+        "reading memory": {"seconds": {"plain JAX": 10}, "bytes": 1000},
+        "decode attention": {"seconds": {"cuda": 2.5}, "bytes": 200},
+        "int4 matmul, 1 row": {"seconds": {"cuda": 2, "PyTorch": 3}},
+        "int4 model, a token": {"seconds": {"portakern": 4}},
+        "bfloat16 model, a token": {"seconds": {"portakern": 10}},
+    }
+    assert list(script["ratios"](results)) == [
+        "int4 matmul, 1 row: cuda has 1.50 times the speed of PyTorch's int4",
+        "int4 model, a token: portakern has 2.50 times the bfloat16 model's speed",
+        "decode attention: cuda has 0.80 times the speed of only reading its bytes",
+    ]
 
 
 def test_ratios(script):
