@@ -18,6 +18,7 @@ jobs:
         with:
           python-version: |
             3.11
+            3.12
             3.13
       - run: .ci/run
 
