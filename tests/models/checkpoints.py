@@ -21,6 +21,8 @@ QUANTIZED = Path(__file__).parent / "quantized"
 IMPORTED = {
     **dict.fromkeys(("awq", "gptq_4bit", "gptq_act_order", "ct_int4_zero_points"), "int4"),
     **dict.fromkeys(("fp8_block", "ct_fp8_block", "ct_fp8_channel", "modelopt_fp8"), "fp8_e4m3"),
+    **dict.fromkeys(("fp8_edge_blocks", "fp8_tensor"), "fp8_e4m3"),
+    "fp8_experts": "mxfp8",
     **dict.fromkeys(("ct_mxfp4", "mxfp4_experts"), "mxfp4"),
     **dict.fromkeys(("ct_nvfp4", "modelopt_nvfp4"), "nvfp4"),
     **dict.fromkeys(("gptq_3bit", "ct_mixed"), "int3"),

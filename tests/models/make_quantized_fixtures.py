@@ -7,6 +7,7 @@ qwix, and no GPU. Name the folders to make again, or none for all:
 
 A folder's expected.npz holds the writer's dequantization of one matrix, as float32 [..., K, N], and
 the logits that Transformers gives with all of the writer's dequantized matrices.
+make_fp8_fixtures.py makes the `fp8` ones.
 """
 
 import json
@@ -95,10 +96,8 @@ def gptqmodel(folder, **settings):
     return {f"{name}.weight": layer.dequantize_weight().T for name, layer in layers.items()}
 
 
-def auto_round(folder, format, **settings):
+def run_auto_round(folder, format, **settings):
     from auto_round import AutoRound
-    from auto_round.export.export_to_awq.utils import dequantize_gemm
-    from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as output:
         float_model().save_pretrained(source)
@@ -106,6 +105,13 @@ def auto_round(folder, format, **settings):
         rounder = AutoRound(source, iters=0, disable_opt_rtn=True, device_map="cpu", **settings)
         rounder.quantize_and_save(output, format=format)
         shutil.copytree(next(Path(output).rglob("model.safetensors")).parent, folder)
+
+
+def auto_round(folder, format, **settings):
+    from auto_round.export.export_to_awq.utils import dequantize_gemm
+    from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
+
+    run_auto_round(folder, format, **settings)
 
     def dequantized(parts):
         bits, size, scales = settings["bits"], settings["group_size"], parts["scales"].float()
@@ -192,25 +198,6 @@ def modelopt(folder, recipe):
         )
 
     return {f"{k}.weight": dequantized(v) for k, v in saved_layers(folder, "weight_scale").items()}
-
-
-def transformers_fp8(folder, **settings):
-    """Its quantizer wants a GPU, but the two conversions inside it do not."""
-    from types import SimpleNamespace
-
-    from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
-
-    config = transformers.FineGrainedFP8Config(**settings)
-    owner = SimpleNamespace(quantization_config=config)
-    float_model(dtype=torch.bfloat16).save_pretrained(folder)
-    tensors, weights = load_file(folder / "model.safetensors"), {}
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        tensors |= Fp8Quantize(owner).convert({name: tensors[name]})
-        parts = tensors[name], tensors[f"{name}_scale_inv"]
-        weights[name] = Fp8Dequantize(owner)._dequantize_one(*parts, torch.float32)
-    save_file(tensors, folder / "model.safetensors")
-    add_config(folder, config.to_dict())
-    return weights
 
 
 def mxfp4_experts(folder):
@@ -317,7 +304,6 @@ WRITERS = {
     "ct_fp8_block": one_scheme("FP8_BLOCK", block_structure=[48, 64]),
     "ct_mxfp4": one_scheme("MXFP4A16"),
     "ct_nvfp4": one_scheme("NVFP4"),
-    "fp8_block": partial(transformers_fp8, weight_block_size=(16, 32)),
     "modelopt_fp8": partial(modelopt, recipe="FP8_DEFAULT_CFG"),
     "modelopt_nvfp4": partial(modelopt, recipe="NVFP4_DEFAULT_CFG"),
     "mxfp4_experts": mxfp4_experts,

@@ -59,7 +59,7 @@ def test_every_fixture_is_listed():
 
 @pytest.mark.parametrize("name", IMPORTED)
 def test_a_layer_has_its_writers_values(name):
-    layer = DOWN.replace("mlp", "mlp.experts") if name == "mxfp4_experts" else DOWN
+    layer = DOWN.replace("mlp", "mlp.experts") if name.endswith("_experts") else DOWN
     alone = pk.models.import_weight(QUANTIZED / name, device="cpu", layer=layer)
     assert alone.format == IMPORTED[name]
     assert_has_the_values(alone, expected(name)["down"])
@@ -102,6 +102,61 @@ def test_a_layer_from_arrays_or_from_one_file(name):
         weight = pk.models.import_weight(source, config, device="cpu:2", layer=layer)
         assert_has_the_values(weight, expected(name)["down"])
         assert weight.codes.devices() == {jax.devices()[2]}
+
+
+def test_gpt_oss_experts_are_read_as_transformers_loads_them():
+    wanted, weights = np.load(QUANTIZED / "gpt_oss.npz"), {}
+    for name in ("gate_up_proj", "down_proj"):
+        layer = f"model.layers.0.mlp.experts.{name}"
+        weight = pk.models.import_weight(QUANTIZED / "mxfp4_experts", device="cpu", layer=layer)
+        assert_has_the_values(weight, wanted[name])
+        weights[name] = weight
+    both = np.asarray(pk.ragged_dot(wanted["inputs"], weights["gate_up_proj"], [1, 1]))
+    gate, up = both[:, ::2].clip(None, 7), both[:, 1::2].clip(-7, 7)
+    out = pk.ragged_dot((up + 1) * gate / (1 + np.exp(-1.702 * gate)), weights["down_proj"], [1, 1])
+    assert relative_error(out, wanted["outputs"]) < 1e-5
+
+
+def test_experts_that_share_a_stack_of_scales_must_be_alike(tmp_path):
+    name = "model.layers.0.mlp.experts.1.up_proj.weight"
+    edit_tensors(
+        folder := copy_of("fp8_experts", tmp_path), lambda t: t.update({name: t[name][1:]})
+    )
+    with pytest.raises(ValueError, match=f"{name} must be a matrix of the shape and type of"):
+        pk.models.load(folder, device="cpu")
+
+
+def uniform_gptq(bits, stored_zero, **settings):
+    """The one value of a layer whose codes are all one above the middle, and whose scales are 1."""
+
+    def words(field):
+        row = sum(field << bits * index for index in range(32))
+        return np.frombuffer(row.to_bytes(4 * bits, "little"), np.uint32)
+
+    tensors = {
+        "qweight": np.tile(words((1 << bits - 1) + 1)[:, None], (1, 32)),
+        "qzeros": words(stored_zero)[None],
+        "scales": np.ones((1, 32), np.float16),
+    }
+    config = {"quant_method": "gptq", "bits": bits, "group_size": 32} | settings
+    (value,) = np.unique(pk.models.import_weight(tensors, config, device="cpu").dequantize())
+    return value
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("label", ["gptq", "gptq_v2"])
+def test_a_symmetric_gptq_layer_is_read_whichever_version_it_is_labelled(bits, label):
+    middle = 1 << bits - 1
+    for stored in (middle - 1, middle):
+        for settings in ({"sym": True}, {}, {"meta": {"quantizer": ["gptqmodel:5.0"]}}):
+            assert uniform_gptq(bits, stored, checkpoint_format=label, **settings) == 1
+
+
+def test_other_gptq_zero_points_follow_the_label():
+    assert uniform_gptq(4, 8, sym=False) == 0
+    assert uniform_gptq(4, 7, sym=False, checkpoint_format="gptq_v2") == 2
+    with pytest.warns(UserWarning, match="qzeros holds zero points other than 8.*sym is true"):
+        assert uniform_gptq(4, 0, sym=True) == 8
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from portakern._checkpoints.quantized import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
+from portakern._checkpoints.quantized.experts import join_experts
 from portakern._checkpoints.quantized.layer import Layer, Packed, Scheme, Stored, fault
 from portakern._checkpoints.safetensors import FLOATS
 from portakern._checkpoints.settings import Settings
@@ -89,6 +90,7 @@ def layers_in(tensors: Mapping[str, Stored]) -> dict[str, Layer]:
             continue
         if (other := grouped.setdefault(layer, {}).setdefault(part, tensor)) is not tensor:
             raise fault(tensor, f"takes the place of {other.name}")
+    join_experts(grouped)
     return {name: Layer(name, parts) for name, parts in grouped.items()}
 
 

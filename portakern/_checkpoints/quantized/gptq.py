@@ -1,6 +1,7 @@
 """GPTQ: codes packed along the inputs, and zero points along the outputs."""
 
 import functools
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -37,6 +38,7 @@ def _scheme(settings: Settings) -> Scheme:
         block=parts.group_in(settings, 128),
         zeros=zeros,
         is_symmetric=settings.flag("sym", True),
+        says_symmetric=settings.flag("sym"),
         is_reordered=settings.flag("desc_act") and not settings.flag("static_groups"),
     )
 
@@ -57,6 +59,7 @@ def _packed(
     block: Block,
     zeros: Callable[[np.ndarray, int, int], np.ndarray],
     is_symmetric: bool,
+    says_symmetric: bool,
     is_reordered: bool,
 ) -> Packed:
     rows, outputs = layer.matrix("qweight", WORDS, [2]).shape
@@ -74,13 +77,23 @@ def _packed(
     take = layer.optional if is_symmetric else layer.take
     points = take("qzeros", WORDS, *((count, words) for words in word_counts(outputs)))
 
+    def zero_points(tensor: parts.Stored) -> np.ndarray | None:
+        stored, middle = tensor.read().reshape(count, -1), 1 << bits - 1
+        # Writers mislabel the version, but a symmetric layer's zero point is the middle in both.
+        fields = parts.fields(stored, bits, outputs)
+        if is_symmetric and fields.min() == fields.max() in (middle - 1, middle):
+            return None
+        if says_symmetric:
+            problem = f"holds zero points other than {middle}, though the config's sym is true"
+            warnings.warn(f"{parts.fault(tensor, problem)} They are used as stored.", stacklevel=1)
+        return parts.levels(zeros(stored, bits, outputs), bits)
+
     def unpack() -> Codes:
         codes, order = parts.fields(weight.read().T, bits, inputs), parts.row_order(groups, block)
-        stored = None if points is None else points.read().reshape(count, -1)
         return Codes(
             (codes if order is None else codes.take(order, 1)).T,
             parts.finite(scales).reshape(count, outputs),
-            None if stored is None else parts.levels(zeros(stored, bits, outputs), bits),
+            None if points is None else zero_points(points),
             row_order=order,
         )
 
