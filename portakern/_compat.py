@@ -24,6 +24,7 @@ _PRIVATE_NAMES = {
     "vmap over an explicit mesh axis": {
         "jax._src.core": ("get_axis_env", "remove_explicit_mesh_axis_names"),
     },
+    "Attention over a sharded sequence": {"jax._src.config": ("_check_vma",)},
     PARTITIONING: {
         "jax._src.core": ("extend_axis_env_nd",),
         "jax._src.interpreters.mlir": (
@@ -131,6 +132,11 @@ def outside_vmap(axis_data: Any) -> AbstractContextManager[Any]:
     if not axis_data.explicit_mesh_axis:
         return contextlib.nullcontext()
     return private("remove_explicit_mesh_axis_names")(axis_data.explicit_mesh_axis)
+
+
+def unchecked_variance() -> AbstractContextManager[Any]:
+    """Lets a lowering rule use collectives on types that do not say where they vary."""
+    return private("_check_vma")(False)
 
 
 @functools.cache

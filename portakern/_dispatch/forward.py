@@ -13,15 +13,16 @@ from portakern._dispatch.computation import (
     Arrays,
     Computation,
     Decision,
-    Flags,
     Indices,
     Types,
     autodiff,
     bare,
 )
-from portakern._dispatch.op import BATCH, Axes, Call, Op, Site
+from portakern._dispatch.names import sums_over
+from portakern._dispatch.op import Axes, Call, Op, Site
 from portakern._dispatch.registry import PORTABLE
 from portakern._dispatch.settings import Settings
+from portakern._dispatch.splits import Splits
 from portakern._plugins import Kernel
 from portakern._quant import QuantizedArray
 
@@ -66,6 +67,8 @@ class Forward(Computation):
                 leaves = value._leaf_axes(whole)
                 operands += leaves
                 hidden |= set(whole) - set(leaves[0])
+            elif isinstance(named.get(name), list):
+                operands += named[name]
             else:
                 operands += [
                     named.get(name, (None,) * leaf.ndim) for leaf in jax.tree.leaves(value)
@@ -77,12 +80,8 @@ class Forward(Computation):
 
         return list(map(keep, operands)), list(map(keep, results))
 
-    def batched_operands(self, types: Types) -> Flags | None:
-        # The residuals count too: one that sums over the batch would mix the folded examples.
-        operands, results = (self.saving() or self).axes(types)
-        if any(axes[:1] != (BATCH,) for axes in results) or any(BATCH in a[1:] for a in operands):
-            return None
-        return tuple(axes[:1] == (BATCH,) for axes in operands)
+    def on_shard(self, splits: Splits, types: Types) -> Computation:
+        return self.op.on_shard(self, splits, self.arguments(types)) if self.op.on_shard else self
 
     def decide(self, site: Site, types: Types) -> Decision:
         # The kernel is chosen for the user's call, whether or not a gradient is taken of it.
@@ -133,9 +132,7 @@ class Forward(Computation):
         XLA then drops that work unless the backward kernel reads it.
         """
         saving = self.saving() or self
-        operands, results = saving.axes(args)
-        names = {name for axes in operands for name in axes} - {None}
-        if site.is_auto_shard and not all(names <= set(axes) for axes in results):
+        if site.is_auto_shard and sums_over(*saving.axes(args)):
             return saving.run(site, args)
         return saved
 

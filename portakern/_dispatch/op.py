@@ -8,7 +8,8 @@ import jax
 
 # One entry a dimension. The op treats a named dimension's slices independently, so it may be
 # sharded; dimensions of one name go together. A result that lacks one of the operands' names is a
-# sum over that dimension. A vmapped axis can be folded into BATCH.
+# sum over that dimension. A vmapped axis can be folded into one that all the results have.
+# `names.Name` says more about a dimension.
 Axes = tuple[str | None, ...]
 BATCH = "batch"
 
@@ -27,7 +28,8 @@ class Op:
       options: the other arguments, with their defaults.
       portable: the portable form. It must be differentiable to any order.
       result_types: the types of the result's leaves.
-      axes: the `Axes` of each array argument that has named ones, and of each result.
+      axes: the `Axes` of each array argument that has named ones, and of each result. A list
+        gives each of an argument's leaves its own.
       backward: a leaner gradient than autodiff finds. It takes the cotangent, `saved` and the
         names of the arguments to differentiate in, and gives their gradients by name.
       differentiable_options: the options that can have a gradient.
@@ -35,6 +37,11 @@ class Op:
         and then its residuals. `result_types` and `axes` then cover those too.
       localise: turns the arguments into those of one shard's own call. It takes out any array
         that the op passed only to tell a shard where it lies.
+      fold: makes one call of vmapped ones, where `axes` cannot. It also takes, first, the names of
+        the arguments that have a leading axis of examples. It gives the arguments to replace and a
+        function that makes the examples' results of that call's, all linear; or None if it cannot.
+      on_shard: gives the `Computation` that a shard runs, where that is not the call itself. It
+        takes the call, its `Splits`, and a dict of the whole arguments' types.
       auto_sharding_objection: why the portable form, which XLA can split in more ways than `axes`
         names, is preferred under automatic sharding.
     """
@@ -44,11 +51,13 @@ class Op:
     options: Mapping[str, Any]
     portable: Callable[..., Any]
     result_types: Callable[..., Sequence[jax.ShapeDtypeStruct]]
-    axes: Callable[..., tuple[Mapping[str, Axes], Sequence[Axes]]]
+    axes: Callable[..., tuple[Mapping[str, Any], Sequence[Axes]]]
     backward: Callable[..., Mapping[str, Any]] | None = None
     differentiable_options: tuple[str, ...] = ()
     residual_option: str | None = None
     localise: Callable[..., dict[str, Any]] = dict
+    fold: Callable[..., Any] | None = None
+    on_shard: Callable[..., Any] | None = None
     auto_sharding_objection: str | None = None
 
     def __repr__(self) -> str:

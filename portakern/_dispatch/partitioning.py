@@ -21,9 +21,12 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from portakern import _compat
-from portakern._dispatch.computation import Computation, Types, bare
+from portakern._dispatch.computation import Backward, Computation, Types, bare
+from portakern._dispatch.mapped import Mapped
 from portakern._dispatch.op import Axes, Site
-from portakern._dispatch.sharding import assign_mesh_axes, spec_for, summed
+from portakern._dispatch.rewritten import call_of
+from portakern._dispatch.sharding import assign_mesh_axes, spec_for, splits_of, summed
+from portakern._dispatch.sizes import sized_for
 from portakern._quant.sharding import units
 
 _TARGET = "PortakernPartitioned"
@@ -42,6 +45,14 @@ class _Placeholder:
 # Each lowered module keeps its own entries alive.
 _placeholders: weakref.WeakValueDictionary[str, _Placeholder] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
+
+
+def splits_portable_form(computation: Computation, site: Site) -> bool:
+    """Whether XLA, left to split the portable form itself, would gather what need not be."""
+    op = call_of(computation).op
+    forward = computation.of if isinstance(computation, Backward) else computation
+    folds = isinstance(forward, Mapped) and op.backward is not None
+    return (bool(op.on_shard) or folds) and not (site.obstacle or op.auto_sharding_objection)
 
 
 def lower(ctx: Any, args: Sequence[Any], computation: Computation, site: Site) -> Any:
@@ -134,8 +145,10 @@ def _partition(_: Any, shardings: Any, result_shape: Any, result_sharding: Any, 
         return jax.NamedSharding(mesh, spec_for(names, assigned))
 
     def local(*shards: Any) -> list[Any]:
-        computation.choose(placeholder.site, shards)
-        return summed(computation.run(placeholder.site, shards), result_axes, assigned)
+        own = computation.on_shard(splits_of(mesh, assigned), types)
+        own.choose(placeholder.site, shards)
+        with sized_for(placeholder.site.platform):
+            return summed(own.run(placeholder.site, shards), result_axes, assigned)
 
     shards = [
         jax.ShapeDtypeStruct(sharding(names).shard_shape(t.shape), t.dtype)

@@ -19,15 +19,16 @@ from portakern._dispatch.computation import (
     Arrays,
     Backward,
     Computation,
-    Mapped,
     Tangent,
     bare,
 )
 from portakern._dispatch.forward import Forward
+from portakern._dispatch.mapped import mapped_over
 from portakern._dispatch.op import BATCH, Axes, Op, Site
-from portakern._dispatch.sharding import mesh_of, per_shard
+from portakern._dispatch.sharding import mesh_of, per_shard, per_split
 from portakern._dispatch.site import site_for
 from portakern._dispatch.sizes import sized_for
+from portakern._dispatch.splits import Splits
 from portakern._quant import QuantizedArray
 
 call_p = Primitive("portakern")
@@ -59,8 +60,11 @@ def dispatch(
         preferred=registry.preference.value,
         precision=jax.config.jax_default_matmul_precision,
     )
-    bind = functools.partial(call_p.bind, computation=forward)
-    return per_shard(bind, args, lambda: forward.axes(args))
+
+    def bind(splits: Splits, *shards: Any) -> Arrays:
+        return call_p.bind(*shards, computation=forward.on_shard(splits, [*map(bare, args)]))
+
+    return per_split(bind, args, lambda: forward.axes(args))
 
 
 def _abstract_eval(*avals: Any, computation: Computation) -> list[Any]:
@@ -102,8 +106,8 @@ def _lower(ctx: Any, *args: Any, computation: Computation) -> Any:
     for site in sites.values():
         kernel = computation.choose(site, ctx.avals_in).choice.kernel
         if (
-            kernel
-            and site.auto_sharded
+            site.auto_sharded
+            and (kernel or partitioning.splits_portable_form(computation, site))
             and (split := partitioning.lower(ctx, args, computation, site))
         ):
             return split
@@ -165,7 +169,7 @@ def _batch(
     args = [
         a if dim is None else jnp.moveaxis(a, dim, 0) for a, dim in zip(args, dims, strict=True)
     ]
-    computation = Mapped(computation, mapped)
+    computation = mapped_over(computation, mapped, args)
 
     def axes() -> tuple[list[Axes], list[Axes]]:
         def names(array: Any, is_mapped: bool = True) -> Axes:

@@ -11,7 +11,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from portakern._compat import vmapped_mesh_axes
 from portakern._dispatch.computation import Arrays
+from portakern._dispatch.names import trait
 from portakern._dispatch.op import BATCH, Axes
+from portakern._dispatch.splits import Split, Splits
 from portakern._quant.sharding import units
 
 # The mesh axes that each named dimension is split over.
@@ -32,6 +34,15 @@ def per_shard(
 
     `axes` gives the `Axes` of the operands and results. A dimension without a name is gathered.
     """
+    return per_split(lambda _, *shards: function(*shards), args, axes)
+
+
+def per_split(
+    function: Callable[..., Arrays],
+    args: Arrays,
+    axes: Callable[[], tuple[Sequence[Axes], Sequence[Axes]]],
+) -> Arrays:
+    """`per_shard`, for a function that first takes the `Splits` of the named dimensions."""
     types = [jax.typeof(arg) for arg in args]
     mesh = mesh_of(types)
     kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
@@ -42,22 +53,31 @@ def per_shard(
         explicit = explicit - vmapped if sharded else set()
 
     if not explicit:
-        return list(function(*_vary_alike(args)))
+        return list(function({}, *_vary_alike(args)))
 
     operand_axes, result_axes = axes()
-    assigned = assign_mesh_axes(
-        mesh, types, [t.sharding.spec for t in types], operand_axes, result_axes
-    )
+    layout = mesh, types, [t.sharding.spec for t in types], operand_axes, result_axes
+    assigned = assign_mesh_axes(*layout)
 
     def local(*shards: Any) -> list[Any]:
-        return summed(function(*_vary_alike(shards)), result_axes, assigned)
+        results = function(splits_of(mesh, assigned), *_vary_alike(shards))
+        return summed(results, result_axes, assigned)
 
     in_specs = tuple(spec_for(names, assigned) for names in operand_axes)
     args = [jax.reshard(a, NamedSharding(mesh, s)) for a, s in zip(args, in_specs, strict=True)]
     out_specs = [spec_for(names, assigned) for names in result_axes]
-    return jax.shard_map(
+    results = jax.shard_map(
         local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=explicit
     )(*args)
+    # Tokens that travelled to a weight go back to where they were.
+    if (usual := assign_mesh_axes(*layout, weights_stay=False)) == assigned:
+        return results
+    return jax.reshard(results, [NamedSharding(mesh, spec_for(n, usual)) for n in result_axes])
+
+
+def splits_of(mesh: Any, assigned: Assignment) -> Splits:
+    splits = {str(n): Split(axes, tuple(mesh.shape.items())) for n, axes in assigned.items()}
+    return {name: split for name, split in splits.items() if split.count > 1}
 
 
 def spec_for(names: Axes, assigned: Assignment) -> PartitionSpec:
@@ -65,10 +85,12 @@ def spec_for(names: Axes, assigned: Assignment) -> PartitionSpec:
 
 
 def summed(results: Arrays, result_axes: Sequence[Axes], assigned: Assignment) -> list[Any]:
-    """Adds up the shards of each result along the sharded names that it lacks."""
+    """Adds up the shards of each result along the mesh axes that split none of its dimensions."""
 
     def total(result: Any, names: Axes) -> Any:
-        over = tuple(axis for name in assigned if name not in names for axis in assigned[name])
+        own = {axis for name in names for axis in assigned.get(name, ())}
+        every = dict.fromkeys(axis for axes in assigned.values() for axis in axes)
+        over = tuple(axis for axis in every if axis not in own)
         if not over:
             return result
         wide = jnp.promote_types(result.dtype, jnp.float32)
@@ -83,6 +105,8 @@ def assign_mesh_axes(
     specs: Sequence[Any],
     operand_axes: Sequence[Axes],
     result_axes: Sequence[Axes],
+    *,
+    weights_stay: bool = True,
 ) -> Assignment:
     """Each named dimension keeps the first sharding that all dimensions of its name can take.
 
@@ -95,15 +119,22 @@ def assign_mesh_axes(
         for name, size, entry in itertools.zip_longest(names, t.shape, _entries(spec))
         if name is not None
     ]
-    # Where two want one mesh axis, it is the weight that is gathered, and not the batch.
-    dimensions.sort(key=lambda dimension: not dimension[0].startswith(BATCH))
+
+    def rank(name: str) -> tuple[bool, ...]:
+        """Where two want one mesh axis, the batch has it, unless a weight says that it stays."""
+        stays = weights_stay and trait(name, "stays")
+        return not stays, not name.startswith(BATCH), bool(trait(name, "beside"))
+
+    dimensions.sort(key=lambda dimension: rank(dimension[0]))
     assigned: Assignment = {}
     for name, _, entry in dimensions:
         if not entry or name in assigned:
             continue
         mesh_axes = entry if isinstance(entry, tuple) else (entry,)
-        shards = math.prod(mesh.shape[axis] for axis in mesh_axes)
         free = all(set(mesh_axes).isdisjoint(taken) for taken in assigned.values())
+        if not set(mesh_axes).isdisjoint(shared := assigned.get(trait(name, "beside"), ())):
+            mesh_axes, free = shared, True
+        shards = math.prod(mesh.shape[axis] for axis in mesh_axes)
         if free and all(size % shards == 0 for other, size, _ in dimensions if other == name):
             assigned[name] = mesh_axes
     return assigned

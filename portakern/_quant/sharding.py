@@ -16,7 +16,7 @@ class InUnits(str):
 
     def __new__(cls, name: str, count: Any) -> Self:
         self = super().__new__(cls, name)
-        self.units = count
+        vars(self).update(getattr(name, "__dict__", {}), units=count)  # It keeps any traits.
         return self
 
 

@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from portakern._dispatch import Op, declare, dispatch
+from portakern._dispatch.names import Name
 from portakern._dispatch.op import BATCH
 from portakern._ops import arguments as check
-from portakern._ops.attention import checks, dropout, portable
+from portakern._ops.attention import checks, dropout, portable, ring
 from portakern._ops.padding import cleared
 
-_PER_HEAD = (BATCH, None, "heads", None)
+# With any of these, a query's result depends on its position.
+_BY_POSITION = ("is_causal", "local_window_size", "query_seq_lengths", "dropout_key")
 
 
 def dot_product_attention(
@@ -127,7 +129,7 @@ def _within(rows: jax.Array, lengths: jax.Array | None) -> jax.Array:
     if lengths is None:
         return rows
     positions = jnp.arange(rows.shape[1], dtype=jnp.int32)
-    return cleared(rows, _PER_HEAD, positions[None] < lengths[:, None])
+    return cleared(rows, (BATCH, ring.QUERIES, "heads", None), positions[None] < lengths[:, None])
 
 
 def _result_types(query: Any, value: Any, return_residual: bool, **_: Any) -> list[Any]:
@@ -137,22 +139,27 @@ def _result_types(query: Any, value: Any, return_residual: bool, **_: Any) -> li
 
 
 def _axes(**arguments: Any) -> Any:
-    shared_key = arguments["key"].shape[2] == 1
-    per_key_head = (BATCH, None, None if shared_key else "heads", None)
+    is_placed = any(arguments[n] is not None and arguments[n] is not False for n in _BY_POSITION)
+    _, length, key_heads, _ = arguments["key"].shape
+    queries, keys = Name(ring.QUERIES, placed=is_placed), None if length == 0 else ring.KEYS
+    per_head = (BATCH, queries, "heads", None)
+    per_key_head = (BATCH, keys, None if key_heads == 1 else Name("heads", grouped=True), None)
     operands = {
-        "query": _PER_HEAD,
+        "query": per_head,
         "key": per_key_head,
         "value": per_key_head,
         "sinks": ("heads",),
-        "segment_ids": (BATCH, None),
+        "segment_ids": [(BATCH, queries), (BATCH, keys)],
         "dropout_key": (BATCH, "heads"),
         **dict.fromkeys(checks.POSITION_ARGUMENTS, (BATCH,)),
     }
     for name in ("bias", "mask"):
         if (array := arguments[name]) is not None:
-            batch, heads = (size != 1 for size in array.shape[:2])
-            operands[name] = (BATCH if batch else None, "heads" if heads else None, None, None)
-    return operands, [_PER_HEAD, _PER_HEAD[:3]][: 1 + arguments["return_residual"]]
+            # A shard's queries meet every key, so their rows keep all the columns.
+            names = (BATCH, "heads", queries, keys if array.shape[2] == 1 else None)
+            pairs = zip(names, array.shape, strict=True)
+            operands[name] = tuple(None if size == 1 else each for each, size in pairs)
+    return operands, [per_head, per_head[:3]][: 1 + arguments["return_residual"]]
 
 
 ATTENTION = declare(
@@ -181,5 +188,6 @@ ATTENTION = declare(
         axes=_axes,
         differentiable_options=("bias", "sinks"),
         residual_option="return_residual",
+        on_shard=ring.on_shard,
     )
 )

@@ -166,9 +166,12 @@ class Problem:
     def dropped(self, weights: jax.Array, rows: Span, columns: Span) -> jax.Array:
         if not self.dropout_rate:
             return weights
-        seeds = self.split_heads(self.dropout_key)[..., None, None]
+        seeds, keys = self.dropout_key, columns.positions
         queries = self._query_positions(rows)[:, None, None, :, None]
-        kept = dropout.kept(seeds, queries, columns.positions, self.dropout_rate)
+        if isinstance(seeds, dropout.Shifted):
+            seeds, queries, keys = seeds.seeds, queries + seeds.start, keys + seeds.start
+        seeds = self.split_heads(seeds)[..., None, None]
+        kept = dropout.kept(seeds, queries, keys, self.dropout_rate)
         return jnp.where(kept, weights / (1 - self.dropout_rate), 0)
 
     def _block_of(self, array: jax.Array, rows: Span, columns: Span) -> jax.Array:

@@ -3,13 +3,20 @@
 Any kernel can compute any part of it, in any order, forward or backward, with no state.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
+
+
+class Shifted(NamedTuple):
+    """The seeds of a call that counts its positions from `start` in a longer sequence."""
+
+    seeds: jax.Array
+    start: Any
 
 
 def head_seeds(key: Any, batch: int, heads: int) -> jax.Array:

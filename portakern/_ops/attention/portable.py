@@ -16,7 +16,7 @@ def forward(**arguments: Any) -> Any:
 
     def attend(results: Any, rows: Span) -> Any:
         peak, total, weighted = _softmax_sums(problem, rows, with_values=True)
-        blocks = (weighted / _nonzero(total)[..., None], _finite(peak) + jnp.log(total))
+        blocks = (weighted / nonzero(total)[..., None], finite(peak) + jnp.log(total))
         return tuple(_put_rows(a, b, rows) for a, b in zip(results, blocks, strict=True))
 
     if problem.is_empty:
@@ -35,8 +35,8 @@ def _softmax_sums(problem: Problem, rows: Span, *, with_values: bool) -> tuple[A
         products = problem.products(query, problem.keys_of(problem.key, columns))
         logits = problem.masked(problem.capped(products), rows, columns)
         new_peak = jnp.maximum(peak, jax.lax.stop_gradient(logits).max(-1))
-        weights = jnp.exp(logits - _finite(new_peak)[..., None])
-        decay = jnp.exp(peak - _finite(new_peak))
+        weights = jnp.exp(logits - finite(new_peak)[..., None])
+        decay = jnp.exp(peak - finite(new_peak))
         if with_values:
             kept = problem.dropped(weights, rows, columns)
             added = problem.einsum(
@@ -51,7 +51,7 @@ def _softmax_sums(problem: Problem, rows: Span, *, with_values: bool) -> tuple[A
     sinks = jnp.broadcast_to(problem.sink_logits(), query.shape[:-1])
     peak = jax.lax.stop_gradient(sinks)
     weighted = jnp.zeros((*peak.shape, problem.value.shape[3]), problem.dtype)
-    initial = peak, jnp.exp(sinks - _finite(peak)), weighted if with_values else None
+    initial = peak, jnp.exp(sinks - finite(peak)), weighted if with_values else None
     return problem.over_keys(rows, step, initial)
 
 
@@ -67,11 +67,11 @@ def backward(
         query, d_out = problem.rows_of(problem.query, rows), problem.rows_of(cotangent, rows)
         expected = (d_out.astype(problem.dtype) * problem.rows_of(out, rows)).sum(-1)
         if problem.bias is None:
-            peak, total = _finite(problem.rows_of(residual, rows)), None
+            peak, total = finite(problem.rows_of(residual, rows)), None
         else:
             # A bias such as -1e9 on a whole row swallows the log of the sum in the residual.
             peak, total, _ = _softmax_sums(problem, rows, with_values=False)
-            peak, total = _finite(peak), _nonzero(total)
+            peak, total = finite(peak), nonzero(total)
 
         def normalised(logits: jax.Array) -> jax.Array:
             weights = jnp.exp(logits - peak[..., None])
@@ -139,10 +139,10 @@ def _sum_like(block: jax.Array, bias: jax.Array) -> jax.Array:
     return block.sum([axis for axis, size in enumerate(bias.shape) if size == 1], keepdims=True)
 
 
-def _finite(peak: jax.Array) -> jax.Array:
+def finite(peak: jax.Array) -> jax.Array:
     """A query that has seen nothing has a peak of -inf, and -inf less that is NaN."""
     return jnp.where(peak == -jnp.inf, 0, peak)
 
 
-def _nonzero(total: jax.Array) -> jax.Array:
+def nonzero(total: jax.Array) -> jax.Array:
     return jnp.where(total == 0, 1, total)

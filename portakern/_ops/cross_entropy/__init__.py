@@ -233,6 +233,7 @@ CROSS_ENTROPY = declare(
         result_types=_result_types,
         axes=_axes,
         residual_option="return_gradients",
+        fold=loss.fold,
         auto_sharding_objection=(
             "under automatic sharding it would gather a sharded vocabulary; use explicit sharding "
             "or shard_map"

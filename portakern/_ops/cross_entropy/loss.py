@@ -98,3 +98,16 @@ def backward(
     else:
         gradients = {n: g * cotangent for n, g in zip(trainable(w), saved[1:], strict=True)}
     return {name: gradients[name].astype({"x": x, "w": w}[name].dtype) for name in wanted}
+
+
+def fold(mapped: Collection[str], x: Any, labels: Any, reduction: str, **options: Any) -> Any:
+    """The examples' tokens are one call's, and each example then adds up its own losses."""
+    if "w" in mapped or reduction == "none" or options["return_statistics"]:
+        return None
+    tokens = labels.shape if "labels" in mapped else x.shape[:-1]
+    changes = {
+        "x": jnp.broadcast_to(x, (*tokens, x.shape[-1])),
+        "labels": jnp.broadcast_to(labels, tokens),
+        "reduction": "none",
+    }
+    return changes, lambda losses: losses.sum(range(1, losses.ndim))

@@ -7,17 +7,23 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 
 from portakern._dispatch import BlockSize, Op, declare, dispatch
+from portakern._dispatch.names import Name
 from portakern._dispatch.op import BATCH
+from portakern._dispatch.sharding import per_shard
 from portakern._ops import arguments as check
 from portakern._ops.matmul import depth_axis, input_gradient, product, weight_gradient
 from portakern._ops.mixing import as_stored, is_mixed
+from portakern._ops.ragged_dot import groups
+from portakern._quant import QuantizedArray
 from portakern._quant.inputs import check_input_format
 
 _USUAL_TILE_ROWS = BlockSize(cpu=64, accelerator=256)
 _MOST_TILE_ROWS = BlockSize(cpu=256, accelerator=512)
-_ROWS = f"{BATCH} rows"
+_ROWS = Name(f"{BATCH} rows", placed=True)
+_EXPERTS = Name(groups.EXPERTS, placed=True, stays=True)
 
 
 def ragged_dot(
@@ -26,6 +32,7 @@ def ragged_dot(
     group_sizes: Any,
     *,
     input_format: str | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """As `jax.lax.ragged_dot`, doing only its groups' work.
@@ -40,19 +47,26 @@ def ragged_dot(
       group_sizes: integers [E]. The first `group_sizes[0]` rows meet `rhs[0]`, and so on. Rows past
         the last group give 0. A negative size counts as 0, and groups stop at row M.
       input_format: as in `matmul`.
+      out_sharding: the result's sharding over explicit mesh axes. By default its rows are sharded
+        as those of `lhs`, and its columns as those of `rhs`.
       implementation: the kernel that must run, or None for the best one.
 
     Returns:
       [M, N], in the dtype of `lhs`.
     """
     check_input_format(input_format)
-    return _checked(
+    if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
+        raise ValueError(
+            f"out_sharding must be a NamedSharding, a PartitionSpec or None, got {out_sharding!r}."
+        )
+    out = _checked(
         check.as_array("lhs", lhs),
         check.as_weight("rhs", rhs),
         check.as_indices("group_sizes", group_sizes),
         input_format,
         check.as_name("implementation", implementation),
     )
+    return out if out_sharding is None else jax.reshard(out, out_sharding)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4), inline=True)
@@ -73,7 +87,11 @@ def _checked(
             f"group_sizes must have shape {rhs.shape[:1]}, one for each weight of rhs {rhs.shape}; "
             f"got {group_sizes.shape}."
         )
-    sizes = _sizes_within(group_sizes, lhs.shape[0])
+    (sizes,) = per_shard(
+        lambda sizes: [_sizes_within(sizes, lhs.shape[0])],
+        [group_sizes],
+        lambda: ([(None,)], [(None,)]),
+    )
     row_numbers = jnp.arange(lhs.shape[0], dtype=jnp.int32)
     if is_mixed(rhs):
         experts = (jnp.cumsum(sizes)[:-1] <= row_numbers[:, None]).sum(-1)
@@ -86,21 +104,16 @@ def _checked(
         group_sizes=sizes,
         input_format=input_format,
         row_numbers=row_numbers,
+        group_numbers=jnp.arange(rhs.shape[0], dtype=jnp.int32),
     )[0]
-
-
-def _localise(group_sizes: jax.Array, row_numbers: jax.Array, **others: Any) -> dict[str, Any]:
-    """Cuts the groups to the rows that this shard has."""
-    ends = jnp.cumsum(group_sizes, dtype=jnp.int32) - row_numbers[:1].sum(dtype=jnp.int32)
-    starts, ends = (jnp.clip(e, 0, row_numbers.shape[0]) for e in (ends - group_sizes, ends))
-    return {"group_sizes": ends - starts, **others}
 
 
 def _axes(rhs: Any, input_format: str | None, **_: Any) -> Any:
     depth = depth_axis("depth", rhs, input_format)
-    # Not the batch axis, since the rows of several vmapped examples do not form one call.
-    operands = {"lhs": (_ROWS, depth), "row_numbers": (_ROWS,), "rhs": (None, depth, "columns")}
-    return operands, [(_ROWS, "columns")]
+    stays = isinstance(rhs, QuantizedArray)
+    weight = _EXPERTS, depth and Name(depth, stays=stays), Name("columns", stays=stays)
+    numbers = {"row_numbers": (_ROWS,), "group_numbers": (_EXPERTS,)}
+    return {"lhs": (_ROWS, depth), "rhs": weight, **numbers}, [(_ROWS, "columns")]
 
 
 def _sizes_within(sizes: jax.Array, rows: Any) -> jax.Array:
@@ -232,6 +245,8 @@ RAGGED_DOT = declare(
             jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[2]), lhs.dtype)
         ],
         axes=_axes,
-        localise=_localise,
+        localise=groups.localise,
+        fold=groups.fold,
+        on_shard=groups.on_shard,
     )
 )
