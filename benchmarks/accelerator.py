@@ -31,9 +31,9 @@ from accelerator_workloads import CUDNN, FIRST, OTHERS, PLAIN, PYTORCH, Workload
 
 import portakern as pk
 from portakern._dispatch import registry
+from portakern._trials.probe import MODELS, Floats, Model, Probe
+from portakern._trials.run import describe
 from portakern._tune import measure
-from portakern._tune.probes import MODELS, Floats, Model, Probe
-from portakern.testing._spread import describe
 
 _SECONDS, _SECONDS_A_WORKLOAD = 450, 120
 _TINY = Model(128, 256, 2, 1, 512, 128, (1, 16, 128))

@@ -14,7 +14,7 @@ from flax import nnx
 
 from portakern._checkpoints.config import read_config
 from portakern._checkpoints.source import Source
-from portakern._tune.probes import Floats, Model
+from portakern._trials.probe import Floats, Model
 from portakern.models._decoder import Decoder
 from portakern.models._sampling import Picker
 from portakern.models._session import LONGEST_BURST, Session

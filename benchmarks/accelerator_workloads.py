@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import portakern as pk
-from portakern._tune.probes import Floats, GroupSizes, Integers, Model, Probe
+from portakern._trials.probe import Floats, GroupSizes, Integers, Model, Probe
 from portakern.extend import unpack, untile
 
 PLAIN, CUDNN, PYTORCH = "plain JAX", "jax.nn with cuDNN", "PyTorch"

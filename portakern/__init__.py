@@ -8,15 +8,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from portakern import device
-from portakern._dispatch import Call, assume_chips, explain, register, use
-from portakern._ops.attention import dot_product_attention
-from portakern._ops.cross_entropy import linear_cross_entropy
-from portakern._ops.gated_mlp import gated_mlp
-from portakern._ops.hadamard import hadamard
-from portakern._ops.matmul import matmul
-from portakern._ops.norms import layer_norm, rms_norm
-from portakern._ops.ragged_dot import ragged_dot
-from portakern._ops.rope import rope
+from portakern._dispatch import Call, Op, assume_chips, explain, register, use
+from portakern._ops.attention import ATTENTION as dot_product_attention
+from portakern._ops.cross_entropy import CROSS_ENTROPY as linear_cross_entropy
+from portakern._ops.define import op
+from portakern._ops.gated_mlp import GATED_MLP as gated_mlp
+from portakern._ops.hadamard import HADAMARD as hadamard
+from portakern._ops.matmul import MATMUL as matmul
+from portakern._ops.norms import LAYER_NORM as layer_norm
+from portakern._ops.norms import RMS_NORM as rms_norm
+from portakern._ops.ragged_dot import RAGGED_DOT as ragged_dot
+from portakern._ops.rope import ROPE as rope
 from portakern._plugins import Backend, Kernel
 from portakern._precompile import precompile
 from portakern._quant import QuantizedArray, quantize
@@ -33,6 +35,7 @@ __all__ = [
     "Backend",
     "Call",
     "Kernel",
+    "Op",
     "QuantizedArray",
     "accelerate",
     "assume_chips",
@@ -44,6 +47,7 @@ __all__ = [
     "layer_norm",
     "linear_cross_entropy",
     "matmul",
+    "op",
     "precompile",
     "quantize",
     "ragged_dot",

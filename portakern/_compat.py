@@ -45,6 +45,7 @@ _PRIVATE_NAMES = {
             "check_cudnn_version",
         ),
     },
+    "Verifying kernels in several processes": {"jax._src.distributed": ("global_state",)},
     "accelerate": {"jax._src.source_info_util": ("current_name_stack", "user_context")},
     "precompile": {"jax._src.config": ("trace_context",)},
     "The device module": {
@@ -179,6 +180,11 @@ def per_device_module(
             jaxpr, name="shard", platforms=[platform], backend=backend, axis_context=context
         )
     return private("module_to_bytecode")(module)
+
+
+def job_store() -> Any:
+    """The keys and values that the processes of a job share, or None outside a job."""
+    return private("global_state").client
 
 
 def raw_platform(client: Any) -> str:

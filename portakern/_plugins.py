@@ -87,7 +87,7 @@ def _load(entry_point: importlib.metadata.EntryPoint) -> None:
     _loaded[entry_point] = None
     try:
         loaded = entry_point.load()
-        if callable(loaded):
+        if callable(loaded) and not _is_op(loaded):
             loaded = loaded()
         _check(loaded)
     except Exception as error:
@@ -109,9 +109,13 @@ def _load(entry_point: importlib.metadata.EntryPoint) -> None:
             _loaded[entry_point] = loaded
 
 
+def _is_op(loaded: Any) -> bool:
+    return hasattr(loaded, "portable")  # `Op` lies in a layer above this one.
+
+
 def _check(loaded: Any) -> None:
-    if loaded is None or isinstance(loaded, types.ModuleType):
-        return  # It has called `register` itself.
+    if loaded is None or isinstance(loaded, types.ModuleType) or _is_op(loaded):
+        return  # It has called `op` or `register` itself.
     if not isinstance(loaded, Backend):
         raise TypeError(f"it must give a portakern.Backend, not {type(loaded).__name__}")
     if not isinstance(loaded.platform, str) or not loaded.platform:

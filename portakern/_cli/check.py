@@ -1,4 +1,4 @@
-"""Check each kernel's values and gradients on a device against NumPy in float64."""
+"""Check each kernel's values and gradients on a device against the op's own cases."""
 
 import argparse
 import collections
@@ -31,16 +31,21 @@ def run(arguments: argparse.Namespace) -> int:
     pairs = _pairs(device, ops, arguments.kernel)
     print(f"Checking {selection.describe(device)}\n")
     print(_ROW.format("op", "kernel", "dtype", "cases", "error", "limit", "result"), flush=True)
-    ran, failures = 0, []
+    ran, failures, notes = 0, [], []
     for op, kernel in pairs:
-        for dtype in _spread.dtypes_of(op, device):
+        if not (dtypes := _spread.dtypes_of(op, device)):
+            notes.append(f"{op} has no cases, so {kernel} was not checked. Give pk.op some.")
+        for dtype in dtypes:
             tally = _spread.check(op, kernel, dtype, device, every=arguments.all)
             print(_row(tally), flush=True)
             ran += tally.ran
             failures += [f"{kernel}: {failure}" for failure in tally.failures]
+            if tally.unreached:
+                names = ", ".join(tally.unreached)
+                notes.append(f"{kernel}: no case of {op} in {dtype} reached {names}")
     if not ran:
-        raise ValueError("Every case was declined, so nothing was checked.")
-    print("", *failures, f"{ran - len(failures)} passed, {len(failures)} failed", sep="\n")
+        raise ValueError(" ".join([*notes, "No case was taken, so nothing was checked."]))
+    print("", *notes, *failures, f"{ran - len(failures)} passed, {len(failures)} failed", sep="\n")
     return int(bool(failures))
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import functools
 import json
 import platform as python_platform
 import warnings
@@ -10,21 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from portakern import _plugins, _versions, device
 from portakern._backends.cpu import library
 from portakern._checkpoints.source import one_line
-from portakern._dispatch import explain, tuned
-from portakern._ops.attention import dot_product_attention
-from portakern._ops.cross_entropy import linear_cross_entropy
-from portakern._ops.gated_mlp import gated_mlp
-from portakern._ops.hadamard import hadamard
-from portakern._ops.matmul import matmul
-from portakern._ops.norms import layer_norm, rms_norm
-from portakern._ops.ragged_dot import ragged_dot
-from portakern._ops.rope import rope
-from portakern._quant import quantize
+from portakern._dispatch import explain, registry, tuned, verification
+from portakern._trials.probe import MODELS
 from portakern.device._detection import platforms
 
 _PACKAGES = ("portakern", "jax", "jaxlib", "flax", "numpy")
@@ -76,32 +66,27 @@ def _describe(each: jax.Device) -> dict[str, Any]:
 
 def _kernels(platform: str) -> dict[str, Any]:
     """For a typical call of each op: a small model's shapes, in the platform's usual dtype."""
-    floats = functools.partial(
-        jax.ShapeDtypeStruct, dtype=jnp.float32 if platform == "cpu" else jnp.bfloat16
-    )
-    integers = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.int32)
-    x, heads = floats((256, 1024)), floats((1, 256, 8, 128))
-    weight, experts = (
-        jax.eval_shape(lambda w: quantize(w, "int4"), floats((*leading, 1024, 1024)))
-        for leading in ((), (8,))
-    )
+    from portakern._trials import table  # The other commands start faster without it.
 
-    def every_op(x: Any, heads: Any, weight: Any, experts: Any, labels: Any, sizes: Any) -> None:
-        dot_product_attention(heads, heads, heads, is_causal=True)
-        gated_mlp(x, weight, weight, weight)
-        hadamard(x, 32)
-        layer_norm(x)
-        linear_cross_entropy(x, weight, labels)
-        matmul(x, weight)
-        ragged_dot(x, experts, sizes)
-        rms_norm(x)
-        rope(heads, labels)
-
-    arrays = (x, heads, weight, experts, integers((256,)), integers((8,)))
-    records = explain(every_op, *arrays, platform=platform)
-    return {
-        r.op: {"kernel": r.kernel, "settings": r.settings, "rejected": r.rejected} for r in records
-    }
+    found, key = {}, jax.eval_shape(lambda: jax.random.key(0))
+    dtype = "float32" if platform == "cpu" else "bfloat16"
+    for name, op in sorted(registry.ops().items()):
+        try:
+            probes = table.probes(op, MODELS["small"], dtype)
+            if not probes:
+                raise ValueError(f"it has no case in {dtype}")
+            probe = next((probe for probe in probes if probe.typical), probes[-1])
+            types = [jax.eval_shape(maker, key) for maker in probe.makers]
+            # A kernel that crashes when it is tried must not take this report with it.
+            with verification.waived():
+                record = explain(probe.function, *types, platform=platform)[0]
+        except Exception as error:  # Another package's op may raise anything.
+            found[name] = {"kernel": f"unknown: {one_line(error)}", "settings": {}, "rejected": {}}
+        else:
+            found[name] = {
+                part: getattr(record, part) for part in ("kernel", "settings", "rejected")
+            }
+    return found
 
 
 def _tuning(found: dict[str, list[jax.Device]]) -> dict[str, Any]:

@@ -13,10 +13,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--op",
         action="append",
-        choices=sorted(registry._ops),
+        type=_op_name,
         metavar="NAME",
         help="only this op; may be repeated",
     )
+
+
+def _op_name(name: str) -> str:
+    """Not `choices`, which would load every package's ops whatever the command."""
+    if name not in (known := sorted(registry.ops())):
+        raise argparse.ArgumentTypeError(
+            f"invalid choice: {name!r} (choose from {', '.join(known)})"
+        )
+    return name
 
 
 def device(arguments: argparse.Namespace) -> jax.Device:
@@ -27,7 +36,7 @@ def device(arguments: argparse.Namespace) -> jax.Device:
 
 
 def ops(arguments: argparse.Namespace) -> list[str]:
-    return sorted(set(arguments.op or registry._ops))
+    return sorted(set(arguments.op or registry.ops()))
 
 
 def describe(chosen: jax.Device) -> str:

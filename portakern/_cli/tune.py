@@ -10,7 +10,7 @@ from portakern._cli import selection
 from portakern._dispatch import tuned, tuning_file
 from portakern._dispatch.settings import as_text
 from portakern._dispatch.tuning_file import Result
-from portakern._tune.probes import MODELS, probes
+from portakern._trials.probe import MODELS
 from portakern.device._detection import platform_of
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from portakern._tune.measure import Tuner  # The other commands start faster without it.
+    from portakern._tune.measure import Tuner, probes  # Other commands start faster without it.
 
     device, ops = selection.device(arguments), selection.ops(arguments)
     if (path := tuning_file.location()) is None:
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     measurements: tuning_file.Measurements = {}
     tuner, failed = Tuner(device), False
-    for probe in (probe for probe in probes(model, dtype) if probe.op in ops):
+    for probe in probes(ops, model, dtype):
         kind, candidates = tuner.candidates(probe)
         if len(candidates) == 1:
             continue

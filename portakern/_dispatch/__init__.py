@@ -3,7 +3,7 @@
 from portakern._dispatch.explain import explain
 from portakern._dispatch.op import Axes, Call, Op, leading_axes
 from portakern._dispatch.primitives import dispatch
-from portakern._dispatch.registry import declare, register, use
+from portakern._dispatch.registry import register, use
 from portakern._dispatch.site import assume_chips
 from portakern._dispatch.sizes import BlockSize
 
@@ -13,7 +13,6 @@ __all__ = [
     "Call",
     "Op",
     "assume_chips",
-    "declare",
     "dispatch",
     "explain",
     "leading_axes",

@@ -4,13 +4,14 @@ import contextlib
 import contextvars
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from portakern._dispatch import registry, tuned
-from portakern._dispatch.op import Call
+from portakern._dispatch.op import Call, Op
 from portakern._dispatch.registry import PORTABLE
 from portakern._dispatch.settings import Settings, as_text, offered
 from portakern._dispatch.tuning_file import Result
+from portakern._dispatch.verification import Standing
 from portakern._plugins import Kernel
 
 _trial = contextvars.ContextVar[Sequence[Result] | None]("trial", default=None)
@@ -29,6 +30,7 @@ class Choice:
     failure: str | None = None  # the error to raise, if the kernel that is required cannot run
     settings: Settings = dataclasses.field(default_factory=dict)
     call: Call | None = None
+    verification: str | None = None
 
 
 @contextlib.contextmanager
@@ -42,16 +44,18 @@ def trying(*results: Result) -> Iterator[None]:
 
 
 def choose(
+    op: Op,
     call: Call,
     set_options: Collection[str],
     *,
     required: str | None,
     preferred: str | None,
     obstacle: str | None,
+    standing: Callable[[Kernel], Standing],
 ) -> Choice:
     """Picks the kernel for a call. `obstacle` is a reason that rules out every kernel."""
     wanted = required or preferred
-    here, rejected = _on_platform(call)
+    here, rejected = _on_platform(op, call)
     able: dict[str, Kernel | None] = {}
     for kernel in here:
         if kernel.name != wanted and (required or wanted == PORTABLE):
@@ -64,24 +68,29 @@ def choose(
             able[kernel.name] = kernel
             rejected.pop(kernel.name, None)
     able[PORTABLE] = None
-    if required and required not in able:
-        reason = rejected.get(required, f"no such kernel is installed for {call.op}")
-        failure = f"implementation={required!r} cannot run this {call.op} on {call.platform}"
-        return Choice(None, rejected, f"{failure}: {reason}.")
 
     if (results := _trial.get()) is None:
-        results = tuned.results_for(call, [PORTABLE, *(kernel.name for kernel in here)])
+        results = tuned.results_for(op, call, [PORTABLE, *(kernel.name for kernel in here)])
     unfit = [n for n, k in able.items() if k and _has_only_failed_settings(k, call, results)]
     results = [result for result in results if result.problem or result.kernel not in unfit]
-    name, reasons = _rank(list(able), wanted, results)
-    winner = able[name]
-    settings = _settings(winner, call, results) if winner else {}
-    return Choice(winner, rejected | reasons, settings=settings, call=call)
+    while not required or required in able:
+        name, reasons = _rank(list(able), wanted, results)
+        if (winner := able[name]) is None:
+            return Choice(None, rejected | reasons, call=call)
+        # Only now, so that a kernel which would not have run is never tried.
+        if (found := standing(winner)).problem is None:
+            settings = _settings(winner, call, results)
+            return Choice(winner, rejected | reasons, None, settings, call, found.note)
+        del able[name]
+        rejected[name] = found.problem
+    reason = rejected.get(required, f"no such kernel is installed for {call.op}")
+    failure = f"implementation={required!r} cannot run this {call.op} on {call.platform}"
+    return Choice(None, rejected, f"{failure}: {reason}.")
 
 
-def _on_platform(call: Call) -> tuple[list[Kernel], dict[str, str]]:
+def _on_platform(op: Op, call: Call) -> tuple[list[Kernel], dict[str, str]]:
     """The platform's kernels by falling priority, and the reason against each of the others."""
-    entries = sorted(registry.kernels(registry._ops[call.op]), key=lambda entry: entry[1].priority)
+    entries = sorted(registry.kernels(op), key=lambda entry: entry[1].priority)
     here, elsewhere = [], {}
     for platform, kernel in reversed(entries):  # The later of equals comes first.
         if call.platform in registry.members(platform):

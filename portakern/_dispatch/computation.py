@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from portakern._dispatch.choice import Choice
+from portakern._dispatch.leaves import is_inexact
 from portakern._dispatch.op import Axes, Site
 from portakern._dispatch.splits import Splits
 
@@ -90,7 +92,7 @@ def restricted(computation: Computation, wrt: Indices, args: Arrays) -> Callable
 
 def autodiff(computation: Computation, wrt: Indices, args: Arrays, cotangents: Arrays) -> Arrays:
     _, vjp = jax.vjp(restricted(computation, wrt, args), *(args[i] for i in wrt))
-    return vjp(list(cotangents))
+    return vjp([c if is_inexact(c) else np.zeros(c.shape, jax.dtypes.float0) for c in cotangents])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +127,9 @@ class Tangent(_Derivative):
     def define(self, args: Arrays) -> Arrays:
         primals, _, tangents = self.split(args)
         varied = [primals[i] for i in self.wrt]
-        return jax.jvp(restricted(self.of, self.wrt, primals), varied, list(tangents))[1]
+        pairs = jax.jvp(restricted(self.of, self.wrt, primals), varied, list(tangents))
+        # An integer result stands in for its own tangent, which nothing reads.
+        return [t if is_inexact(result) else result for result, t in zip(*pairs, strict=True)]
 
     def result_types(self, types: Types) -> Types:
         return self.of.result_types(self.split(types)[0])

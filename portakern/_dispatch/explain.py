@@ -28,6 +28,7 @@ class Record:
       direction: "forward", "backward" or "tangent".
       platform: the platform that was asked about.
       settings: those that the kernel gets from its `configure`.
+      verification: for a kernel with `verify=True`, "verified" or why it was not.
     """
 
     op: str
@@ -36,6 +37,7 @@ class Record:
     direction: str
     platform: str
     settings: dict[str, Any]
+    verification: str | None = None
 
 
 class Explanation(list[Record]):
@@ -45,7 +47,8 @@ class Explanation(list[Record]):
         counts = collections.Counter(
             (
                 record.op if record.direction == "forward" else f"{record.op} ({record.direction})",
-                " ".join([record.kernel, *(f"{k}={v}" for k, v in record.settings.items())]),
+                " ".join([record.kernel, *(f"{k}={v}" for k, v in record.settings.items())])
+                + (f" ({record.verification})" if record.verification else ""),
                 "; ".join(f"{name}: {reason}" for name, reason in record.rejected.items()),
             )
             for record in self
@@ -59,7 +62,7 @@ class Explanation(list[Record]):
 def explain(
     fn: Callable[..., Any], *args: Any, platform: str | None = None, chip: str | None = None
 ) -> Explanation:
-    """Lists the kernel that each op in `fn(*args)` gets. Nothing is compiled or run.
+    """Lists the kernel that each op in `fn(*args)` gets. `fn` is not compiled or run.
 
     >>> x, w = jnp.ones((2, 64)), pk.quantize(jnp.ones((64, 16)), "int4")
     >>> pk.explain(pk.matmul, x, w, platform="rocm")[0].kernel
@@ -86,7 +89,11 @@ def explain(
     for where, decision in decisions(fn, args, platform, chip):
         choice, direction = decision.choice, decision.direction
         name, settings = choice.kernel.name if choice.kernel else PORTABLE, dict(choice.settings)
-        records.append(Record(decision.op, name, choice.rejected, direction, where, settings))
+        records.append(
+            Record(
+                decision.op, name, choice.rejected, direction, where, settings, choice.verification
+            )
+        )
     return records
 
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 
-from portakern._dispatch import registry
+from portakern._dispatch import registry, verification
 from portakern._dispatch.choice import Choice, choose
 from portakern._dispatch.computation import (
     Arrays,
@@ -18,6 +19,7 @@ from portakern._dispatch.computation import (
     autodiff,
     bare,
 )
+from portakern._dispatch.leaves import is_quantized
 from portakern._dispatch.names import sums_over
 from portakern._dispatch.op import Axes, Call, Op, Site
 from portakern._dispatch.registry import PORTABLE
@@ -54,7 +56,7 @@ class Forward(Computation):
             return jax.tree.leaves(self.op.portable(**self._values(args)))
 
     def result_types(self, types: Types) -> Types:
-        return self.op.result_types(**self.arguments(types))
+        return jax.tree.leaves(self.op.result_types(**self.arguments(types)))
 
     def axes(self, types: Types) -> tuple[list[Axes], list[Axes]]:
         named, results = self.op.axes(**self.arguments(types))
@@ -95,12 +97,15 @@ class Forward(Computation):
             self.precision,
         )
         objection = None if self.required else self.op.auto_sharding_objection
+        prove = functools.partial(self.op.prove, self, [*map(bare, types)])
         choice = choose(
+            self.op,
             call,
             self.set_options,
             required=self.required,
             preferred=self.preferred,
             obstacle=site.obstacle or (objection if site.auto_sharded else None),
+            standing=lambda kernel: verification.standing(kernel, call, self.set_options, prove),
         )
         return Decision(self.op.name, "forward", choice)
 
@@ -143,30 +148,43 @@ class Forward(Computation):
             return autodiff(self, wrt, args, cotangents)
         saved = self._own_saved(site, args, saved)
         # Gradients go by argument; one inside a QuantizedArray is left to autodiff.
-        indices = self.tree.unflatten(range(len(args)))
-        names = {index: name for name, index in indices.items() if isinstance(index, int)}
-        wanted = {names[i] for i in wrt if i in names}
+        places = {
+            name: jax.tree.leaves(indices)
+            for name, indices in self.tree.unflatten(range(len(args))).items()
+            if not any(map(is_quantized, jax.tree.leaves(indices, is_quantized)))
+        }
+        wanted = {name for name, indices in places.items() if set(indices) & set(wrt)}
+        cotangent = self._cotangent(args, cotangents)
         found: dict[str, Any] = {}
         choice = self.decide_backward(site, args).choice
         kernel = choice.kernel
         with self._context():
             if kernel is not None:
                 found = self._kernel_gradients(
-                    kernel, choice.settings, args, tuple(saved), cotangents[0]
+                    kernel, choice.settings, args, tuple(saved), cotangent
                 )
             if self.op.backward and (rest := wanted - found.keys()):
                 arguments = self._values(args)
-                found = {
-                    **self.op.backward(cotangents[0], tuple(saved), rest, **arguments),
-                    **found,
-                }
-        gradients = {i: found[names[i]] for i in wrt if names.get(i) in found}
+                found = {**self.op.backward(cotangent, tuple(saved), rest, **arguments), **found}
+        gradients: dict[int, Any] = {}
+        for name in wanted & found.keys():
+            leaves = jax.tree.leaves(found[name])
+            if kernel is not None and len(leaves) != len(places[name]):
+                self._check_types(kernel, "backward", leaves, [args[i] for i in places[name]])
+            gradients.update(zip(places[name], leaves, strict=True))
         if missing := tuple(i for i in wrt if i not in gradients):
             gradients.update(zip(missing, autodiff(self, missing, args, cotangents), strict=True))
         results = [gradients[i] for i in wrt]
         if kernel is not None:
             self._check_types(kernel, "backward", results, [args[i] for i in wrt])
         return results
+
+    def _cotangent(self, types: Types, cotangents: Arrays) -> Any:
+        """In the form of the op's result. Residuals have none."""
+        if self.op.residual_option or len(cotangents) == 1:
+            return cotangents[0]
+        results = self.op.result_types(**self.arguments(types))
+        return jax.tree.unflatten(jax.tree.structure(results), cotangents)
 
     def _kernel_gradients(
         self,

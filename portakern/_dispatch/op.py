@@ -1,10 +1,10 @@
 """What dispatch knows about an op, and about one call of it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-import jax
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
 
 # One entry a dimension. The op treats a named dimension's slices independently, so it may be
 # sharded; dimensions of one name go together. A result that lacks one of the operands' names is a
@@ -13,6 +13,9 @@ import jax
 Axes = tuple[str | None, ...]
 BATCH = "batch"
 
+Parameters = ParamSpec("Parameters")
+Returned = TypeVar("Returned")
+
 
 def leading_axes(count: int) -> Axes:
     """Names for the `...` of a shape such as [..., K]."""
@@ -20,14 +23,19 @@ def leading_axes(count: int) -> Axes:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Op:
-    """An op's meaning. Each callable takes all of the op's arguments by name.
+class Op(Generic[Parameters, Returned]):
+    """An op, as `portakern.op` returns it. It is called like a function.
+
+    Only `name`, `arrays` and `options` are public. The fields from `portable` to `localise` take
+    all of the op's arguments by name.
 
     Attributes:
+      name: what `explain`, `register` and the commands call it.
       arrays: the required arguments, in the order that kernels get them.
       options: the other arguments, with their defaults.
+      interface: what a call runs: it checks the arguments and dispatches.
       portable: the portable form. It must be differentiable to any order.
-      result_types: the types of the result's leaves.
+      result_types: the types of the results, as a list or as the pytree that the op returns.
       axes: the `Axes` of each array argument that has named ones, and of each result. A list
         gives each of an argument's leaves its own.
       backward: a leaner gradient than autodiff finds. It takes the cotangent, `saved` and the
@@ -44,14 +52,25 @@ class Op:
         takes the call, its `Splits`, and a dict of the whole arguments' types.
       auto_sharding_objection: why the portable form, which XLA can split in more ways than `axes`
         names, is preferred under automatic sharding.
+      composite: whether the portable form and `backward` may hand work to other ops.
+      kind: takes a `Call`, and gives what sets it apart for tuning, beyond its dtype and format.
+        Under "rows" is its size, where that is not the first array's count of rows.
+      cases: gives the calls that kernels are checked on.
+      probes: takes a model's sizes and a dtype, and gives the calls that kernels are timed on.
+      prove: tries a kernel on cases like a call's. It is a field because the cases lie above
+        dispatch, whose ops they call.
     """
 
     name: str
     arrays: tuple[str, ...]
     options: Mapping[str, Any]
+    interface: Callable[Parameters, Returned]
     portable: Callable[..., Any]
-    result_types: Callable[..., Sequence[jax.ShapeDtypeStruct]]
+    result_types: Callable[..., Any]
     axes: Callable[..., tuple[Mapping[str, Any], Sequence[Axes]]]
+    cases: Callable[[], Iterable[Any]]
+    probes: Callable[..., Iterable[Any]] | None
+    prove: Callable[..., Any]
     backward: Callable[..., Mapping[str, Any]] | None = None
     differentiable_options: tuple[str, ...] = ()
     residual_option: str | None = None
@@ -59,9 +78,36 @@ class Op:
     fold: Callable[..., Any] | None = None
     on_shard: Callable[..., Any] | None = None
     auto_sharding_objection: str | None = None
+    composite: bool = False
+    kind: "Callable[[Call], Mapping[str, Any]] | None" = None
+
+    def __post_init__(self) -> None:
+        # So that `help`, `inspect` and `jax.jit` see the function. A frozen class refuses setattr.
+        shared = (name for name in functools.WRAPPER_ASSIGNMENTS if hasattr(self.interface, name))
+        vars(self).update({name: getattr(self.interface, name) for name in shared})
+        vars(self).update(__name__=self.name, __wrapped__=self.interface)
+
+    def __call__(self, /, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Returned:
+        return self.interface(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """By reference, as a function is. Importing its module defines it."""
+        return _defined_in, (self.__module__, self.name)
+
+    def __deepcopy__(self, memo: Any) -> "Op[Parameters, Returned]":
+        return self
 
     def __repr__(self) -> str:
         return self.name
+
+
+# Every op by name. The registry fills it.
+OPS: dict[str, Op] = {}
+
+
+def _defined_in(module: str, name: str) -> Op:
+    importlib.import_module(module)
+    return OPS[name]
 
 
 @dataclasses.dataclass(frozen=True)

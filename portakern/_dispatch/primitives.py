@@ -23,6 +23,7 @@ from portakern._dispatch.computation import (
     bare,
 )
 from portakern._dispatch.forward import Forward
+from portakern._dispatch.leaves import is_inexact
 from portakern._dispatch.mapped import mapped_over
 from portakern._dispatch.op import BATCH, Axes, Op, Site
 from portakern._dispatch.sharding import mesh_of, per_shard, per_split
@@ -36,19 +37,38 @@ tangent_p = Primitive("portakern_tangent")
 
 
 def dispatch(
-    op: Op, implementation: str | None, defaults: Mapping[str, Any] | None = None, **arguments: Any
+    op: Op,
+    implementation: str | None,
+    defaults: Mapping[str, Any] | None = None,
+    /,
+    **arguments: Any,
 ) -> Arrays:
     """Calls an op with checked arguments, and returns its results as a list.
 
     `defaults` gives the options whose default depends on the call, so that kernels get values.
     """
     registry.check_name(implementation, "implementation")
+    forward, args = forward_for(op, implementation, defaults, arguments)
+
+    def bind(splits: Splits, *shards: Any) -> Arrays:
+        return call_p.bind(*shards, computation=forward.on_shard(splits, [*map(bare, args)]))
+
+    return per_split(bind, args, lambda: forward.axes(args))
+
+
+def forward_for(
+    op: Op,
+    implementation: str | None,
+    defaults: Mapping[str, Any] | None,
+    arguments: Mapping[str, Any],
+) -> tuple[Forward, Arrays]:
+    """The call in the contexts that are in force, and its operands."""
     defaults = {**op.options, **(defaults or {})}
     arrays, static = {}, dict(defaults)
     for name, value in arguments.items():
         if any(isinstance(leaf, jax.Array | QuantizedArray) for leaf in jax.tree.leaves(value)):
             arrays[name] = value
-        elif value is not None:
+        else:
             static[name] = value
     args, tree = jax.tree.flatten(arrays)
     forward = Forward(
@@ -60,11 +80,7 @@ def dispatch(
         preferred=registry.preference.value,
         precision=jax.config.jax_default_matmul_precision,
     )
-
-    def bind(splits: Splits, *shards: Any) -> Arrays:
-        return call_p.bind(*shards, computation=forward.on_shard(splits, [*map(bare, args)]))
-
-    return per_split(bind, args, lambda: forward.axes(args))
+    return forward, args
 
 
 def _abstract_eval(*avals: Any, computation: Computation) -> list[Any]:
@@ -136,11 +152,13 @@ def _jvp(
     wrt = tuple(
         i for i, t in enumerate(tangents) if type(t) is not ad.Zero and t.dtype != jax.dtypes.float0
     )
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     if not wrt:
-        return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+        return results, zeros
     tangent = Tangent(computation, wrt, len(primals), len(saved))
     linear = (tangents[i] for i in wrt)
-    return results, tangent_p.bind(*primals, *saved, *linear, computation=tangent)
+    found = tangent_p.bind(*primals, *saved, *linear, computation=tangent)
+    return results, [t if is_inexact(t) else zero for t, zero in zip(found, zeros, strict=True)]
 
 
 def _transpose(cotangents: Arrays, *args: Any, computation: Computation) -> Arrays:
@@ -154,7 +172,11 @@ def _transpose(cotangents: Arrays, *args: Any, computation: Computation) -> Arra
         # A vmapped tangent is linear, so its gradient at zero is its transpose.
         known = [ad.zeros_like_aval(a.aval) if i in unknown else a for i, a in enumerate(args)]
         backward = Backward(computation, tuple(unknown), len(known), 0)
-    cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
+    types = computation.result_types([bare(getattr(a, "aval", a)) for a in args])
+    cotangents = [
+        ad.zeros_like_aval(c.aval.update(dtype=t.dtype)) if type(c) is ad.Zero else c
+        for c, t in zip(cotangents, types, strict=True)
+    ]
     gradients = iter(call_p.bind(*known, *cotangents, computation=backward))
     return [next(gradients) if i in unknown else None for i in range(len(args))]
 

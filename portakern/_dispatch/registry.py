@@ -13,7 +13,7 @@ import jax
 
 from portakern import _plugins
 from portakern._dispatch import tuned
-from portakern._dispatch.op import Call, Op
+from portakern._dispatch.op import OPS, Call, Op
 from portakern._dispatch.settings import Settings
 from portakern._plugins import Kernel
 
@@ -22,7 +22,7 @@ PORTABLE = "xla"
 _RESERVED_NAMES = (PORTABLE, "native", "cuda", "cublas", "cudnn", "mosaic_gpu", "mosaic_tpu")
 _PLATFORM_FAMILIES = {"gpu": ("cuda", "rocm")}
 
-_ops: dict[str, Op] = {}
+_ops = OPS
 _registered: list[tuple[str, Kernel]] = []
 _supplied: dict[str, list[tuple[str, Kernel]]] = {}  # the sound kernels of each backend
 _lock = threading.RLock()
@@ -37,8 +37,28 @@ def members(platform: str) -> tuple[str, ...]:
 
 
 def declare(op: Op) -> Op:
-    _ops[op.name] = op
+    with _lock:
+        if (old := _ops.get(op.name)) is not None:
+            homes = old.__module__, op.__module__
+            # A notebook's cell may run again, and a module that is run as a script is imported too.
+            is_again = homes[0] == homes[1] or "__main__" in homes
+            if not is_again or str(homes[0]).startswith("portakern."):
+                raise ValueError(
+                    f"{homes[0]} already has an op named {op.name!r}. Give another name=."
+                )
+            # The old op keeps its kernels, which were written for its own meaning.
+            _registered[:] = [
+                (where, dataclasses.replace(kernel, op=old) if kernel.op == op.name else kernel)
+                for where, kernel in _registered
+            ]
+        _ops[op.name] = op
     return op
+
+
+def ops() -> dict[str, Op]:
+    """Every op by name, with those of the packages that have an entry point."""
+    _load_backends()
+    return dict(_ops)
 
 
 def register(
@@ -75,12 +95,13 @@ def register(
         mappings of static settings, such as block sizes, best guess first. `forward` and
         `backward` get the first, or the one that `portakern tune` found fastest, as keywords.
       verify: the kernel must match the portable form on a device before its first use there.
+        If it does not, there is one warning, and the next kernel takes over.
 
     Raises:
       ValueError: for an unknown op or option, or a name that the op already has on the platform.
     """
     kernel = Kernel(
-        _op_name(op),
+        op,
         name=name,
         forward=forward,
         backward=backward,
@@ -99,7 +120,10 @@ def register(
     jax.clear_caches()
 
 
-def _op_name(op: Any) -> str:
+def _key(op: Any) -> Any:
+    """What the table calls an op: its name, unless a later op has taken that."""
+    if isinstance(op, Op):
+        return op.name if _ops.get(op.name) is op else op
     return op if isinstance(op, str) else getattr(op, "__name__", repr(op))
 
 
@@ -107,7 +131,7 @@ def _entry(platform: str, kernel: Any) -> tuple[str, Kernel]:
     """Checks a kernel, and makes its row of the table."""
     if not isinstance(kernel, Kernel):
         raise ValueError(f"kernels must hold Kernel records, got {kernel!r}.")
-    kernel = dataclasses.replace(kernel, op=_op_name(kernel.op))
+    kernel = dataclasses.replace(kernel, op=_key(kernel.op))
     _check(kernel)
     for where, other in _table():
         shared = set(members(where)) & set(members(platform))
@@ -117,8 +141,10 @@ def _entry(platform: str, kernel: Any) -> tuple[str, Kernel]:
 
 
 def _check(kernel: Kernel) -> None:
-    if kernel.op not in _ops:
-        raise ValueError(f"Unknown op {kernel.op!r}. The ops are {', '.join(sorted(_ops))}.")
+    if not isinstance(op := _ops.get(kernel.op, kernel.op), Op):
+        raise ValueError(
+            f"Unknown op {op!r}. The ops are {', '.join(sorted(_ops))}; pk.op makes another."
+        )
     if not isinstance(kernel.name, str) or kernel.name in ("", PORTABLE):
         raise ValueError(
             f"name must be a string other than {PORTABLE!r}, which is the portable form. "
@@ -128,7 +154,7 @@ def _check(kernel: Kernel) -> None:
         value = getattr(kernel, role)
         if not callable(value) and (value is not None or role == "forward"):
             raise ValueError(f"{role} must be a function, got {value!r}.")
-    known = tuple(_ops[kernel.op].options)
+    known = tuple(op.options)
     if not isinstance(kernel.options, tuple | list) or any(o not in known for o in kernel.options):
         raise ValueError(
             f"options must be a sequence of {kernel.op}'s options ({', '.join(known)}), "
@@ -170,12 +196,12 @@ def _table() -> list[tuple[str, Kernel]]:
 def kernels(op: Op) -> list[tuple[str, Kernel]]:
     """The op's kernels on every platform, oldest first."""
     _load_backends()
-    return [entry for entry in _table() if entry[1].op == op.name]
+    return [entry for entry in _table() if entry[1].op == _key(op)]
 
 
 def names_on(platform: str, op: str) -> list[str]:
     """The portable form and the op's kernels on a platform."""
-    here = [k.name for where, k in kernels(_ops[op]) if platform.lower() in members(where)]
+    here = [k.name for where, k in kernels(ops()[op]) if platform.lower() in members(where)]
     return [PORTABLE, *here]
 
 

@@ -11,13 +11,11 @@ from typing import Any
 import jax
 
 from portakern._dispatch import tuning_file
-from portakern._dispatch.op import Call
+from portakern._dispatch.leaves import arrays_in, format_of, is_quantized, leading_dtype
+from portakern._dispatch.op import Call, Op
 from portakern._dispatch.settings import as_text
 from portakern._dispatch.tuning_file import Key, Measurements, Result
-from portakern._quant import QuantizedArray
 
-_PRODUCTS = ("matmul", "gated_mlp", "ragged_dot", "linear_cross_entropy")
-_OPTIONS_THAT_COUNT = ("input_format", "transposed")
 _ROW_CLASSES = {"1-8": 8, "9-128": 128, "129+": math.inf}
 
 
@@ -36,24 +34,22 @@ _state: State | None = None
 _generation = 0
 
 
-def kind_of(call: Call) -> dict[str, Any] | None:
+def kind_of(op: Op, call: Call) -> dict[str, Any] | None:
     """What the calls that share a measurement have in common. None for symbolic sizes."""
-    x = call.arrays[0]
-    rows = x.shape[1] if call.op in ("dot_product_attention", "rope") else math.prod(x.shape[:-1])
-    if not isinstance(rows, int):
+    arrays = arrays_in((call.arrays, call.options))
+    kind = {"op": call.op, "dtype": leading_dtype(arrays) or format_of(arrays[0])}
+    if weights := list(filter(is_quantized, arrays)):
+        kind["weight"] = weights[0].format
+    kind |= op.kind(call) if op.kind else {}
+    if not isinstance(rows := kind.pop("rows", math.prod(arrays[0].shape[:-1])), int):
         return None
-    kind = {"op": call.op, "dtype": x.dtype.name}
-    if call.op in _PRODUCTS:
-        w = call.arrays[1]
-        kind["weight"] = w.format if isinstance(w, QuantizedArray) else w.dtype.name
-    kind |= {name: call.options[name] for name in _OPTIONS_THAT_COUNT if call.options.get(name)}
     return kind | {"rows": next(name for name, most in _ROW_CLASSES.items() if rows <= most)}
 
 
-def results_for(call: Call, installed: Collection[str]) -> Sequence[Result]:
+def results_for(op: Op, call: Call, installed: Collection[str]) -> Sequence[Result]:
     """`installed` names the op's kernels on the call's platform."""
     measured = measurements(call.platform, call.chip)
-    if not measured or (kind := kind_of(call)) is None:
+    if not measured or (kind := kind_of(op, call)) is None:
         return ()
     results = measured.get(as_text(kind), ())
     if gone := [result.kernel for result in results if result.kernel not in installed]:

@@ -67,11 +67,15 @@ def location() -> Path | None:
     """None if tuning is turned off, or if the user has no home."""
     if chosen := os.environ.get(VARIABLE):
         return None if chosen.lower() == "off" else Path(os.path.expanduser(chosen)).absolute()
+    return (folder := cache_folder()) and folder / "tuning.json"
+
+
+def cache_folder() -> Path | None:
     try:
         cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     except RuntimeError:
         return None
-    return Path(cache, "portakern", "tuning.json")
+    return Path(cache, "portakern")
 
 
 def read(path: Path) -> dict[Key, Measurements]:
@@ -109,7 +113,7 @@ def update(path: Path, key: Key, measurements: Measurements) -> Path | None:
             {"kind": json.loads(kind), "results": list(map(_written, results))}
             for kind, results in measurements.items()
         ]
-        _replace(path, json.dumps(document, indent=1) + "\n")
+        replace(path, json.dumps(document, indent=1) + "\n")
     return backup
 
 
@@ -204,7 +208,7 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _replace(path: Path, text: str) -> None:
+def replace(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, whenever this is cut short."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -23,6 +24,11 @@ class Draw:
 
 
 Maker = Callable[[Draw], Any]
+
+
+def is_traced(value: Any) -> bool:
+    kinds = np.ndarray | jax.Array | jax.ShapeDtypeStruct
+    return any(isinstance(leaf, kinds) for leaf in jax.tree.leaves(value))
 
 
 def normal(*shape: int, std: float = 1, mean: float = 0, dtype: str | None = None) -> Maker:
@@ -50,6 +56,7 @@ class Case:
       function: takes the arguments by name, and `implementation`.
       oracle: takes the same arguments, with floats as float64. Like `jax.vjp` it returns the
         result and a pullback, which maps the first result's cotangent to gradients by name.
+        With None, the portable form's results are the right ones.
       arguments: values, or makers of them. Arrays are traced, and the rest is static.
       wrt: the arguments whose gradients are checked.
       roundings: how often a kernel may round to a 16-bit dtype on the way to a result.
@@ -57,12 +64,15 @@ class Case:
       result_dtypes: the dtype of each result, where None is the case's own.
       dtype: the activations' dtype.
       padding: an index of the first result's padding, where the kernel gets a cotangent of NaN.
+      shows: None for a row of the table. A small case, of sizes that most kernels take, lists the
+        options that no kernel could ignore and pass. Each is a name, or "name=variant" where an
+        option needs several cases. Of those that show the same, the first that is taken runs.
     """
 
     op: str
     name: str
     function: Callable[..., Any]
-    oracle: Callable[..., tuple[Any, Callable[[np.ndarray], Mapping[str, Any]]]]
+    oracle: Callable[..., tuple[Any, Callable[[np.ndarray], Mapping[str, Any]]]] | None
     arguments: Mapping[str, Any]
     wrt: tuple[str, ...] = ()
     roundings: int = 1
@@ -70,6 +80,7 @@ class Case:
     result_dtypes: tuple[str | None, ...] = (None,)
     dtype: str = "float32"
     padding: Any = None
+    shows: tuple[str, ...] | None = None
 
     def __repr__(self) -> str:
         return f"{self.op}_{self.name}_{self.dtype}"
@@ -83,6 +94,10 @@ class Case:
 
     def in_dtypes(self, dtypes: Sequence[str] = FLOATS) -> list["Case"]:
         return [dataclasses.replace(self, dtype=dtype) for dtype in dtypes]
+
+    def showing(self, *options: str) -> list["Case"]:
+        """This as a small case, in each dtype."""
+        return dataclasses.replace(self, name=f"small_{self.name}", shows=options).in_dtypes()
 
     def draw(self) -> Draw:
         """Makes the arguments, which are the same in every run."""

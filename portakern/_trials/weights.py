@@ -1,7 +1,8 @@
 """Makers of quantized weights, and of inputs that every kernel rounds the same way."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +38,12 @@ class Quantized:
     reordered: bool = False
     rotation: int | None = None
     codes: Sequence[int] | None = None
+
+    @classmethod
+    def like(cls, w: QuantizedArray) -> "Quantized":
+        """The kind of a weight, which may hold only types."""
+        shift = next((n for n in ("zero_points", "offsets") if getattr(w, n) is not None), None)
+        return cls(w.format, w.group_size, str(w.scales.dtype), shift, w.outer_scales is not None)
 
     def __str__(self) -> str:
         parts = (
@@ -94,6 +101,18 @@ class Quantized:
 
 # A format's name, a dtype's, or None for the case's own dtype.
 Kind = Quantized | str | None
+
+
+# Small cases offer each of these in turn, since a kernel may take only one of them.
+USUAL_KINDS: tuple[Kind, ...] = ("int4", None, "int8", Quantized("fp8_e4m3", 128, "float32"))
+# A decoding step's rows and a prompt's, which kernels multiply in different ways.
+USUAL_ROWS = (4, 160)
+
+
+def rounded_inputs() -> Iterator[tuple[str, int, Kind, str]]:
+    """The name, rows, weight and `input_format` of each small case that shows that option."""
+    for input_format, rows, kind in itertools.product(("int8", "fp8"), USUAL_ROWS, USUAL_KINDS):
+        yield f"{rows}_rows_{kind or 'float'}_{input_format}_input", rows, kind, input_format
 
 
 def weight_of(kind: Kind, *shape: int, std: float = 0.1) -> Maker:

@@ -4,18 +4,21 @@ import dataclasses
 import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch import choice, registry, tuned, use
+from portakern._dispatch import choice, registry, tuned, use, verification
 from portakern._dispatch.explain import decisions
+from portakern._dispatch.leaves import is_quantized
 from portakern._dispatch.registry import PORTABLE
 from portakern._dispatch.settings import offered
 from portakern._dispatch.tuning_file import Result
-from portakern._tune.probes import Floats, Probe
+from portakern._trials import table
+from portakern._trials.probe import Floats, Model, Probe
+from portakern._trials.run import describe
 from portakern.device._detection import platform_of
 from portakern.testing import _spread
 
@@ -24,6 +27,11 @@ _TURN_SECONDS = 0.01
 # Shares of the largest right value. The first is eight roundings to bfloat16, to which an
 # accelerator rounds float32 operands too, and covers a rounded input that falls the other way.
 _NARROW_TOLERANCE, _FLOAT32_TOLERANCE = 2**-5, 2**-13
+
+
+def probes(ops: Sequence[str], model: Model, dtype: str) -> Iterator[Probe]:
+    for name in ops:
+        yield from table.probes(registry.ops()[name], model, dtype)
 
 
 class Tuner:
@@ -40,11 +48,11 @@ class Tuner:
         types = tuple(jax.eval_shape(maker, key) for maker in probe.makers)
         kind, found = None, []
         for name in registry.names_on(self._platform, probe.op):
-            with use(name), choice.trying():
+            with use(name), choice.trying(), verification.waived():
                 where = self._platform, self._device.device_kind
                 chosen = next(decisions(probe.function, types, *where))[1].choice
             assert chosen.call is not None
-            kind = tuned.kind_of(chosen.call)
+            kind = tuned.kind_of(registry.ops()[probe.op], chosen.call)
             if name == PORTABLE:
                 found.append(Result(name, {}))
             elif chosen.kernel and chosen.kernel.name == name:
@@ -58,7 +66,7 @@ class Tuner:
         """The candidates with their times, fastest first, and then those with a problem."""
         args = [self._made(maker, seed) for seed, maker in enumerate(probe.makers)]
         result = jax.eval_shape(probe.function, *args)
-        cotangent = self._made(Floats(result.shape, result.dtype.name), -1)
+        cotangent = jax.tree.map(lambda r: self._made(Floats(r.shape, r.dtype.name), -1), result)
         expected = reference(program_of(probe), cotangent, *args)
         is_wide = (self._platform, kind["dtype"]) == ("cpu", "float32")
         tolerance = _FLOAT32_TOLERANCE if is_wide and "input_format" not in kind else None
@@ -71,7 +79,7 @@ class Tuner:
                     run = _compiled(probe, candidate, cotangent, args)
                     problem = mismatch(run(), expected, tolerance or _NARROW_TOLERANCE)
             except Exception as error:  # A kernel or its compiler may raise anything.
-                problem = _spread.describe(error)
+                problem = describe(error)
             if problem:
                 failed.append(dataclasses.replace(candidate, problem=problem))
             else:
@@ -95,7 +103,7 @@ class Tuner:
 def program_of(probe: Probe) -> Callable[..., Any]:
     """A new function each time, since JAX would otherwise reuse another candidate's lowering."""
 
-    def program(cotangent: jax.Array, *args: Any) -> Any:
+    def program(cotangent: Any, *args: Any) -> Any:
         if not probe.trained:
             return probe.function(*args)
         varied, fixed = args[: probe.trained], args[probe.trained :]
@@ -106,9 +114,10 @@ def program_of(probe: Probe) -> Callable[..., Any]:
 
 
 def _compiled(
-    probe: Probe, candidate: Result, cotangent: jax.Array, args: Sequence[Any]
+    probe: Probe, candidate: Result, cotangent: Any, args: Sequence[Any]
 ) -> Callable[[], Any]:
-    with use(candidate.kernel), choice.trying(dataclasses.replace(candidate, seconds=0)):
+    trial = dataclasses.replace(candidate, seconds=0)
+    with use(candidate.kernel), choice.trying(trial), verification.waived():
         program = jax.jit(program_of(probe)).lower(cotangent, *args).compile()
     return functools.partial(program, cotangent, *args)
 
@@ -116,10 +125,12 @@ def _compiled(
 def reference(function: Callable[..., Any], *args: Any) -> Any:
     """The portable forms' result in full float32."""
 
+    def wide(array: Any) -> Any:
+        is_float = not is_quantized(array) and jnp.issubdtype(array.dtype, jnp.floating)
+        return array.astype(jnp.float32) if is_float else array
+
     def widened(*args: Any) -> Any:
-        is_float = (isinstance(a, jax.Array) and jnp.issubdtype(a.dtype, jnp.inexact) for a in args)
-        pairs = zip(args, is_float, strict=True)
-        return function(*(arg.astype(jnp.float32) if flag else arg for arg, flag in pairs))
+        return function(*jax.tree.map(wide, args, is_leaf=is_quantized))
 
     with use(PORTABLE), jax.default_matmul_precision("highest"):
         return jax.block_until_ready(jax.jit(widened)(*args))
@@ -131,7 +142,8 @@ def relative_error(got: Any, expected: Any) -> jax.Array:
 
     def error(got: jax.Array, expected: jax.Array) -> jax.Array:
         difference = abs(got.astype(jnp.float32) - expected)
-        return jnp.where(jnp.isnan(difference), jnp.inf, difference).max() / abs(expected).max()
+        largest = jnp.where(jnp.isnan(difference), jnp.inf, difference).max(initial=0)
+        return jnp.where(largest == 0, 0, largest / abs(expected).max(initial=0))
 
     return jnp.stack(list(map(error, jax.tree.leaves(got), jax.tree.leaves(expected)))).max()
 

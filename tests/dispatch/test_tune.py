@@ -10,7 +10,8 @@ from dispatch.helpers import native_calls
 
 import portakern as pk
 from portakern._dispatch import registry, tuning_file
-from portakern._tune import measure, probes
+from portakern._trials.probe import MODELS, Model
+from portakern._tune import measure
 
 pytestmark = pytest.mark.usefixtures("restored_registry", "tuning_path")
 X = np.ones((2, 64), np.float32)
@@ -18,7 +19,7 @@ X = np.ones((2, 64), np.float32)
 
 @pytest.fixture(autouse=True)
 def _tiny_model(monkeypatch):
-    monkeypatch.setitem(probes.MODELS, "small", probes.Model(64, 128, 2, 1, 96, 160, (1, 9, 130)))
+    monkeypatch.setitem(MODELS, "small", Model(64, 128, 2, 1, 96, 160, (1, 9, 130)))
 
 
 @pytest.fixture
@@ -86,15 +87,16 @@ def test_what_prevents_storing_is_said_before_measuring(tuning_path, monkeypatch
 
 
 def test_every_op_has_a_probe():
-    assert {p.op for p in probes.probes(probes.MODELS["small"], "float32")} == registry._ops.keys()
+    probes = measure.probes(list(registry.ops()), MODELS["small"], "float32")
+    assert {probe.op for probe in probes} == registry.ops().keys()
 
 
 @pytest.mark.thorough
 def test_each_op_is_measured_with_the_real_clock(tuning_path, monkeypatch):
-    def last_of_each_op(model, dtype):
-        return {probe.op: probe for probe in probes.probes(model, dtype)}.values()
+    def last_of_each_op(*arguments, probes=measure.probes):
+        return {probe.op: probe for probe in probes(*arguments)}.values()
 
-    monkeypatch.setattr("portakern._cli.tune.probes", last_of_each_op)
+    monkeypatch.setattr(measure, "probes", last_of_each_op)
     # The conformance cases, which take most of the time, have their own tests.
     monkeypatch.setattr(measure.Tuner, "_conformance_failure", lambda *_: None)
     status, text = command("tune")

@@ -10,7 +10,8 @@ import pytest
 
 import portakern as pk
 from portakern._dispatch import registry
-from portakern._trials.run import _error, _is_quantized, _widened, run_case
+from portakern._dispatch.leaves import is_quantized
+from portakern._trials.run import _error, _widened, run_case
 from portakern.testing._cases import CASES
 
 
@@ -19,7 +20,7 @@ def named(op, name, dtype="float32"):
 
 
 def oracle_of(case, **changes):
-    return case.oracle(**jax.tree.map(_widened, case.draw().made | changes, is_leaf=_is_quantized))
+    return case.oracle(**jax.tree.map(_widened, case.draw().made | changes, is_leaf=is_quantized))
 
 
 def error_without(case, **changes):
@@ -116,7 +117,7 @@ def vendor(monkeypatch):
 def failures(suite):
     result = unittest.TestResult()
     unittest.defaultTestLoader.loadTestsFromTestCase(suite).run(result)
-    assert (result.testsRun, result.errors, result.skipped) == (len(CASES["rms_norm"]) + 1, [], [])
+    assert (result.testsRun, result.errors, result.skipped) == (len(CASES["rms_norm"]) + 2, [], [])
     return "".join(text for _, text in result.failures)
 
 
@@ -145,7 +146,7 @@ def test_a_wrong_backward_fails_on_the_given_device(vendor):
 def test_a_narrower_suite_drops_the_inherited_cases():
     wide = type("Wide", (pk.testing.ConformanceTest,), {"kernel": "xla", "device": "cpu"})
     names = unittest.defaultTestLoader.getTestCaseNames(type("Narrow", (wide,), {"ops": ["rope"]}))
-    assert len(names) == len(CASES["rope"]) + 1
+    assert len(names) == len(CASES["rope"]) + 2
 
 
 @pytest.mark.parametrize(

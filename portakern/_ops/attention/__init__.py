@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch import Op, declare, dispatch
+from portakern._dispatch import dispatch
 from portakern._dispatch.names import Name
 from portakern._dispatch.op import BATCH
 from portakern._ops import arguments as check
 from portakern._ops.attention import checks, dropout, portable, ring
+from portakern._ops.define import op
 from portakern._ops.padding import cleared
 
 # With any of these, a query's result depends on its position.
@@ -162,32 +163,34 @@ def _axes(**arguments: Any) -> Any:
     return operands, [per_head, per_head[:3]][: 1 + arguments["return_residual"]]
 
 
-ATTENTION = declare(
-    Op(
-        "dot_product_attention",
-        arrays=("query", "key", "value"),
-        options={
-            "bias": None,
-            "mask": None,
-            "scale": None,
-            "is_causal": False,
-            "query_seq_lengths": None,
-            "key_value_seq_lengths": None,
-            "local_window_size": None,
-            "return_residual": False,
-            "query_offset": 0,
-            "logits_soft_cap": None,
-            "dropout_rate": 0.0,
-            "dropout_key": None,
-            "segment_ids": None,
-            "sinks": None,
-        },
-        portable=portable.forward,
-        backward=portable.backward,
-        result_types=_result_types,
-        axes=_axes,
-        differentiable_options=("bias", "sinks"),
-        residual_option="return_residual",
-        on_shard=ring.on_shard,
-    )
+ATTENTION = op(
+    portable.forward,
+    name="dot_product_attention",
+    cases=f"{__name__}.small_cases:CASES",
+    probes=f"{__name__}.probes:probes",
+    interface=dot_product_attention,
+    kind=lambda call: {"rows": call.arrays[0].shape[1]},
+    arrays=("query", "key", "value"),
+    options={
+        "bias": None,
+        "mask": None,
+        "scale": None,
+        "is_causal": False,
+        "query_seq_lengths": None,
+        "key_value_seq_lengths": None,
+        "local_window_size": None,
+        "return_residual": False,
+        "query_offset": 0,
+        "logits_soft_cap": None,
+        "dropout_rate": 0.0,
+        "dropout_key": None,
+        "segment_ids": None,
+        "sinks": None,
+    },
+    backward=portable.backward,
+    result_types=_result_types,
+    axes=_axes,
+    differentiable_options=("bias", "sinks"),
+    residual_option="return_residual",
+    on_shard=ring.on_shard,
 )

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from portakern._dispatch import Op, declare, dispatch, leading_axes
+from portakern._dispatch import dispatch, leading_axes
 from portakern._ops import arguments as check
 from portakern._ops.cross_entropy import loss, portable
-from portakern._ops.matmul import check_activations, check_weight
+from portakern._ops.define import op
+from portakern._ops.matmul import check_activations, check_weight, product_kind
 from portakern._ops.mixing import as_stored
 from portakern._ops.padding import cleared
 from portakern._quant import QuantizedArray
@@ -213,30 +214,32 @@ def _axes(x: Any, w: Any, reduction: str, return_statistics: bool, **arguments: 
     return {"x": (*tokens, None), "labels": tokens}, results
 
 
-CROSS_ENTROPY = declare(
-    Op(
-        "linear_cross_entropy",
-        arrays=("x", "w", "labels"),
-        options={
-            "ignore_index": _IGNORE_INDEX,
-            # "sum" or "none": a mean is divided afterwards, by the count over all the shards.
-            "reduction": "sum",
-            "label_smoothing": 0.0,
-            "z_loss": 0.0,
-            "logits_soft_cap": None,
-            "transposed": False,
-            "return_statistics": False,
-            "return_gradients": False,
-        },
-        portable=functools.partial(loss.forward, portable.sweep),
-        backward=functools.partial(loss.backward, portable.sweep),
-        result_types=_result_types,
-        axes=_axes,
-        residual_option="return_gradients",
-        fold=loss.fold,
-        auto_sharding_objection=(
-            "under automatic sharding it would gather a sharded vocabulary; use explicit sharding "
-            "or shard_map"
-        ),
-    )
+CROSS_ENTROPY = op(
+    functools.partial(loss.forward, portable.sweep),
+    name="linear_cross_entropy",
+    cases=f"{__name__}.cases:CASES",
+    probes=f"{__name__}.probes:probes",
+    interface=linear_cross_entropy,
+    kind=product_kind,
+    arrays=("x", "w", "labels"),
+    options={
+        "ignore_index": _IGNORE_INDEX,
+        # "sum" or "none": a mean is divided afterwards, by the count over all the shards.
+        "reduction": "sum",
+        "label_smoothing": 0.0,
+        "z_loss": 0.0,
+        "logits_soft_cap": None,
+        "transposed": False,
+        "return_statistics": False,
+        "return_gradients": False,
+    },
+    backward=functools.partial(loss.backward, portable.sweep),
+    result_types=_result_types,
+    axes=_axes,
+    residual_option="return_gradients",
+    auto_sharding_objection=(
+        "under automatic sharding it would gather a sharded vocabulary; use explicit sharding "
+        "or shard_map"
+    ),
+    fold=loss.fold,
 )

@@ -1,13 +1,16 @@
 """Cases for `linear_cross_entropy`."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from portakern._ops.cross_entropy import linear_cross_entropy, mean_loss, oracle
+from portakern._dispatch import dispatch
+from portakern._ops.cross_entropy import CROSS_ENTROPY, linear_cross_entropy, mean_loss, oracle
 from portakern._trials.case import Case, Draw, edited, normal
-from portakern._trials.weights import Kind, Quantized, weight_of
+from portakern._trials.quantized import dense
+from portakern._trials.weights import USUAL_KINDS, Kind, Quantized, weight_of
 
 
 def case(name: str, shape: tuple[int, ...], weight: Kind = None, **arguments: Any) -> Case:
@@ -44,6 +47,39 @@ def _values_only(base: Case) -> Case:
 _OPTIONS: dict[str, Any] = {"label_smoothing": 0.2, "z_loss": 0.05, "logits_soft_cap": 3.0}
 _SMALL = (9, 24, 45)
 _NAN_IF_IGNORED = edited(normal(9, 24), np.s_[2::7], np.nan)
+
+
+def _likeliest(draw: Draw) -> np.ndarray:
+    """Labels with a small loss, so that a mean shows each option. A third are word 3 instead."""
+    w = dense(draw.made["w"]).astype(np.float32)
+    labels = (draw.made["x"].astype(np.float32) @ w).argmax(-1).astype(np.int32)
+    labels[::3] = 3
+    return labels
+
+
+def _statistics(implementation: str | None, **arrays: Any) -> Any:
+    return dispatch(CROSS_ENTROPY, implementation, **arrays, return_statistics=True)[0]
+
+
+def _small() -> Iterator[Case]:
+    shape = (128, 128, 256)
+    values = {"ignore_index": 3, "label_smoothing": 0.5, "z_loss": 0.1, "logits_soft_cap": 2.0}
+    yield from case("plain", shape).showing()
+    tied = case("tied", (128, 256, 256), transposed=True)
+    yield from dataclasses.replace(tied, function=_tied).showing("transposed")
+    for kind in USUAL_KINDS:
+        name = str(kind or "float")
+        every = case(f"every_option_{name}", shape, kind, labels=_likeliest, **values)
+        yield from every.showing(*values)
+        for option, value in values.items():
+            alone = case(f"{option}_{name}", shape, kind, labels=_likeliest, **{option: value})
+            yield from alone.showing(option)
+        yield from case(f"token_losses_{name}", shape, kind, reduction="none").showing("reduction")
+        plain = case(f"gradients_{name}", shape, kind)
+        yield from plain.showing("return_gradients")
+        statistics: Any = {"name": f"statistics_{name}", "function": _statistics, "oracle": None}
+        yield from dataclasses.replace(plain, **statistics).showing("return_statistics")
+
 
 CASES = [
     *case("gradients", (2, 5, 24, 131)).in_dtypes(),
@@ -89,4 +125,5 @@ CASES = [
             Quantized("int4", shift="zero_points", reordered=True, rotation=32),
         )
     ),
+    *_small(),
 ]

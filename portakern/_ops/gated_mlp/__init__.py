@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
-from portakern._dispatch import Op, declare, leading_axes
+from portakern._dispatch import leading_axes
 from portakern._ops import arguments as check
+from portakern._ops.define import op
 from portakern._ops.matmul import (
     call_on_rows,
     check_activations,
@@ -16,6 +17,7 @@ from portakern._ops.matmul import (
     input_gradient,
     matmul,
     product,
+    product_kind,
     weight_gradient,
 )
 from portakern._ops.mixing import is_mixed
@@ -105,7 +107,13 @@ def _checked(
 
 
 def _portable(
-    x: jax.Array, gate: Any, up: Any, down: Any, activation: str, input_format: str | None
+    x: jax.Array,
+    gate: Any,
+    up: Any,
+    down: Any,
+    *,
+    activation: str = "silu",
+    input_format: str | None = None,
 ) -> jax.Array:
     hidden = ACTIVATIONS[activation](product(x, gate, input_format)) * product(x, up, input_format)
     hidden = hidden if input_format else _narrowed(hidden, x)
@@ -169,16 +177,16 @@ def _axes(x: Any, down: Any, input_format: str | None, **_: Any) -> Any:
     return {"x": (*leading, None), **weights}, [(*leading, "columns")]
 
 
-GATED_MLP = declare(
-    Op(
-        "gated_mlp",
-        arrays=("x", "gate", "up", "down"),
-        options={"activation": "silu", "input_format": None},
-        portable=_portable,
-        backward=_backward,
-        result_types=lambda x, down, **_: [
-            jax.ShapeDtypeStruct((*x.shape[:-1], down.shape[1]), x.dtype)
-        ],
-        axes=_axes,
-    )
+GATED_MLP = op(
+    _portable,
+    name="gated_mlp",
+    axes=_axes,
+    cases=f"{__name__}.cases:CASES",
+    probes=f"{__name__}.probes:probes",
+    interface=gated_mlp,
+    result_types=lambda x, down, **_: [
+        jax.ShapeDtypeStruct((*x.shape[:-1], down.shape[1]), x.dtype)
+    ],
+    backward=_backward,
+    kind=product_kind,
 )

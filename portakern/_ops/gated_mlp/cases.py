@@ -1,5 +1,7 @@
 """Cases for `gated_mlp`."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,7 +9,15 @@ import numpy as np
 from portakern._ops.gated_mlp import gated_mlp, oracle
 from portakern._trials.case import Case, Draw, Maker, normal
 from portakern._trials.quantized import mixed, nearest_level, steps
-from portakern._trials.weights import Kind, Quantized, off_ties, weight_of
+from portakern._trials.weights import (
+    USUAL_KINDS,
+    USUAL_ROWS,
+    Kind,
+    Quantized,
+    off_ties,
+    rounded_inputs,
+    weight_of,
+)
 
 _WEIGHTS = ("gate", "up", "down")
 
@@ -84,6 +94,21 @@ _KINDS: dict[str, tuple[Kind, ...]] = {
     "groups_of_16_and_32": (Quantized("int2", 16, outer=True), "int1", "fp6_e3m2"),
 }
 
+
+def _small() -> Iterator[Case]:
+    for rows in (1, *USUAL_ROWS):
+        yield from case(f"{rows}_rows", (rows, 256, 128, 128), gradients=True).showing()
+    for name, rows, kind, inputs in rounded_inputs():
+        made = case(name, (rows, 128, 128, 128), (kind,) * 3, inputs)
+        yield from made.showing(f"input_format={inputs}")
+    others = ("gelu", "gelu_exact", "relu")
+    for name, rows, kind in itertools.product(others, USUAL_ROWS, USUAL_KINDS):
+        title, shape = f"{name}_{rows}_rows_{kind or 'float'}", (rows, 128, 128, 128)
+        # Rounding can carry a gate across zero, where relu's slope jumps.
+        made = case(title, shape, (kind,) * 3, activation=name, gradients=name != "relu")
+        yield from made.showing(f"activation={name}")
+
+
 CASES = [
     *case("gradients", (2, 3, 24, 50, 19), gradients=True).in_dtypes(),
     *case("int4", (2, 70, 100, 33), _INT4).in_dtypes(),
@@ -126,4 +151,5 @@ CASES = [
     case("rotated", (5, 64, 96, 19), (Quantized("int4", rotation=32),) * 3, gradients=True),
     *case("reordered", (5, 70, 50, 19), (_REORDERED, _REORDERED, "int8")).in_dtypes(),
     case("reordered_down_int8_input", (3, 64, 50, 19), ("int4", "int4", _REORDERED), "int8"),
+    *_small(),
 ]

@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 
-from portakern._dispatch import Op, declare, dispatch, leading_axes
+from portakern._dispatch import dispatch, leading_axes
 from portakern._ops import arguments as check
+from portakern._ops.define import op
 from portakern._ops.matmul import check_activations
 from portakern._quant.hadamard import check_block_size, rotate
 from portakern._quant.sharding import InUnits
@@ -41,13 +42,16 @@ def _axes(x: Any, block_size: int) -> Any:
     return {"x": axes}, [axes]
 
 
-HADAMARD = declare(
-    Op(
-        "hadamard",
-        arrays=("x",),
-        options={"block_size": None},
-        portable=lambda x, block_size: rotate(x, block_size).astype(x.dtype),
-        result_types=lambda x, **_: [jax.ShapeDtypeStruct(x.shape, x.dtype)],
-        axes=_axes,
-    )
+def _portable(x: jax.Array, *, block_size: int) -> jax.Array:
+    return rotate(x, block_size).astype(x.dtype)
+
+
+HADAMARD = op(
+    _portable,
+    name="hadamard",
+    axes=_axes,
+    cases=f"{__name__}.cases:CASES",
+    probes=f"{__name__}.probes:probes",
+    interface=hadamard,
+    result_types=lambda x, **_: [jax.ShapeDtypeStruct(x.shape, x.dtype)],
 )

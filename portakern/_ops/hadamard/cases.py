@@ -18,4 +18,10 @@ CASES = [
     case("no_rows", (0, 16), 4),
     # The sums pass 65504 before they are scaled.
     *case("large_sums", (3, 256), 256, mean=1000, std=100).in_dtypes(["float16"]),
+    *case("plain", (8, 256), 32).showing(),
+    *(
+        each
+        for size in (32, 128)
+        for each in case(f"blocks_of_{size}", (8, 256), size).showing(f"block_size={size}")
+    ),
 ]

@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch import BlockSize, Op, declare, dispatch, leading_axes
+from portakern._dispatch import BlockSize, Call, Op, dispatch, leading_axes
+from portakern._dispatch.leaves import format_of
 from portakern._ops import arguments as check
+from portakern._ops.define import op
 from portakern._ops.mixing import as_stored
 from portakern._quant import QuantizedArray
 from portakern._quant.inputs import check_input_format, round_input
@@ -77,12 +79,12 @@ def check_weight(name: str, w: Any, rows: int, source: str, *, transposed: bool 
 
 
 def call_on_rows(
-    op: Op, implementation: str | None, x: Any, arguments: dict[str, Any]
+    called: Op, implementation: str | None, x: Any, arguments: dict[str, Any]
 ) -> jax.Array:
     """Gives a lone vector a batch axis, so that kernels always get rows."""
     if x.ndim == 1:
-        return call_on_rows(op, implementation, x[None], arguments)[0]
-    return dispatch(op, implementation, x=x, **arguments)[0]
+        return call_on_rows(called, implementation, x[None], arguments)[0]
+    return dispatch(called, implementation, x=x, **arguments)[0]
 
 
 def rounded_for(x: jax.Array, w: Any, input_format: str | None) -> jax.Array:
@@ -162,7 +164,9 @@ def _slab_rows(x: jax.Array, columns: int) -> int:
     return max(wanted // ROW_BLOCK, 1) * ROW_BLOCK
 
 
-def _portable(x: jax.Array, w: Any, input_format: str | None, transposed: bool) -> jax.Array:
+def _portable(
+    x: jax.Array, w: Any, *, input_format: str | None = None, transposed: bool = False
+) -> jax.Array:
     return product(x, w, input_format, transposed).astype(x.dtype)
 
 
@@ -181,13 +185,19 @@ def _axes(x: Any, w: Any, input_format: str | None, transposed: bool) -> Any:
     return {"x": (*leading, depth), "w": weight}, [(*leading, "columns")]
 
 
-MATMUL = declare(
-    Op(
-        "matmul",
-        arrays=("x", "w"),
-        options={"input_format": None, "transposed": False},
-        portable=_portable,
-        result_types=_result_types,
-        axes=_axes,
-    )
+def product_kind(call: Call) -> dict[str, Any]:
+    """What sets a product with a weight apart for tuning."""
+    options = {name: call.options.get(name) for name in ("input_format", "transposed")}
+    return {"weight": format_of(call.arrays[1])} | {k: v for k, v in options.items() if v}
+
+
+MATMUL = op(
+    _portable,
+    name="matmul",
+    axes=_axes,
+    cases=f"{__name__}.cases:CASES",
+    probes=f"{__name__}.probes:probes",
+    interface=matmul,
+    result_types=_result_types,
+    kind=product_kind,
 )

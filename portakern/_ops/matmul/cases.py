@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,14 @@ import numpy as np
 from portakern._ops.matmul import matmul, matmul_transposed, oracle
 from portakern._trials.case import FLOATS, Case, edited, normal
 from portakern._trials.quantized import BITS, LEVELS
-from portakern._trials.weights import Kind, Quantized, off_ties, weight_of
+from portakern._trials.weights import (
+    USUAL_ROWS,
+    Kind,
+    Quantized,
+    off_ties,
+    rounded_inputs,
+    weight_of,
+)
 
 
 def case(
@@ -151,6 +159,18 @@ def _with_input(base: Case, index: Any, value: float) -> Case:
 _ROTATED = Quantized("int4", rotation=64)
 _REORDERED = Quantized("int4", scales="float16", shift="zero_points", reordered=True)
 
+
+def _small() -> Iterator[Case]:
+    for rows in (1, *USUAL_ROWS):
+        yield from case(f"{rows}_rows", (rows, 256, 256), None, gradients=True).showing()
+    for name, rows, kind, inputs in rounded_inputs():
+        made = case(name, (rows, 256, 128), kind, inputs, gradients=True)
+        yield from made.showing(f"input_format={inputs}")
+    for rows in USUAL_ROWS:
+        made = case(f"{rows}_rows_tied", (rows, 128, 128), None, transposed=True, gradients=True)
+        yield from made.showing("transposed")
+
+
 CASES = [
     *case("gradients", (2, 3, 45, 19), None, gradients=True).in_dtypes(),
     *case("int4_gradient", (2, 3, 70, 19), "int4", gradients=True).in_dtypes(),
@@ -208,4 +228,5 @@ CASES = [
     *_every_format(),
     *_one_row_of_integers(),
     *_checkpoint_kinds(),
+    *_small(),
 ]

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch import Op, declare, dispatch, leading_axes
+from portakern._dispatch import Op, dispatch, leading_axes
 from portakern._ops import arguments as check
+from portakern._ops.define import op
 
 _EPSILON = 1e-6
 
@@ -52,9 +53,9 @@ def layer_norm(
     return _call(LAYER_NORM, implementation, epsilon, x, scale=scale, bias=bias)
 
 
-def _call(op: Op, implementation: Any, epsilon: Any, x: Any, **weights: Any) -> jax.Array:
+def _call(norm: Op, implementation: Any, epsilon: Any, x: Any, **weights: Any) -> jax.Array:
     return _checked(
-        op,
+        norm,
         check.as_name("implementation", implementation),
         check.as_number("epsilon", epsilon, minimum=0),
         check.as_array("x", x),
@@ -64,7 +65,7 @@ def _call(op: Op, implementation: Any, epsilon: Any, x: Any, **weights: Any) -> 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _checked(
-    op: Op, implementation: str | None, epsilon: float, x: Any, weights: dict[str, Any]
+    norm: Op, implementation: str | None, epsilon: float, x: Any, weights: dict[str, Any]
 ) -> jax.Array:
     check.check_float("x", x)
     if x.ndim == 0:
@@ -77,43 +78,43 @@ def _checked(
                     f"{name} must have shape {x.shape[-1:]}, the last axis of x {x.shape}; "
                     f"got {weight.shape}."
                 )
-    return dispatch(op, implementation, x=x, epsilon=epsilon, **weights)[0]
+    return dispatch(norm, implementation, x=x, epsilon=epsilon, **weights)[0]
 
 
-def _portable(
-    x: jax.Array, scale: Any, epsilon: float, bias: Any = None, *, centred: bool
+def _rms_norm(x: jax.Array, *, scale: Any = None, epsilon: float = _EPSILON) -> jax.Array:
+    return _scaled(x.astype(check.accumulator(x)), scale, None, epsilon).astype(x.dtype)
+
+
+def _layer_norm(
+    x: jax.Array, *, scale: Any = None, bias: Any = None, epsilon: float = _EPSILON
 ) -> jax.Array:
     y = x.astype(check.accumulator(x))
-    if centred:
-        # The first element is a cheap estimate of the mean. Without it, the rounding of a large
-        # mean swamps a small spread.
-        y = y - jax.lax.stop_gradient(y[..., :1])
-        y = y - y.mean(-1, keepdims=True)
+    # The first element is a cheap estimate of the mean. Without it, the rounding of a large mean
+    # swamps a small spread.
+    y = y - jax.lax.stop_gradient(y[..., :1])
+    return _scaled(y - y.mean(-1, keepdims=True), scale, bias, epsilon).astype(x.dtype)
+
+
+def _scaled(y: jax.Array, scale: Any, bias: Any, epsilon: float) -> jax.Array:
     y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + epsilon)
     if scale is not None:
         y = y * scale.astype(y.dtype)
     if bias is not None:
         y = y + bias.astype(y.dtype)
-    return y.astype(x.dtype)
+    return y
 
 
-def _declare(name: str, weights: tuple[str, ...], *, centred: bool) -> Op:
-    def axes(x: Any, **_: Any) -> Any:
-        names = (*leading_axes(x.ndim - 1), None)
-        return {"x": names}, [names]
-
-    return declare(
-        Op(
-            name,
-            arrays=("x",),
-            options={**dict.fromkeys(weights), "epsilon": _EPSILON},
-            portable=functools.partial(_portable, centred=centred),
-            result_types=lambda x, **_: [jax.ShapeDtypeStruct(x.shape, x.dtype)],
-            axes=axes,
-            differentiable_options=weights,
-        )
-    )
+def _axes(x: Any, **_: Any) -> Any:
+    names = (*leading_axes(x.ndim - 1), None)
+    return {"x": names}, [names]
 
 
-RMS_NORM = _declare("rms_norm", ("scale",), centred=False)
-LAYER_NORM = _declare("layer_norm", ("scale", "bias"), centred=True)
+_SHARED: dict[str, Any] = {
+    "axes": _axes,
+    "cases": f"{__name__}.cases:CASES",
+    "probes": f"{__name__}.probes:probes",
+    "result_types": lambda x, **_: [jax.ShapeDtypeStruct(x.shape, x.dtype)],
+    "differentiable_options": ("scale", "bias"),
+}
+RMS_NORM = op(_rms_norm, name="rms_norm", interface=rms_norm, **_SHARED)
+LAYER_NORM = op(_layer_norm, name="layer_norm", interface=layer_norm, **_SHARED)

@@ -23,7 +23,7 @@ def _shared(op: str, *weights: str) -> list[Case]:
     def each(size: int, dtype: str | None = None) -> dict[str, Any]:
         return dict.fromkeys(weights, normal(size, dtype=dtype))
 
-    zero_row = edited(normal(3, 33, std=0.1), 1, 0)
+    zero_row, rows = edited(normal(3, 33, std=0.1), 1, 0), normal(160, 256, mean=0.5)
     return [
         *case(op, "odd_sizes", x=normal(2, 5, 77, mean=1), **each(77)).in_dtypes(),
         *case(op, "wide_weights", x=normal(300, 64), **each(64, "float32")).in_dtypes(["bfloat16"]),
@@ -31,6 +31,11 @@ def _shared(op: str, *weights: str) -> list[Case]:
         *case(op, "large_values", x=normal(2, 4099, std=3000)).in_dtypes(["float16"]),
         case(op, "zero_row_and_epsilon", x=zero_row, epsilon=0.01),
         case(op, "one_feature", x=normal(1), **each(1)),
+        *case(op, "one_row", x=normal(1, 256)).showing(),
+        *case(op, "many_rows", x=rows).showing(),
+        *case(op, "every_option", x=rows, epsilon=1.0, **each(256)).showing("epsilon", *weights),
+        *case(op, "epsilon", x=rows, epsilon=1.0).showing("epsilon"),
+        *(c for w in weights for c in case(op, w, x=rows, **{w: normal(256)}).showing(w)),
     ]
 
 

@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from portakern._dispatch import BlockSize, Op, declare, dispatch
+from portakern._dispatch import BlockSize, dispatch
 from portakern._dispatch.names import Name
 from portakern._dispatch.op import BATCH
 from portakern._dispatch.sharding import per_shard
 from portakern._ops import arguments as check
-from portakern._ops.matmul import depth_axis, input_gradient, product, weight_gradient
+from portakern._ops.define import op
+from portakern._ops.matmul import depth_axis, input_gradient, product, product_kind, weight_gradient
 from portakern._ops.mixing import as_stored, is_mixed
 from portakern._ops.ragged_dot import groups
 from portakern._quant import QuantizedArray
@@ -177,7 +178,9 @@ def _expert(rhs: Any, group: jax.Array) -> Any:
     return jax.tree.map(lambda leaf: jax.lax.dynamic_index_in_dim(leaf, group, 0, False), rhs)
 
 
-def _portable(lhs: jax.Array, rhs: Any, group_sizes: jax.Array, input_format: str | None) -> Any:
+def _portable(
+    lhs: jax.Array, rhs: Any, group_sizes: jax.Array, *, input_format: str | None = None
+) -> Any:
     rows, columns = lhs.shape[0], rhs.shape[2]
     if 0 in (rows, group_sizes.size):
         return jnp.zeros((rows, columns), lhs.dtype)
@@ -234,19 +237,19 @@ def _backward(
     return gradients
 
 
-RAGGED_DOT = declare(
-    Op(
-        "ragged_dot",
-        arrays=("lhs", "rhs", "group_sizes"),
-        options={"input_format": None},
-        portable=_portable,
-        backward=_backward,
-        result_types=lambda lhs, rhs, **_: [
-            jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[2]), lhs.dtype)
-        ],
-        axes=_axes,
-        localise=groups.localise,
-        fold=groups.fold,
-        on_shard=groups.on_shard,
-    )
+RAGGED_DOT = op(
+    _portable,
+    name="ragged_dot",
+    cases=f"{__name__}.cases:CASES",
+    probes=f"{__name__}.probes:probes",
+    interface=ragged_dot,
+    kind=product_kind,
+    backward=_backward,
+    result_types=lambda lhs, rhs, **_: [
+        jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[2]), lhs.dtype)
+    ],
+    axes=_axes,
+    localise=groups.localise,
+    fold=groups.fold,
+    on_shard=groups.on_shard,
 )

@@ -1,14 +1,21 @@
 """Cases for `ragged_dot`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from portakern._ops.ragged_dot import oracle, ragged_dot
 from portakern._trials.case import FLOATS, Case, edited, normal
-from portakern._trials.weights import Kind, Quantized, off_ties, weight_of
+from portakern._trials.weights import (
+    USUAL_ROWS,
+    Kind,
+    Quantized,
+    off_ties,
+    rounded_inputs,
+    weight_of,
+)
 
 
 def case(
@@ -46,6 +53,18 @@ _KINDS = (
     Quantized("nf4", 64),
 )
 
+
+def _small() -> Iterator[Case]:
+    def sizes(rows: int) -> tuple[int, ...]:
+        return rows // 4, 0, rows - rows // 4
+
+    for rows in USUAL_ROWS:
+        yield from case(f"{rows}_rows", (rows, 256, 128), sizes(rows)).showing()
+    for name, rows, kind, inputs in rounded_inputs():
+        made = case(name, (rows, 256, 128), sizes(rows), kind, inputs)
+        yield from made.showing(f"input_format={inputs}")
+
+
 CASES = [
     *case("gradients", (45, 24, 19), _UNEVEN).in_dtypes(),
     *case("int4", (45, 70, 19), _UNEVEN, "int4").in_dtypes(),
@@ -80,4 +99,5 @@ CASES = [
     ),
     case("rotated", (45, 96, 19), _UNEVEN, Quantized("int4", rotation=32)),
     case("reordered", (45, 70, 19), _UNEVEN, dataclasses.replace(_KINDS[1], reordered=True)),
+    *_small(),
 ]

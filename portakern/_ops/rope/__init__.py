@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._dispatch import Op, declare, dispatch
+from portakern._dispatch import dispatch
 from portakern._dispatch.op import BATCH
 from portakern._ops import arguments as check
+from portakern._ops.define import op
 from portakern._ops.rope_scaling import Scaling, frequencies
 
 _BASE = 10_000.0
@@ -119,10 +120,11 @@ def _checked(
 def _portable(
     x: jax.Array,
     positions: jax.Array,
-    base: float,
-    interleaved: bool,
-    rotary_dim: int,
-    scaling: Scaling | None,
+    *,
+    base: float = _BASE,
+    interleaved: bool = False,
+    rotary_dim: Any = None,
+    scaling: Scaling | None = None,
 ) -> jax.Array:
     dtype = check.accumulator(x)
     radians, magnitude = frequencies(base, rotary_dim, scaling)
@@ -159,13 +161,13 @@ def _axes(x: Any, positions: Any, **_: Any) -> Any:
     return {"x": names, "positions": (*leading, "length")}, [names]
 
 
-ROPE = declare(
-    Op(
-        "rope",
-        arrays=("x", "positions"),
-        options={"base": _BASE, "interleaved": False, "rotary_dim": None, "scaling": None},
-        portable=_portable,
-        result_types=lambda x, **_: [jax.ShapeDtypeStruct(x.shape, x.dtype)],
-        axes=_axes,
-    )
+ROPE = op(
+    _portable,
+    name="rope",
+    axes=_axes,
+    cases=f"{__name__}.cases:CASES",
+    probes=f"{__name__}.probes:probes",
+    interface=rope,
+    result_types=lambda x, **_: [jax.ShapeDtypeStruct(x.shape, x.dtype)],
+    kind=lambda call: {"rows": call.arrays[0].shape[1]},
 )

@@ -33,6 +33,11 @@ def case(name: str, shape: tuple[int, ...], positions: np.ndarray, **options: An
     return Case("rope", name, rope, oracle.rope, arguments, ("x",))
 
 
+def _small(name: str, *shows: str, **options: Any) -> list[Case]:
+    positions = np.arange(16, dtype=np.int32) * 601
+    return case(name, (2, 16, 2, 128), positions, **options).showing(*shows)
+
+
 CASES = [
     *case("far_positions", (2, 7, 3, 64), _FAR).in_dtypes(),
     *case(
@@ -44,4 +49,11 @@ CASES = [
     ).in_dtypes(),
     case("float_positions", (2, 5, 2, 24), np.linspace(-2, 9, 5, dtype=np.float32)[None], base=100),
     *(case(name, (1, 7, 2, 64), _FAR, scaling=scaling) for name, scaling in _SCALINGS.items()),
+    *_small("plain"),
+    *_small("base", "base", base=100),
+    *_small("interleaved", "interleaved", interleaved=True),
+    *_small("rotary_dim", "rotary_dim", rotary_dim=64),
+    *_small("linear", "scaling=linear", scaling=_SCALINGS["linear"]),
+    *_small("llama3", "scaling=llama3", scaling=_SCALINGS["llama3"] | {"rope_theta": 1e4}),
+    *_small("yarn", "scaling=yarn", scaling=_YARN),
 ]
