@@ -27,6 +27,16 @@ file(GLOB sources CONFIGURE_DEPENDS cpu/*.cc)
 file(GLOB handlers CONFIGURE_DEPENDS cpu/handlers_*.cc)
 list(REMOVE_ITEM sources ${handlers})
 
+function(configure_target target)
+  set_target_properties(${target} PROPERTIES
+    CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF
+    CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON PREFIX "" SUFFIX ".so")
+  target_include_directories(${target} SYSTEM PRIVATE "${jaxlib_folder}/include")
+  target_compile_definitions(${target} PRIVATE PORTAKERN_JAXLIB_VERSION="${jaxlib_version}")
+  target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno
+    ${ARGN} $<$<BOOL:${PORTAKERN_WERROR}>:-Werror>)
+endfunction()
+
 # One library for each instruction set. In a single one, the linker could give baseline code an
 # inline function that was compiled for AVX-512.
 function(add_kernels isa)
@@ -35,15 +45,8 @@ function(add_kernels isa)
   set_target_properties(handlers_${isa} PROPERTIES UNITY_BUILD ON POSITION_INDEPENDENT_CODE ON)
   target_compile_options(handlers_${isa} PRIVATE -O1)
   add_library(portakern_${isa} MODULE ${sources} $<TARGET_OBJECTS:handlers_${isa}>)
-  foreach(target handlers_${isa} portakern_${isa})
-    set_target_properties(${target} PROPERTIES
-      CXX_STANDARD 17 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF
-      CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON PREFIX "" SUFFIX ".so")
-    target_include_directories(${target} SYSTEM PRIVATE "${jaxlib_folder}/include")
-    target_compile_definitions(${target} PRIVATE PORTAKERN_JAXLIB_VERSION="${jaxlib_version}")
-    target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=fast -fno-math-errno
-      ${ARGN} $<$<BOOL:${PORTAKERN_WERROR}>:-Werror>)
-  endforeach()
+  configure_target(handlers_${isa} ${ARGN})
+  configure_target(portakern_${isa} ${ARGN})
   install(TARGETS portakern_${isa} LIBRARY DESTINATION portakern/_backends/cpu)
 endfunction()
 
@@ -55,3 +58,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon -march=armv8.2-a+dotprod)
 endif()
+
+# NVRTC compiles the CUDA kernels on first use, so their sources are installed as they are.
+set(cuda_folder portakern/_backends/cuda/nvrtc)
+install(DIRECTORY cuda/ DESTINATION ${cuda_folder}/sources FILES_MATCHING PATTERN "*.cu*")
+add_library(portakern_launcher MODULE cuda/launcher.cc)
+configure_target(portakern_launcher -O1)
+target_link_libraries(portakern_launcher PRIVATE ${CMAKE_DL_LIBS})
+install(TARGETS portakern_launcher LIBRARY DESTINATION ${cuda_folder})

@@ -2,7 +2,10 @@
 
 import jax
 
-H100, A100 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"
+H100, A100, T4 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB", "Tesla T4"
+# One for each compute capability.
+CARDS = {75: T4, 80: A100, 86: "NVIDIA A10", 89: "NVIDIA L4", 90: H100, 100: "NVIDIA B200"}
+CARDS[120] = "NVIDIA GeForce RTX 5090"
 HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
 
 

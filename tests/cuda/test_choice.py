@@ -16,7 +16,8 @@ ONE_OF_EACH = [calls.MODELS[name] for name in ("decode", "int4_row", "int4_mlp",
 
 def reasons(call, chip=H100):
     function, types = call.build(None)
-    records = pk.explain(function, types, platform="cuda", chip=chip)
+    with pk.use("mosaic_gpu"):
+        records = pk.explain(function, types, platform="cuda", chip=chip)
     return {r.rejected["mosaic_gpu"] if r.kernel != "mosaic_gpu" else None for r in records}
 
 
@@ -33,7 +34,7 @@ print([name for name in sys.modules if "pallas" in name and "mosaic" in name])
 
 
 @pytest.mark.parametrize("call", ONE_OF_EACH)
-def test_is_chosen_on_hopper_if_jax_is_new_enough(call):
+def test_takes_a_call_on_hopper_if_jax_is_new_enough(call):
     too_old = f"it needs jax 0.11.2 or later, not {jax.__version__}"
     assert reasons(call) == {None if HAS_MOSAIC else too_old}
 
@@ -73,5 +74,7 @@ def test_declines_a_precision_that_it_cannot_follow():
 
 @pytest.mark.parametrize("chip", [H100, A100])
 def test_only_hopper_gets_a_custom_call(chip):
-    text = lowered_for(chip, *calls.MODELS["int4_row"].build(None))
+    text = lowered_for(
+        chip, *calls.attention((1, 64, 64, 2, 2, 64), (), sinks=calls.of(2)).build(None)
+    )
     assert ("custom_call" in text) == ("mosaic_gpu" in text) == (HAS_MOSAIC and chip == H100)

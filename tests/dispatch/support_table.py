@@ -13,6 +13,7 @@ EVIDENCE = {
     ("cpu", "native"): RUN,
     ("cpu", "xla"): RUN,
     ("cuda", "mosaic_gpu"): COMPILED,
+    ("cuda", "cuda"): "emulated and compiled",
     ("cuda", "cublas"): "run on a CPU and compiled",
     ("cuda", "cudnn"): LOWERED,
     ("cuda", "xla"): LOWERED,

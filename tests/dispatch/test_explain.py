@@ -37,7 +37,7 @@ def test_types_stand_for_arrays_on_any_platform():
     w = jax.eval_shape(lambda: pk.quantize(jnp.ones((2**10, 64)), "int4"))
     (here,) = pk.explain(pk.matmul, x, w)
     assert (here.op, here.kernel, here.platform) == ("matmul", "native", "cpu")
-    assert here.rejected.keys() == {"cublas", "mosaic_gpu", "mosaic_tpu"}
+    assert here.rejected.keys() == {"cuda", "cublas", "mosaic_gpu", "mosaic_tpu"}
     for platform in ("tpu", "rocm", "acme"):
         (there,) = pk.explain(pk.matmul, x, w, platform=platform)
         assert there.rejected["native"] == f"it runs on cpu, not {platform}"
@@ -77,7 +77,7 @@ def test_it_prints_as_a_table():
         return pk.matmul(pk.matmul(pk.matmul(x, W), W), W, implementation="xla")
 
     absent = "mosaic_tpu: it runs on tpu, not cpu; mosaic_gpu: it runs on cuda, not cpu"
-    absent = f"cublas: it runs on cuda, not cpu; {absent}"
+    absent = f"cuda: it runs on cuda, not cpu; cublas: it runs on cuda, not cpu; {absent}"
     assert str(pk.explain(f, X)).splitlines() == [
         "op      calls  kernel  rejected",
         f"matmul  2      native  {absent}",

@@ -1,9 +1,11 @@
-"""The NVIDIA kernels. Every machine loads this, so Pallas and cuDNN are imported only on use."""
+"""The NVIDIA kernels. Every machine loads this, so Pallas, cuDNN and NVRTC are imported on use."""
 
-from portakern._backends.cuda import attention, cublas, cudnn, gated_mlp, matmul, ragged_dot
+from portakern._backends.cuda import attention, cublas, cudnn, gated_mlp, matmul, nvrtc, ragged_dot
 from portakern.extend import Backend
 
 
 def load() -> Backend:
+    nvrtc.launcher.register()  # now, for a program that another process lowered
     modules = (attention, cudnn, gated_mlp, matmul, ragged_dot)
-    return Backend("cuda", kernels=[*(module.KERNEL for module in modules), *cublas.KERNELS])
+    kernels = [*(module.KERNEL for module in modules), *cublas.KERNELS, *nvrtc.KERNELS]
+    return Backend("cuda", kernels=kernels)
