@@ -22,7 +22,7 @@ from portakern._ops.rope import ROPE as rope
 from portakern._plugins import Backend, Kernel
 from portakern._precompile import precompile
 from portakern._quant import QuantizedArray, quantize
-from portakern._rewrite import accelerate
+from portakern._rewrite import accelerate, quantize_weights
 
 if TYPE_CHECKING:
     from portakern import extend as extend
@@ -50,6 +50,7 @@ __all__ = [
     "op",
     "precompile",
     "quantize",
+    "quantize_weights",
     "ragged_dot",
     "register",
     "rms_norm",

@@ -14,7 +14,7 @@ from portakern._quant.formats import FORMATS
 from portakern._quant.hadamard import rotate
 from portakern._quant.misuse import NotAnArray
 from portakern._quant.sharding import leaf_axes, leaf_shardings
-from portakern._quant.view import View
+from portakern._quant.view import Folding, View
 
 
 @jax.tree_util.register_dataclass
@@ -113,6 +113,11 @@ class QuantizedArray(NotAnArray):
         return self if self.view is None else dataclasses.replace(self, view=None)
 
     @property
+    def _folding(self) -> Folding:
+        stack, rows, _ = (self.view or View()).axes(self._matrices.ndim)
+        return Folding(self.shape, stack, rows)
+
+    @property
     def _stored_rows(self) -> int:
         return self.codes.shape[-2] * 32 // FORMATS[self.format].bits
 
@@ -123,6 +128,11 @@ class QuantizedArray(NotAnArray):
 
     def _check_leaves(self, name: str) -> None:
         """Leaves that were sliced by hand, or by `shard_map`, may no longer fit each other."""
+        if self.view is not None:
+            raise ValueError(
+                f"{name} is {self} from pk.quantize_weights, which stores its axes in another "
+                "order. Call the function through pk.accelerate."
+            )
         *leading, tiles, words, width = self.codes.shape
         if not isinstance(words, int):
             return

@@ -11,6 +11,7 @@ class NotAnArray:
     def _advice(self) -> str:
         return (
             f"{self} is not an array. Pass it to an op such as pk.matmul, or use its dequantize(). "
+            "If pk.quantize_weights made it, call the function through pk.accelerate. "
             "If pk.nnx.quantize made it, and the model's own code reads this weight, keep that "
             "layer in floats with exclude=."
         )

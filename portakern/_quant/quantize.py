@@ -116,15 +116,18 @@ def _block(group_size: Any) -> tuple[int, int]:
 
 @functools.partial(jax.jit, static_argnames=("recipe", "transposed"))
 def quantize_unchecked(
-    w: Any, recipe: Recipe, transposed: bool = False
+    w: Any, recipe: Recipe, transposed: bool = False, importance: jax.Array | None = None
 ) -> tuple[QuantizedArray, jax.Array]:
-    """Also says whether all of `w` was finite. With `transposed`, `w` is [..., N, K]."""
+    """Also says whether all of `w` was finite. With `transposed`, `w` is [..., N, K].
+
+    `importance` [K] weighs each stored row's squared error where a scale is searched for.
+    """
     w = without_gradient(w, not recipe.row.power_scales)
     rows, columns = w.shape[:-3:-1] if transposed else w.shape[-2:]
     if recipe.rotation is not None:
         hadamard.check_block_size("rotation", recipe.rotation, rows, "the weight's rows")
     width, group_size, padding = layout.plan(rows, columns, recipe.block[0])
-    tiles = _Tiles(recipe, rows, group_size)
+    tiles = _Tiles(recipe, rows, group_size, importance)
     count, column_axis = (columns + padding[1]) // width, w.ndim - (2 if transposed else 1)
     w = jnp.pad(w, [(0, padding[1] if axis == column_axis else 0) for axis in range(w.ndim)])
 
@@ -161,6 +164,7 @@ class _Tiles:
     recipe: Recipe
     rows: int
     group_size: int
+    importance: jax.Array | None
 
     @property
     def _real(self) -> np.ndarray | None:
@@ -185,7 +189,11 @@ class _Tiles:
     def quantize(self, values: jax.Array, bounds: Any, outer: Any) -> tuple[dict[str, Any], Any]:
         row, is_shared = self.recipe.row, self.recipe.block[1] > 1
         lowest, highest = self.bounds(values) if bounds is None else bounds
-        groups = Groups(row, values, self._real, lowest, highest, is_shared, outer)
+        importance = self.importance
+        if importance is not None:
+            importance = _pad_rows(importance[:, None], self.group_size)
+            importance = importance.reshape(-1, self.group_size, 1)
+        groups = Groups(row, values, self._real, lowest, highest, is_shared, outer, importance)
         fit = _FITS[self.recipe.zero_point](groups)
         *leading, count, size, width = values.shape
         codes = groups.codes(**fit).astype(jnp.uint32) & (1 << row.bits) - 1

@@ -24,6 +24,7 @@ class Groups:
       lowest, highest: of all the weights that must share a scale.
       is_shared: whether other columns must get the same scale, which rules out a search.
       outer: the second-level scale, or None.
+      importance: what a squared error costs in each row, or None if they all cost the same.
     """
 
     row: Format
@@ -33,6 +34,7 @@ class Groups:
     highest: jax.Array
     is_shared: bool
     outer: jax.Array | None
+    importance: jax.Array | None = None
 
     def codes(self, scales: Any, zero_points: Any = None, offsets: Any = None) -> jax.Array:
         values = self.values if offsets is None else self.values - offsets.astype(jnp.float32)
@@ -118,6 +120,7 @@ class Groups:
         return decoded if self.outer is None else decoded * self.outer
 
     def _sum(self, terms: jax.Array) -> jax.Array:
+        terms = terms if self.importance is None else terms * self.importance
         terms = terms if self.real is None else jnp.where(self.real, terms, 0)
         return terms.sum(-2, keepdims=True)
 

@@ -12,6 +12,7 @@ from portakern._rewrite.arguments import Traced, trace
 from portakern._rewrite.graph import Role, is_literal, opened
 from portakern._rewrite.report import Report
 from portakern._rewrite.walk import Rewritten
+from portakern._rewrite.weights.run import WithQuantized
 
 
 def accelerate(fn: Callable[..., Any], *, input_format: str | None = None) -> Any:
@@ -49,7 +50,11 @@ def accelerate(fn: Callable[..., Any], *, input_format: str | None = None) -> An
         return traced.finish(_run(traced, input_format))
 
     def report(*args: Any, **kwargs: Any) -> Report:
-        return _rewritten(trace(fn, args, kwargs)).report()
+        traced = trace(fn, args, kwargs)
+        rewritten = _rewritten(traced)
+        found = rewritten.report()
+        found.left.extend(WithQuantized(rewritten, input_format).findings(*traced.leaves))
+        return found
 
     accelerated.report = report  # type: ignore[attr-defined]
     return accelerated
@@ -63,8 +68,7 @@ def _rewritten(traced: Traced) -> Rewritten:
 
 
 def _run(traced: Traced, input_format: str | None) -> list[Any]:
-    arrays = [x.dequantize(x.dtype) if isinstance(x, QuantizedArray) else x for x in traced.leaves]
-    return _rewritten(traced)(*arrays)
+    return WithQuantized(_rewritten(traced), input_format)(*traced.leaves)
 
 
 def _run_jitted(

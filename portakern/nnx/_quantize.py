@@ -12,6 +12,7 @@ from flax import nnx
 from portakern import _quant
 from portakern._quant.inputs import check_input_format
 from portakern._quant.quantize import Recipe
+from portakern._quant.selection import checked_patterns, matches
 from portakern.nnx._convert import convert
 from portakern.nnx._moe import MoE
 from portakern.nnx._report import Report
@@ -74,8 +75,9 @@ def quantize(
     Recipe.of(format, **options)
     surveyed = survey(model)
     layers = [layer for layer in surveyed if _weights(layer)]
-    wanted = None if include is None else _patterns("include", include, layers)
-    unwanted = [] if exclude is None else _patterns("exclude", exclude, layers)
+    paths = [layer.path for layer in layers]
+    wanted = None if include is None else checked_patterns("include", include, paths, "layer")
+    unwanted = [] if exclude is None else checked_patterns("exclude", exclude, paths, "layer")
 
     report = Report()
     for layer in surveyed:
@@ -116,31 +118,10 @@ def _weights(layer: Layer) -> list[Any]:
     return [getattr(layer.module, name, None) for name in names]
 
 
-def _patterns(name: str, given: Any, layers: list[Layer]) -> list[str]:
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    patterns = list(given) if several else [given]
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise ValueError(f"{name} must be a string or a list of strings, got {pattern!r}.")
-        if not any(_matches(layer, [pattern]) for layer in layers):
-            paths = ", ".join(repr(layer.path) for layer in layers[:12]) or "none"
-            raise ValueError(
-                f"{name} pattern {pattern!r} matches no layer that can be quantized. Patterns are "
-                f"shell-style, as in '*.mlp', and the layers are {paths}"
-                + (", ..." if len(layers) > 12 else ".")
-            )
-    return patterns
-
-
-def _matches(layer: Layer, patterns: list[str]) -> bool:
-    paths = (*layer.parents, layer.path)
-    return any(fnmatchcase(path, pattern) for path in paths for pattern in patterns)
-
-
 def _reason_to_leave(layer: Layer, include: list[str] | None, exclude: list[str]) -> str | None:
-    if _matches(layer, exclude):
+    if matches(layer.path, exclude):
         return "exclude matches it"
-    if include is not None and not _matches(layer, include):
+    if include is not None and not matches(layer.path, include):
         return "include does not match it"
     if layer.objection:
         return layer.objection

@@ -1,0 +1,161 @@
+"""`pk.quantize_weights`."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from portakern._quant import QuantizedArray
+from portakern._quant.quantize import Recipe
+from portakern._quant.selection import checked_patterns, matches
+from portakern._rewrite.weights.calibrate import calibrate
+from portakern._rewrite.weights.pending import Pending
+from portakern._rewrite.weights.survey import survey
+from portakern._rewrite.weights.trees import Flat, Program
+
+_OPTIONS = list(inspect.signature(Recipe.of).parameters)[1:]
+
+
+def quantize_weights(
+    fn: Callable[..., Any],
+    weights: Any,
+    *args: Any,
+    format: str,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    calibration: Iterable[tuple[Any, ...]] | None = None,
+    **quantize_options: Any,
+) -> Any:
+    """Quantizes each weight that `fn(weights, *args)` multiplies by, or looks rows up in.
+
+    The function's trace shows which axes each weight contracts, and the groups that share a scale
+    run along those. Pass the result to `pk.accelerate(fn)`.
+
+    >>> fn = lambda weights, x: jnp.einsum("td,ndh->tnh", x, weights["q"]) + weights["bias"]
+    >>> weights, x = {"q": jnp.ones((2, 64, 8)), "bias": jnp.zeros(8)}, jnp.ones((3, 64))
+    >>> packed = pk.quantize_weights(fn, weights, x, format="int4")
+    >>> packed["q"], pk.accelerate(fn)(packed, x).shape
+    (QuantizedArray(int4[2, 64, 8], group_size=32), (3, 2, 8))
+
+    Args:
+      fn: a function that `jax.jit` could trace.
+      weights: a pytree, or a module of NNX or Equinox. It is not changed. If it holds
+        `jax.ShapeDtypeStruct`s, so does the result, which is then a target for Orbax.
+      *args: examples of the other arguments. Of the arrays among them, only the types matter.
+      format: as in `pk.quantize`.
+      include: one or more shell-style patterns over dotted paths, such as "layers.*.mlp". One that
+        matches a part of the tree matches all inside it. None is every weight.
+      exclude: likewise; it wins over `include`.
+      calibration: tuples like `args`, of real inputs. The codes are then chosen so that each
+        product's result changes least on those, by GPTQ. None rounds each value to the nearest.
+      **quantize_options: `group_size`, `zero_point`, `second_level` and `rotation`, as in
+        `pk.quantize`.
+
+    Returns:
+      The same tree, in which each such weight is a `QuantizedArray` of the same shape.
+
+    Raises:
+      ValueError: if a pattern matches no such weight, if nothing would be quantized, or if a weight
+        or its input holds NaN or infinity.
+    """
+    if not callable(fn):
+        raise ValueError(f"fn must be a function, got {type(fn).__name__}.")
+    for name in quantize_options.keys() - _OPTIONS:
+        raise TypeError(
+            f"quantize_weights got the option {name!r}, but takes only {', '.join(_OPTIONS)}. "
+            "Give `input_format` to pk.accelerate, and bind keyword arguments of fn with a lambda."
+        )
+    recipe = Recipe.of(format, **quantize_options)
+    batches = None if calibration is None else _checked_batches(calibration, len(args))
+    flat = Flat(weights)
+    leaves = list(flat.arrays)
+    for index, folding in _chosen(fn, flat, Flat(args), include, exclude).items():
+        name, array = flat.paths[index] or "weights", flat.arrays[index]
+        leaves[index] = Pending(name, array, folding, recipe, lambda array=array: array)  # type: ignore[misc]
+    if batches is not None:
+        _check_concrete(flat.arrays, "weights")
+        calibrate(fn, flat.rebuilt(leaves), batches)
+    return flat.rebuilt([_finished(x) if isinstance(x, Pending) else x for x in leaves])
+
+
+def _chosen(
+    fn: Callable[..., Any], weights: Flat, args: Flat, include: Any, exclude: Any
+) -> dict[int, Any]:
+    """The folding of each array that is to be quantized, by its index."""
+    wanted = [
+        not isinstance(x, QuantizedArray) and jnp.issubdtype(x.dtype, jnp.floating) and not is_state
+        for x, is_state in zip(weights.arrays, weights.is_state, strict=True)
+    ]
+    surveyed = survey(Program(fn, weights).graph(args), wanted + [False] * len(args.arrays))
+    found = {i: folding for i, uses in enumerate(surveyed) if uses and (folding := uses.folding())}
+    if not found:
+        raise ValueError(
+            f"fn(weights, *args) multiplies by none of the {sum(wanted)} float arrays in weights, "
+            "and looks up rows in none. It must take them from its first argument, and use them "
+            "with no arithmetic on the way."
+        )
+    done = [i for i, x in enumerate(weights.arrays) if isinstance(x, QuantizedArray)]
+    paths = [weights.paths[i] for i in (*found, *done)]
+    kept = None if include is None else checked_patterns("include", include, paths, "weight")
+    left = [] if exclude is None else checked_patterns("exclude", exclude, paths, "weight")
+    found = {
+        i: folding
+        for i, folding in found.items()
+        if (kept is None or matches(weights.paths[i], kept)) and not matches(weights.paths[i], left)
+    }
+    if not found:
+        raise ValueError(f"include={include!r} and exclude={exclude!r} leave no float weight.")
+    return found
+
+
+def _checked_batches(calibration: Any, count: int) -> list[tuple[Any, ...]]:
+    expected = f"calibration must be an iterable of tuples like args, which has {count} items"
+    if not isinstance(calibration, Iterable):
+        raise ValueError(f"{expected}; got {type(calibration).__name__}.")
+    batches = []
+    for batch in calibration:
+        if not isinstance(batch, tuple | list):
+            got = type(batch).__name__
+            raise ValueError(f"{expected}, as in [(tokens,), ...]; one of its items is a {got}.")
+        if len(batch) != count:
+            raise ValueError(f"{expected}; one of its tuples has {len(batch)}.")
+        _check_concrete(Flat(batch).arrays, "calibration")
+        batches.append(tuple(batch))
+    if not batches:
+        raise ValueError(f"{expected}; it is empty.")
+    return batches
+
+
+def _check_concrete(arrays: list[Any], name: str) -> None:
+    if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in jax.tree.leaves(arrays)):
+        raise ValueError(
+            f"Calibration needs the values in {name}, so it cannot run on types or under jit or "
+            "eval_shape. Without it the result has the same types."
+        )
+
+
+def _finished(weight: Pending) -> QuantizedArray:
+    """It is sharded as the floats were if it can be, and otherwise replicated."""
+    floats = weight.type
+    if isinstance(floats, jax.ShapeDtypeStruct):
+
+        def rounded(w: jax.Array) -> QuantizedArray:
+            return Pending(weight.name, w, weight.folding, weight.recipe, lambda: w).as_weight()
+
+        quantized = jax.eval_shape(rounded, jax.ShapeDtypeStruct(floats.shape, floats.dtype))
+    else:
+        quantized = weight.as_weight()
+    sharding = None if isinstance(floats, jax.core.Tracer) else getattr(floats, "sharding", None)
+    if sharding is None:
+        return quantized
+    whole = sharding.update(spec=PartitionSpec()) if type(sharding) is NamedSharding else sharding
+    shardings = jax.tree.map(lambda _: whole, quantized)
+    with contextlib.suppress(ValueError):
+        shardings = quantized.leaf_shardings(sharding)
+    if isinstance(floats, jax.ShapeDtypeStruct):
+        return jax.tree.map(lambda x, s: x.update(sharding=s), quantized, shardings)
+    return jax.device_put(quantized, shardings) if floats.committed else quantized
