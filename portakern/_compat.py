@@ -4,6 +4,7 @@ A name is looked up when it is needed, so a jax that lacks one costs only the fe
 """
 
 import contextlib
+import ctypes
 import functools
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
@@ -26,6 +27,7 @@ _PRIVATE_NAMES = {
     },
     "Attention over a sharded sequence": {"jax._src.config": ("_check_vma",)},
     PARTITIONING: {
+        "jax._src.config": ("traceback_in_locations_limit",),
         "jax._src.core": ("extend_axis_env_nd",),
         "jax._src.interpreters.mlir": (
             "build_mlir_module_helper",
@@ -33,6 +35,11 @@ _PRIVATE_NAMES = {
             "module_to_bytecode",
         ),
         "jax._src.lib": ("xla_client.HloSharding", "xla_client.register_custom_call_partitioner"),
+        "jax._src.lib.mlir.dialects": (
+            "sdy.AxisRefAttr",
+            "sdy.DimensionShardingAttr",
+            "sdy.TensorShardingAttr",
+        ),
         "jax._src.sharding_impls": ("SPMDAxisContext", "parse_flatten_op_sharding"),
         "jax.sharding": ("NamedSharding._to_xla_hlo_sharding",),
     },
@@ -140,13 +147,55 @@ def unchecked_variance() -> AbstractContextManager[Any]:
     return private("_check_vma")(False)
 
 
+class _Extension(ctypes.Structure):
+    """`PJRT_Extension_Base` of pjrt_c_api.h."""
+
+    CUSTOM_PARTITIONER = 2
+    _fields_ = (("size", ctypes.c_size_t), ("type", ctypes.c_int), ("next", ctypes.c_void_p))
+
+
+def _plugin_api(platform: str) -> Any:
+    """The capsule of a plugin's `PJRT_Api`. JAX keeps none for the CPU or the TPU."""
+    return getattr(private_or("_backend_factories", {}).get(platform), "c_api", None)
+
+
+def takes_partitioners(platform: str) -> bool:
+    """Whether the platform's compiler can call back. JAX drops the callback in silence if not."""
+    if (capsule := _plugin_api(platform)) is None:
+        return platform == "cpu"
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    api = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"pjrt_c_api")
+    address = ctypes.c_void_p.from_address(api + ctypes.sizeof(ctypes.c_size_t)).value
+    while address and (extension := _Extension.from_address(address)):
+        if extension.type == _Extension.CUSTOM_PARTITIONER:
+            return True
+        address = extension.next
+    return False
+
+
 @functools.cache
-def register_partitioner(target: str, partition: Callable[..., Any]) -> None:
-    """Has XLA's built-in CPU backend call `partition` for each custom call to `target`."""
+def register_partitioner(platform: str, target: str, partition: Callable[..., Any]) -> None:
+    """Has the platform's compiler call `partition` for each custom call to `target`."""
     # The other two callbacks serve the partitioner that Shardy replaced.
     private("xla_client.register_custom_call_partitioner")(
-        target, lambda sharding, *_: sharding, partition, lambda *_: None
+        target,
+        lambda sharding, *_: sharding,
+        partition,
+        lambda *_: None,
+        c_api=_plugin_api(platform),
     )
+
+
+def sharded_arguments(module: Any) -> Iterator[tuple[list[int], list[tuple[str, ...]]]]:
+    """The shape, and each dimension's mesh axes, of the arguments of a module being lowered."""
+    main = next(op for op in module.body if op.attributes["sym_name"].value == "main")
+    every = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else ()  # noqa: SIM401
+    for argument, attributes in zip(main.arguments, every, strict=False):
+        if "sdy.sharding" in attributes:
+            sharding = private("sdy.TensorShardingAttr")(attributes["sdy.sharding"])
+            dimensions = map(private("sdy.DimensionShardingAttr"), sharding.dimension_shardings)
+            axis = private("sdy.AxisRefAttr")
+            yield argument.type.shape, [tuple(axis(a).name for a in d.axes) for d in dimensions]
 
 
 def partition_spec(sharding: Any, mesh: Any) -> Any:
@@ -175,7 +224,8 @@ def per_device_module(
     axes = list(mesh.shape.items())
     jaxpr = jax.make_jaxpr(function, axis_env=axes)(*types)
     context = private("SPMDAxisContext")(mesh, frozenset(mesh.axis_names))
-    with private("extend_axis_env_nd")(axes):
+    # XLA loses this module's table of frames, and then logs a warning for each use of one.
+    with private("extend_axis_env_nd")(axes), private("traceback_in_locations_limit")(0):
         module = private("build_mlir_module_helper")(
             jaxpr, name="shard", platforms=[platform], backend=backend, axis_context=context
         )

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 
-from portakern._compat import jaxprs_in_params
+from portakern import _compat
 from portakern._dispatch.computation import Decision
+from portakern._dispatch.estimate import Argument, estimate
 from portakern._dispatch.primitives import call_p, tangent_p
 from portakern._dispatch.registry import PORTABLE
 from portakern._dispatch.sharding import mesh_of
@@ -110,6 +111,7 @@ def decisions(
     devices = max([s.num_devices for s in shardings] + [mesh.size for mesh in meshes])
     platform = {"gpu": "cuda"}.get(name := (platform or _platform(shardings)).lower(), name)
 
+    arguments = list(_sharded_arguments(traced.jaxpr, inputs)) if devices > 1 else []
     for equation in _equations(traced.jaxpr, platform):
         if equation.primitive not in (call_p, tangent_p):
             continue
@@ -117,7 +119,22 @@ def decisions(
         mesh = mesh_of(types)
         site = site_for(platform, mesh, mesh.manual_axes, max(devices, mesh.size))
         site = dataclasses.replace(site, chip=chip or site.chip)
-        yield platform, equation.params["computation"].choose(site, types)
+        computation = equation.params["computation"]
+        if site.auto_sharded and not (site.obstacle or _compat.takes_partitioners(platform)):
+            named = (s.mesh for s in shardings if isinstance(s, jax.NamedSharding))
+            mesh = next((each for each in (mesh, *named) if not each.empty), mesh)
+            site = estimate(computation, site, types, mesh, arguments)[0]
+        yield platform, computation.choose(site, types)
+
+
+def _sharded_arguments(jaxpr: Any, inputs: list[Any]) -> Iterator[Argument]:
+    """A function that is jitted already may give its arguments shardings of its own."""
+    placed = [(array, getattr(array, "sharding", None)) for array in inputs]
+    if len(jaxpr.eqns) == 1 and "in_shardings" in (call := jaxpr.eqns[0]).params:
+        placed += zip((v.aval for v in call.invars), call.params["in_shardings"], strict=True)
+    for array, sharding in placed:
+        if isinstance(sharding, jax.NamedSharding):
+            yield Argument.of(array.shape, sharding.spec)
 
 
 def _trace(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[Any]]:
@@ -144,7 +161,7 @@ def _trace(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, list[Any
 def _equations(jaxpr: Any, platform: str | None = None) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         yield equation
-        inner = list(jaxprs_in_params(equation.params))
+        inner = list(_compat.jaxprs_in_params(equation.params))
         # Only one branch of a `platform_dependent` is lowered. The default one comes last.
         if platform and (branches := equation.params.get("branches_platforms")):
             taken = (names is None or platform in names for names in branches)

@@ -27,7 +27,7 @@ from portakern._dispatch.computation import (
 )
 from portakern._dispatch.folding import Folding, bytes_of, foldings, nominal
 from portakern._dispatch.forward import Forward
-from portakern._dispatch.op import Axes, Site
+from portakern._dispatch.op import MAPPED, Axes, Site
 from portakern._dispatch.rewritten import Rewrite, Rewritten, by_hook, call_of, on_types
 from portakern._dispatch.splits import Splits
 
@@ -73,7 +73,7 @@ class Mapped(Computation):
     def axes(self, types: Types) -> tuple[list[Axes], list[Axes]]:
         operands, results = self.of.axes(self._example(types))
         # Each level of nesting adds a dimension, so the count makes the name unique.
-        name = f"mapped{sum(map(len, operands))}"
+        name = f"{MAPPED}{sum(map(len, operands))}"
         operands = [(name,) * m + axes for m, axes in zip(self.mapped, operands, strict=True)]
         return operands, [(name, *axes) for axes in results]
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from portakern._dispatch.op import Axes
+from portakern._dispatch.op import BATCH, MAPPED, Axes
 
 
 class Name(str):
@@ -39,6 +39,10 @@ class Name(str):
 def trait(name: str | None, which: str) -> Any:
     """One of `Name`'s attributes, or None for a plain name."""
     return getattr(name, which, None)
+
+
+def is_batch(name: str | None) -> bool:
+    return name is not None and name.startswith((BATCH, MAPPED))
 
 
 def sums_over(operands: Sequence[Axes], results: Sequence[Axes]) -> bool:

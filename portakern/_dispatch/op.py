@@ -11,7 +11,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 # sum over that dimension. A vmapped axis can be folded into one that all the results have.
 # `names.Name` says more about a dimension.
 Axes = tuple[str | None, ...]
-BATCH = "batch"
+BATCH, MAPPED, HEADS = "batch", "mapped", "heads"
 
 Parameters = ParamSpec("Parameters")
 Returned = TypeVar("Returned")

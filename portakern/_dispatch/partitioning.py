@@ -4,9 +4,13 @@ The call is lowered to a placeholder whose sharding rule comes from the op's `Ax
 propagated the shardings, it calls back for the program that one device runs. This is how
 `custom_partitioning` works, but that names its callback by a memory address, so a program that
 holds one never hits the persistent compilation cache.
+
+The TPU's compiler and many plugins' cannot call back. There the call becomes a `shard_map`, over
+the shardings that `estimate` expects.
 """
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import math
@@ -22,10 +26,18 @@ from jax.sharding import AbstractMesh
 
 from portakern import _compat
 from portakern._dispatch.computation import Backward, Computation, Types, bare
+from portakern._dispatch.estimate import Argument, estimate
 from portakern._dispatch.mapped import Mapped
 from portakern._dispatch.op import Axes, Site
 from portakern._dispatch.rewritten import call_of
-from portakern._dispatch.sharding import assign_mesh_axes, spec_for, splits_of, summed
+from portakern._dispatch.sharding import (
+    Assignment,
+    assign_mesh_axes,
+    mesh_of,
+    spec_for,
+    splits_of,
+    summed,
+)
 from portakern._dispatch.sizes import sized_for
 from portakern._quant.sharding import units
 
@@ -47,20 +59,64 @@ _placeholders: weakref.WeakValueDictionary[str, _Placeholder] = weakref.WeakValu
 _lock = threading.Lock()
 
 
-def splits_portable_form(computation: Computation, site: Site) -> bool:
+def lower(ctx: Any, args: Sequence[Any], computation: Computation, site: Site) -> tuple[Site, Any]:
+    """The site, with any new obstacle, and the split call's results, or None to leave it whole."""
+    if _compat.takes_partitioners(site.platform):
+        splits = _is_worth_splitting(computation, site, ctx.avals_in)
+        return site, _by_callback(ctx, args, computation, site) if splits else None
+    module, types = ctx.module_context, [bare(aval) for aval in ctx.avals_in]
+    if (mesh := mesh_of(ctx.avals_in)).empty:
+        mesh = module.axis_context.abstract_mesh or mesh
+    arguments = [Argument.of(*found) for found in _compat.sharded_arguments(module.module)]
+    site, assigned = estimate(computation, site, types, mesh, arguments)
+    if assigned is None or not _is_worth_splitting(computation, site, types):
+        return site, None
+    is_usual = computation.on_shard(splits_of(mesh, assigned), types) == computation
+    if is_usual and not computation.choose(site, types).choice.kernel:
+        return site, None  # XLA knows the shardings, so it splits the portable form best.
+    in_specs, out_specs = ([spec_for(n, assigned) for n in g] for g in computation.axes(types))
+    split = jax.shard_map(
+        functools.partial(_on_shard, computation, _shard_site(site), types, mesh, assigned),
+        mesh=mesh,
+        in_specs=tuple(in_specs),
+        out_specs=out_specs,
+        check_vma=False,
+    )
+    return site, mlir.lower_fun(split)(ctx, *args)
+
+
+def _is_worth_splitting(computation: Computation, site: Site, types: Types) -> bool:
+    return bool(computation.choose(site, types).choice.kernel) or _portable_gathers(computation)
+
+
+def _shard_site(site: Site) -> Site:
+    return dataclasses.replace(site, auto_sharded=False, is_auto_shard=True)
+
+
+def _on_shard(
+    computation: Computation, site: Site, types: Types, mesh: Any, assigned: Assignment, *args: Any
+) -> list[Any]:
+    """One device's program. `types` are those of the whole operands."""
+    own = computation.on_shard(splits_of(mesh, assigned), types)
+    own.choose(site, args)
+    with sized_for(site.platform):
+        return summed(own.run(site, args), computation.axes(types)[1], assigned)
+
+
+def _portable_gathers(computation: Computation) -> bool:
     """Whether XLA, left to split the portable form itself, would gather what need not be."""
     op = call_of(computation).op
     forward = computation.of if isinstance(computation, Backward) else computation
     folds = isinstance(forward, Mapped) and op.backward is not None
-    return (bool(op.on_shard) or folds) and not (site.obstacle or op.auto_sharding_objection)
+    return (bool(op.on_shard) or folds) and not op.auto_sharding_objection
 
 
-def lower(ctx: Any, args: Sequence[Any], computation: Computation, site: Site) -> Any:
+def _by_callback(ctx: Any, args: Sequence[Any], computation: Computation, site: Site) -> Any:
     """The placeholder's results, or None for a kernel that has to run whole."""
     module = ctx.module_context
     placeholder = _Placeholder(
         computation,
-        dataclasses.replace(site, auto_sharded=False, is_auto_shard=True),
+        _shard_site(site),
         [bare(aval) for aval in ctx.avals_in],
         _finest_mesh(module.axis_context),
         module.backend,
@@ -72,7 +128,7 @@ def lower(ctx: Any, args: Sequence[Any], computation: Computation, site: Site) -
         return None  # Python callbacks are attached to a program before XLA compiles it.
     key = _fingerprint(placeholder, code, traced.consts)
     with _lock:
-        _compat.register_partitioner(_TARGET, _partition)
+        _compat.register_partitioner(site.platform, _TARGET, _partition)
         module.add_keepalive(_placeholders.setdefault(key, placeholder))
     rule = _sharding_rule(*computation.axes(placeholder.types), [*ctx.avals_in, *ctx.avals_out])
     results = [
@@ -104,7 +160,8 @@ def _finest_mesh(context: Any) -> AbstractMesh:
 def _fingerprint(placeholder: _Placeholder, code: str, constants: Sequence[Any]) -> str:
     """The compilation cache sees only this, so it covers the kernel's code as well as its name."""
     computation, mesh = placeholder.computation, placeholder.mesh
-    parts = computation, computation.axes(placeholder.types), mesh.axis_sizes, placeholder.x64
+    axes, site = computation.axes(placeholder.types), placeholder.site
+    parts = computation, axes, site.platform, site.chip, mesh.axis_sizes, placeholder.x64
     digest = hashlib.sha256(f"{parts}{code}".encode())
     for constant in constants:
         digest.update(np.asarray(constant).tobytes())
@@ -144,18 +201,14 @@ def _partition(_: Any, shardings: Any, result_shape: Any, result_sharding: Any, 
     def sharding(names: Axes) -> jax.NamedSharding:
         return jax.NamedSharding(mesh, spec_for(names, assigned))
 
-    def local(*shards: Any) -> list[Any]:
-        own = computation.on_shard(splits_of(mesh, assigned), types)
-        own.choose(placeholder.site, shards)
-        with sized_for(placeholder.site.platform):
-            return summed(own.run(placeholder.site, shards), result_axes, assigned)
-
+    site = placeholder.site
+    local = functools.partial(_on_shard, computation, site, types, mesh, assigned)
     shards = [
         jax.ShapeDtypeStruct(sharding(names).shard_shape(t.shape), t.dtype)
         for t, names in zip(types, operand_axes, strict=True)
     ]
     with jax.enable_x64(placeholder.x64), jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
-        module = _compat.per_device_module(local, shards, mesh, "cpu", placeholder.backend)
+        module = _compat.per_device_module(local, shards, mesh, site.platform, placeholder.backend)
     inputs, outputs = (
         [_compat.hlo_sharding(sharding(names), len(names)) for names in group]
         for group in (operand_axes, result_axes)

@@ -119,14 +119,12 @@ def _lower(ctx: Any, *args: Any, computation: Computation) -> Any:
         platform: site_for(platform, mesh, manual_axes, devices, exporting=exporting)
         for platform in ctx.platforms or module.platforms
     }
-    for site in sites.values():
-        kernel = computation.choose(site, ctx.avals_in).choice.kernel
-        if (
-            site.auto_sharded
-            and (kernel or partitioning.splits_portable_form(computation, site))
-            and (split := partitioning.lower(ctx, args, computation, site))
-        ):
-            return split
+    for platform, site in sites.items():
+        if site.auto_sharded and not site.obstacle:
+            sites[platform], split = partitioning.lower(ctx, args, computation, site)
+            if split:
+                return split
+        computation.choose(sites[platform], ctx.avals_in)
 
     def run(*operands: Any) -> Arrays:
         def run_at(site: Site) -> Arrays:

@@ -44,7 +44,7 @@ def site_for(
     else:
         auto_sharded = devices > 1
     platform = platform.lower()
-    limit = _partitioning_limit(platform, bool(manual_axes), exporting) if auto_sharded else None
+    limit = _partitioning_limit(bool(manual_axes), exporting) if auto_sharded else None
     obstacle = limit and (
         f"automatic sharding cannot split a kernel {limit}; "
         "use explicit sharding or shard_map on every mesh axis"
@@ -52,10 +52,8 @@ def site_for(
     return Site(platform, _chip(platform, mesh), auto_sharded, obstacle)
 
 
-def _partitioning_limit(platform: str, partly_manual: bool, exporting: bool) -> str | None:
-    """What keeps XLA from calling back into `partitioning`."""
-    if platform != "cpu":
-        return f"on {platform}"
+def _partitioning_limit(partly_manual: bool, exporting: bool) -> str | None:
+    """What rules out `partitioning`."""
     if partly_manual:
         return "when only some of the mesh's axes are automatic"
     if exporting:

@@ -82,10 +82,12 @@ def check_one_exported_module_serves_the_plugin_and_the_cpu():
     assert_close(exported.call(X), pk.rms_norm(X))
 
 
-def check_automatic_sharding_on_the_plugin_takes_the_portable_form():
+def check_automatic_sharding_on_the_plugin_keeps_the_kernel():
     x = jax.device_put(X, NamedSharding(Mesh(jax.devices("acme"), ("batch",)), P("batch")))
-    assert "automatic sharding" in pk.explain(pk.rms_norm, x)[0].rejected["anvil"]
-    assert_close(pk.rms_norm(x), pk.rms_norm(X))
+    assert pk.explain(pk.rms_norm, x)[0].kernel == "anvil"
+    program = compiled(jax.value_and_grad(lambda x: pk.rms_norm(x).sum()), x)
+    assert_close(program(x), (X.sum() * 2, np.full_like(X, 5)))
+    assert "all-gather" not in program.as_text()
 
 
 if __name__ == "__main__":

@@ -134,7 +134,7 @@ ROWS = [
         (0, N, N, N), (N, N, N, 1), (N, 1, 1, 0), native=2, gathers=()),
     Row("ragged_dot", pk.ragged_dot, plain_ragged_dot,
         (floats(8, 8), weight(3, 8, 6), integers(0, 4, 3)),
-        (0, N, N), (N, 2, N), (1, 1, N), native=3, gathers=(), xla_gathers=("batch",)),
+        (0, N, N), (N, 2, N), (1, 1, N), native=3, gathers=()),
     Row("mean_loss", pk.linear_cross_entropy, lambda *args: plain_losses(*args).mean(),
         LOSS_ARGUMENTS, (0, N, 0), (N, 1, N), (2, 0, N), native=1, native_gathers=("model",)),
     Row("token_losses", functools.partial(pk.linear_cross_entropy, reduction="none"), plain_losses,

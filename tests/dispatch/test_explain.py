@@ -1,5 +1,7 @@
 """`explain`, and its agreement with lowering where the choice depends on the sharding."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -138,14 +140,14 @@ def test_it_agrees_with_lowering_on_every_kind_of_mesh(f, kinds, kernel):
 
 
 @pytest.mark.usefixtures("restored_registry")
-def test_automatic_sharding_is_the_reason_on_other_platforms():
+def test_automatic_sharding_keeps_the_kernel_on_other_platforms():
     pk.register("rms_norm", platform="tpu", name="vendor", forward=lambda x: -x)
     mesh = jax.sharding.AbstractMesh((8,), ("a",), (AxisType.Auto,))
     x = jax.ShapeDtypeStruct((8, 4), jnp.float32, sharding=NamedSharding(mesh, P("a")))
     (record,) = pk.explain(pk.rms_norm, x, platform="tpu")
-    assert "automatic sharding cannot split a kernel on tpu" in record.rejected["vendor"]
+    assert record.kernel == "vendor"
     lowered = jax.jit(pk.rms_norm).trace(x).lower(lowering_platforms=("tpu",))
-    assert "rsqrt" in lowered.as_text()
+    assert re.search(r"negate .*tensor<1x4xf32>", lowered.as_text())
 
 
 def test_an_automatically_sharded_export_holds_the_portable_form():

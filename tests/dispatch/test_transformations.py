@@ -185,7 +185,7 @@ def placed(row, args, mesh, split):
     """Heads or columns are split over one mesh axis while the batch is over the other."""
     if split == "mapped":
         specs = [spec(dimension, "batch") for dimension in first(args)]
-    elif split == "model" and "batch" not in row.xla_gathers:
+    elif split == "model":
         specs = [
             P(*({b: "batch", m: "model"}.get(i) for i in range(max(b or 0, m or 0) + 1)))
             for b, m in zip(row.batch, row.model, strict=True)
