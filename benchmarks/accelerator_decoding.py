@@ -1,10 +1,7 @@
 """Whole-model decoding for accelerator.py, with random weights, so that nothing is downloaded."""
 
 import functools
-import json
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from portakern._checkpoints.config import read_config
-from portakern._checkpoints.source import Source
 from portakern._trials.probe import Floats, Model
-from portakern.models._decoder import Decoder
+from portakern.models._model import Origin, build
 from portakern.models._sampling import Picker
 from portakern.models._session import LONGEST_BURST, Session
+from portakern.models.extend import Config, Decoder
+from portakern.models.families import llama
 
 STEPS = LONGEST_BURST
 
@@ -35,9 +32,7 @@ def model_maker(sizes: Model, layers: int, dtype: str, format: str | None) -> Ca
         "max_position_embeddings": sizes.context,
         "tie_word_embeddings": False,
     }
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(settings))
-        config = read_config(Source(folder))
+    config = llama.read(Config(None, settings))
     compiled = functools.cache(lambda *how: jax.jit(Floats(*how)))
 
     def weight(layer: str, shape: tuple[int, ...], seed: int) -> Any:
@@ -47,8 +42,8 @@ def model_maker(sizes: Model, layers: int, dtype: str, format: str | None) -> Ca
         stored = "int8" if format and layer in ("embed", "head") else format or dtype
         return compiled(shape, stored, shape[0])(jax.random.key(seed))
 
-    def make() -> Decoder:
-        model = Decoder(config, jnp.dtype(dtype), None)
+    def make() -> Any:
+        model = build(Origin("llama"), config, jnp.dtype(dtype))
         parameters = [(p, v) for p, v in nnx.iter_graph(model) if isinstance(v, nnx.Param)]
         for seed, (path, parameter) in enumerate(parameters):
             parameter.set_value(weight(str(path[0]), parameter.get_value().shape, seed))

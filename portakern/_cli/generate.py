@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 
-from portakern._checkpoints.checkpoint import open_checkpoint
 from portakern._checkpoints.source import printable
 from portakern._checkpoints.tokenizer import Tokenizer, read_tokenizer
 from portakern._cli import progress
@@ -49,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     # Here, because Flax is slow to import and the other commands do without it.
-    from portakern.models import _load, _sampling, _session, stream
+    from portakern.models import _load, _open, _sampling, _session, stream
+    from portakern.models.extend import DecoderSettings
 
     started = time.perf_counter()
     _keep_compiled_programs()
@@ -72,7 +72,9 @@ def run(arguments: argparse.Namespace) -> None:
     }
     _sampling.checked_sampling(**sampling)
     with contextlib.ExitStack() as files:
-        config = open_checkpoint(arguments.model, files).config
+        config = _open.open_model(arguments.model, files).settings
+    if not isinstance(config, DecoderSettings):
+        raise ValueError(f"{arguments.model} is not a model that continues text.")
     tokenizer = read_tokenizer(arguments.model)
     prompt = tokenizer.encode_chat(arguments.prompt)
     if not 0 < len(prompt) < config.context_length:
@@ -123,21 +125,19 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _choose_input_formats(model: Any, asked: str | None, platform: str) -> str:
     """Sets each layer's, and says what the blocks' weights and inputs then are."""
-    from portakern.models._plan import Role, slots
-    from portakern.models._save_structure import weighted_layers
+    from portakern.models._slots import Role, slots
 
-    layers = weighted_layers(model)
-    matrices = [slot for slot in slots(model) if slot.role not in (Role.VECTOR, Role.ROUTER)]
-    is_saved = any(layer.input_format for layer in layers.values())
+    matrices = [slot for slot in slots(model) if slot.role.is_quantized]
+    is_saved = any(slot.layer.input_format for slot in matrices)
     weights, inputs = set(), set()
-    for name, parameter, role in matrices:
-        layer, weight = layers[name], parameter.get_value()
+    for slot in matrices:
+        layer, weight = slot.layer, slot.parameter.get_value()
         format = weight.format if isinstance(weight, QuantizedArray) else None
         if asked is not None:
             layer.input_format = None if asked == _NONE else asked
         elif not is_saved and platform == "cpu" and format and FORMATS[format].is_integer:
             layer.input_format = "int8"
-        if role not in (Role.EMBEDDING, Role.HEAD):
+        if slot.role is Role.MATRIX:
             weights.add(format or "as stored")
             inputs.add(layer.input_format or model.dtype.name)
     return f"weights {' + '.join(sorted(weights))}, inputs {' + '.join(sorted(inputs))}"

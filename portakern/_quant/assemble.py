@@ -1,7 +1,9 @@
 """Packs codes that were rounded elsewhere, on the host, without changing a value."""
 
+import dataclasses
 from typing import Any
 
+import jax
 import numpy as np
 
 from portakern._quant import formats, layout
@@ -61,3 +63,18 @@ def assemble(
         outer_scales=tiled(outer_scales, 1, np.float32),
         row_order=None if row_order is None else np.asarray(row_order, np.int32),
     )
+
+
+def take_columns(weight: QuantizedArray, columns: slice | np.ndarray) -> QuantizedArray:
+    """Those columns of a weight with NumPy leaves. A column is a lane, so no code is unpacked."""
+    *_, rows, count = weight.shape
+    picked = np.arange(count)[columns]
+    width, _, padding = layout.plan(rows, len(picked), weight.group_size)
+
+    def take(leaf: np.ndarray) -> np.ndarray:
+        flat = leaf.swapaxes(-3, -2).reshape(*leaf.shape[:-3], leaf.shape[-2], -1)[..., picked]
+        flat = np.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, padding[1])])
+        return np.ascontiguousarray(flat.reshape(*flat.shape[:-1], -1, width).swapaxes(-3, -2))
+
+    taken = jax.tree.map(take, dataclasses.replace(weight, row_order=None))
+    return dataclasses.replace(taken, row_order=weight.row_order, padding=padding)  # type: ignore[no-any-return]

@@ -1,18 +1,22 @@
 """Loads pretrained decoders and generates text with them."""
 
 from portakern import _flax  # noqa: F401
+from portakern.models._export import export
 from portakern.models._generate import generate, stream
 from portakern.models._gguf import load_gguf_weight
 from portakern.models._import import import_weight
 from portakern.models._load import load, load_tokenizer
+from portakern.models._registry import register_family
 from portakern.models._save import save
 
 __all__ = [
+    "export",
     "generate",
     "import_weight",
     "load",
     "load_gguf_weight",
     "load_tokenizer",
+    "register_family",
     "save",
     "stream",
 ]

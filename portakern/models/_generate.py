@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._ops import arguments as check
-from portakern.models._decoder import Decoder, check_vocabulary
+from portakern.models._blocks.decoder import Decoder, check_vocabulary
+from portakern.models._model import check_model
 from portakern.models._sampling import NO_TOKEN, Picker, Sampling, checked_sampling
 from portakern.models._session import LONGEST_BURST, Session, home_of
 
@@ -98,8 +99,9 @@ class _Request:
         sampling: tuple[Any, ...],
         stops: Any,
     ) -> "_Request":
+        check_model(model)
         if not isinstance(model, Decoder):
-            raise ValueError(f"model must come from pk.models.load, got {type(model).__name__}.")
+            raise ValueError(f"model must be a decoder, and {model._origin.model_type} is not one.")
         config = model._config
         if not check.is_integer(steps) or steps < 0:
             raise ValueError(f"max_new_tokens must be an integer of at least 0, got {steps!r}.")

@@ -1,4 +1,4 @@
-"""Where a decoder's weights go: on one device, or sharded over a mesh."""
+"""Where a model's weights go: on one device, or sharded over a mesh."""
 
 import dataclasses
 import math
@@ -9,17 +9,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from portakern._checkpoints.config import Config
 from portakern._quant import QuantizedArray
 from portakern.device._placement import Placement, placement
-from portakern.models._plan import Role
+from portakern.models._slots import Role, Slot
 
 _SHARDED = "sharded"
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Heads, hidden features and the vocabulary are split along `axes`, wherever they divide."""
+    """The axes that a family's table names are split along `axes`, wherever they divide."""
 
     whole: Sharding
     axes: tuple[str, ...]
@@ -39,7 +38,7 @@ class Layout:
     def local_device(self) -> jax.Device:
         return min(self.whole.addressable_devices, key=operator.attrgetter("id"))
 
-    def place(self, value: Any, role: Role, config: Config) -> Any:
+    def place(self, value: Any, slot: Slot, settings: Any) -> Any:
         """Sends each device its own part of a host array or a `QuantizedArray`."""
         if not isinstance(self.whole, NamedSharding):
             return jax.device_put(value, self.whole)
@@ -47,14 +46,14 @@ class Layout:
         shards = math.prod(mesh.shape[axis] for axis in self.axes)
         quantized = isinstance(value, QuantizedArray)
         names: list[str | None] = [None] * value.ndim
-        if role in (Role.INTO_HEADS, Role.FROM_HEADS) and config.key_heads % shards:
-            pass  # A head must stay whole, and with the heads that share its keys.
-        elif role in (Role.FROM_HEADS, Role.FROM_HIDDEN) or (
-            role is Role.EMBEDDING and not quantized
-        ):
-            names[-2] = _SHARDED
-        elif role not in (Role.VECTOR, Role.ROUTER):
-            names[-1] = _SHARDED
+        axes = slot.axes
+        if quantized and slot.role in (Role.EMBEDDING, Role.POSITIONS):
+            axes = axes[::-1]
+        for index, axis in enumerate(axes):
+            # A head must stay whole, and with the heads that share its keys.
+            if axis is not None and getattr(settings, axis, 0) % shards == 0:
+                names[index] = _SHARDED
+                break
 
         leaves, tree = jax.tree.flatten(value)
         leaf_names = value._leaf_axes(tuple(names)) if quantized else [tuple(names)]

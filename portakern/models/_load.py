@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._checkpoints.checkpoint import open_checkpoint
 from portakern._checkpoints.tokenizer import Tokenizer, read_tokenizer
 from portakern._checkpoints.tokenizer.files import Kept
 from portakern._quant import QuantizedArray, formats
@@ -17,10 +16,11 @@ from portakern._quant.inputs import check_input_format
 from portakern._quant.quantize import Recipe, quantize_unchecked
 from portakern.device._detection import platform_of
 from portakern.device._placement import Placement
-from portakern.models._decoder import Decoder
 from portakern.models._layout import Layout
-from portakern.models._plan import Item, Role, plan, settled_config
-from portakern.models._save_structure import weighted_layers
+from portakern.models._model import Model, build
+from portakern.models._open import open_model
+from portakern.models._plan import Item, check_layers, plan
+from portakern.models._slots import Role
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 # These two touch every token's logits, and suffer most from narrow codes.
@@ -35,8 +35,8 @@ def load(
     quantize: str | None = None,
     input_format: str | None = None,
     revision: str | None = None,
-) -> Decoder:
-    """Loads a Llama, Mistral, Mixtral, Qwen2, Qwen3 or Qwen3-MoE checkpoint.
+) -> Any:
+    """Loads a checkpoint of any family in docs/models.md, or of one that was registered.
 
     Args:
       source: a folder with config.json and safetensors weights, a hub name or a .gguf file. Weights
@@ -83,31 +83,33 @@ def load_with_progress(
     input_format: str | None,
     track: Callable[[list[Item]], Iterable[Item]],
     revision: str | None = None,
-) -> Decoder:
+) -> Model:
     """An item's parameter is set by the time that `track` is asked for the next."""
     layout, dtype, recipe = Layout.of(device), _checked_dtype(dtype), _checked_recipe(quantize)
     check_input_format(input_format)
     usual = jnp.float32 if platform_of(layout.local_device) == "cpu" else jnp.bfloat16
     with contextlib.ExitStack() as files:
-        checkpoint = open_checkpoint(source, files, revision)
-        computed = next(x for x in (dtype, checkpoint.dtype, usual) if x is not None)
-        config = settled_config(checkpoint)
-        model = Decoder(config, jnp.dtype(computed), input_format)
+        opened = open_model(source, files, revision)
+        check_layers(opened)
+        computed = next(x for x in (dtype, opened.dtype, usual) if x is not None)
+        model = build(opened.origin, opened.settings, jnp.dtype(computed), input_format)
         model._tokenizer = Kept.of(source, revision)
-        if input_format is None and checkpoint.input_formats:
-            for name, layer in weighted_layers(model).items():
-                layer.input_format = checkpoint.input_formats.get(name)
-        items = plan(model, checkpoint)
+        items = plan(model, opened)
+        if input_format is None and opened.input_formats:
+            for item in (item for item in items if item.role is not Role.VECTOR):
+                item.layer.input_format = opened.input_formats.get(item.entries[0].name)
         if recipe is not None:
             _refuse_quantized(items)
         for item in track(items):
             value: Any
-            if recipe is None or item.role in (Role.VECTOR, Role.ROUTER):
+            if recipe is None or not item.role.is_quantized:
                 value = _as_stored(item, dtype)
             else:
                 value = _quantized(item, recipe, layout.local_device)
             # Without the wait, host copies would pile up behind slow transfers.
-            item.parameter.set_value(jax.block_until_ready(layout.place(value, item.role, config)))
+            item.parameter.set_value(
+                jax.block_until_ready(layout.place(value, item, model._config))
+            )
             del value
     return model
 
@@ -140,7 +142,7 @@ def _as_stored(item: Item, dtype: Any) -> np.ndarray | QuantizedArray:
     if isinstance(array, QuantizedArray):
         return array
     array = array if dtype is None else array.astype(dtype, copy=False)
-    return array if item.role in (Role.VECTOR, Role.EMBEDDING) else array.swapaxes(-1, -2)
+    return array.mT if item.role.is_transposed else array
 
 
 def _quantized(item: Item, recipe: Recipe, device: jax.Device) -> Any:

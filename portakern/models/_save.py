@@ -1,28 +1,30 @@
-"""Saves a decoder so that it loads with the same logits, on any device."""
+"""Saves a model so that it loads with the same logits, on any device."""
 
 import contextlib
+import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from portakern._checkpoints.checkpoint import open_checkpoint
 from portakern._checkpoints.saved.folder import replacing
+from portakern._checkpoints.saved.manifest import Manifest
 from portakern._checkpoints.saved.writer import write_model
 from portakern._checkpoints.source import one_line
 from portakern._quant import QuantizedArray
-from portakern.models._decoder import Decoder
-from portakern.models._plan import Role, plan, slots
-from portakern.models._save_structure import check_structure, weighted_layers
+from portakern.models._model import Model, build
+from portakern.models._open import open_model
+from portakern.models._plan import plan
+from portakern.models._save_structure import check_structure
+from portakern.models._slots import Role, Slot, slots
 
-_Values = Iterator[tuple[str, Any, str | None]]
 
-
-def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
+def save(model: Model, folder: str | os.PathLike[str]) -> None:
     """Saves a model's weights, its dtype and its input formats, and its source's tokenizer.
 
     The folder appears, or is replaced, in one step. If the model spans several processes, each
@@ -40,53 +42,73 @@ def save(model: Decoder, folder: str | os.PathLike[str]) -> None:
     save_with_dtype(model, folder, np.dtype(model.dtype).name)
 
 
-def save_with_dtype(model: Decoder, folder: str | os.PathLike[str], dtype: str | None) -> None:
+def save_with_dtype(model: Model, folder: str | os.PathLike[str], dtype: str | None) -> None:
     """With None, the loaded model computes in its device's usual dtype."""
-    values = _values(model)
+    origin, values = model._origin, _values(model)
+    settings = json.loads(origin.config)
+    header = Manifest(origin.model_type, settings, dict(origin.texts), dtype, {}, [])
+
+    def write(draft: Path) -> None:
+        write_model(draft, header, values, tokenizer_of(model))
+
+    write_folder(model, folder, write, values)
+
+
+def write_folder(
+    model: Model, folder: Any, write: Callable[[Path], None], gathers: Iterator[Any]
+) -> None:
+    """`write` fills a draft as it draws on `gathers`, which brings the weights to the host."""
     if all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(model)):
-        _write(model, folder, dtype, values)
+        _write(model, folder, write)
         return
     failure = None
     try:
         if jax.process_index() == 0:
-            _write(model, folder, dtype, values)
+            _write(model, folder, write)
     except Exception as error:
         failure = error
-    for _ in values:  # Every process takes part in every gather, or the others would hang.
+    for _ in gathers:  # Every process takes part in every gather, or the others would hang.
         pass
     if multihost_utils.broadcast_one_to_all(np.int32(failure is not None)):
         raise failure or OSError(f"Process 0 could not save {folder}.")
 
 
-def _write(model: Decoder, folder: Any, dtype: str | None, values: _Values) -> None:
+def _write(model: Model, folder: Any, write: Callable[[Path], None]) -> None:
     with replacing(folder) as draft:
         try:
-            write_model(draft, model._config, dtype, values, _tokenizer_of(model))
+            write(draft)
         except OSError as error:
             raise OSError(f"{folder} could not be written, and is unchanged: {error}") from error
         # What would not load again must not replace what does.
-        with contextlib.ExitStack() as files:
-            checkpoint = open_checkpoint(draft, files)
-            plan(Decoder(checkpoint.config, model.dtype, None), checkpoint)
-        if checkpoint.config != model._config:
-            raise ValueError("model has a setting that the saved format cannot hold.")
+        with contextlib.ExitStack() as files, warnings.catch_warnings(action="ignore"):
+            opened = open_model(draft, files)
+            plan(build(opened.origin, opened.settings, model.dtype), opened)
+        if opened.settings != model._config:
+            raise ValueError("model has a setting that its config does not hold.")
 
 
-def _tokenizer_of(model: Decoder) -> dict[str, str]:
+def tokenizer_of(model: Model) -> dict[str, str]:
     try:
         return model._tokenizer.texts()
     except (OSError, ValueError) as error:
-        warnings.warn(f"The model is saved without a tokenizer: {one_line(error)}", stacklevel=5)
+        warnings.warn(f"The model is saved without a tokenizer: {one_line(error)}", stacklevel=7)
         return {}
 
 
-def _values(model: Decoder) -> _Values:
-    layers = weighted_layers(model)
-    for name, parameter, role in slots(model):
-        value = jax.tree.map(_on_host, parameter.get_value())
-        if not isinstance(value, QuantizedArray) and role not in (Role.VECTOR, Role.EMBEDDING):
-            value = value.mT
-        yield name, value, layers[name].input_format if name in layers else None
+def _values(model: Model) -> Iterator[tuple[str, Any, str | None]]:
+    for slot in slots(model):
+        is_matrix = slot.role is not Role.VECTOR
+        yield (
+            slot.path,
+            as_stored(slot),
+            vars(slot.layer).get("input_format") if is_matrix else None,
+        )
+
+
+def as_stored(slot: Slot) -> np.ndarray | QuantizedArray:
+    """A parameter's value on the host, as `Entry.read` would give it."""
+    value = jax.tree.map(_on_host, slot.parameter.get_value())
+    return value.mT if slot.role.is_transposed and isinstance(value, np.ndarray) else value
 
 
 def _on_host(leaf: Any) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What a saved model records of a decoder's layers, and the check that they hold nothing more."""
+"""What a saved model records of a model's layers, and the check that they hold nothing more."""
 
 from typing import Any
 
@@ -9,30 +9,16 @@ from flax import nnx
 
 from portakern._quant import QuantizedArray
 from portakern._quant.inputs import check_input_format
-from portakern.models._decoder import Decoder
-from portakern.models._plan import Role, slots
+from portakern.models._model import Model, build, check_model
 
 # The first is saved, and the others do not change the logits.
 _FREE = ("input_format", "param_dtype", "_tokenizer")
 
 
-def weighted_layers(model: Decoder) -> dict[str, Any]:
-    """For each matrix by its name, the layer whose `input_format` applies to it."""
-    holders = {
-        id(value): node
-        for node in _nodes(model).values()
-        if not isinstance(node, nnx.Variable)
-        for value in vars(node).values()
-    }
-    matrices = (slot for slot in slots(model) if slot.role is not Role.VECTOR)
-    return {slot.name: holders[id(slot.parameter)] for slot in matrices}
-
-
-def check_structure(model: Any) -> None:
-    """Compares a model with the one that its config would build."""
-    if type(model) is not Decoder:
-        raise ValueError(f"model must come from pk.models.load, got {type(model).__name__}.")
-    given, built = _nodes(model), _nodes(Decoder(model._config, model.dtype, None))
+def check_structure(model: Any, action: str = "saved") -> None:
+    """Compares a model with the one that its settings would build."""
+    check_model(model)
+    given, built = _nodes(model), _nodes(build(model._origin, model._config, model.dtype))
     for path in sorted(given.keys() | built.keys()):
         if path not in built:
             change: str | None = f"is an added {type(given[path]).__name__}"
@@ -44,12 +30,13 @@ def check_structure(model: Any) -> None:
             change = _changed_layer(given[path], built[path])
         if change:
             raise ValueError(
-                f"model cannot be saved: {path or 'it'} {change}. `save` keeps only weights and "
-                "input formats. Merge any adapters into the weights, or save the state with Orbax."
+                f"model cannot be {action}: {path or 'it'} {change}. Only weights and input "
+                "formats are kept. Merge any adapters into the weights, or save the state with "
+                "Orbax."
             )
 
 
-def _nodes(model: Decoder) -> dict[str, Any]:
+def _nodes(model: Model) -> dict[str, Any]:
     return {
         ".".join(map(str, path)): node
         for path, node in nnx.iter_graph(model, graph=True)
@@ -77,7 +64,7 @@ def _changed_weight(path: str, variable: Any, shape: tuple[int, ...]) -> str | N
     ):
         return "has no values, as under jit"
     if isinstance(value, QuantizedArray):
-        shape = shape[::-1] if path == "embed.embedding" else shape
+        shape = shape[::-1] if path.endswith(".embedding") else shape
     elif not jnp.issubdtype(value.dtype, jnp.floating) or value.dtype.itemsize < 2:
         return f"is {value.dtype}, not floats of 16 bits or more"
     return None if value.shape == shape else f"has shape {value.shape}, not {shape}"

@@ -12,8 +12,10 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from portakern._dispatch import registry
 from portakern._precompile import precompile
-from portakern.models._decoder import Decoder, LayerCache
+from portakern.models._blocks.decoder import Decoder
 from portakern.models._sampling import Picker
+from portakern.models._slots import slots
+from portakern.models._state import DenseCache, Recurrent, State, Stores
 
 # A prompt goes through in chunks of these lengths, so no more programs than these are compiled.
 _CHUNK_LENGTHS = (512, 128, 32)
@@ -40,15 +42,23 @@ class _Signature:
 
     structure: Any
     weights: tuple[jax.ShapeDtypeStruct, ...]
-    cache: jax.ShapeDtypeStruct
-    layers: int
+    states: tuple[State, ...]
+    caches: tuple[tuple[jax.ShapeDtypeStruct, ...], ...]  # the arrays of each state
+    batch: int
     home: Sharding
     kernels: Any  # a later `register` must reach generation too
 
     def step(self, weights: Any, caches: Any, tokens: Any, starts: Any, last: Any) -> Any:
-        """`tokens` is [length, batch], so that the length is what `precompile` varies."""
-        logits, caches = self.structure.unflatten(weights)._extend(caches, tokens.T, starts, last)
-        return self._pinned(logits, self.home), self._pinned(caches, self.cache.sharding)
+        """Caches each row's tokens from position `starts`, and gives the logits after `last`.
+
+        `tokens` is [length, batch], so that the length is what `precompile` varies.
+        """
+        model, indices = self.structure.unflatten(weights), jnp.arange(len(tokens), dtype=jnp.int32)
+        cache = DenseCache(Stores(caches, self.states), starts, jnp.clip(last + 1, 0, len(tokens)))
+        x, cache = model._hidden(tokens.T, starts[:, None] + indices, cache)
+        x = jnp.where((indices == last[:, None])[..., None], x, 0).sum(1)
+        logits = model._logits(model.after_layers(x))
+        return self._pinned(logits, self.home), self._in_place(cache.stores.values)
 
     def burst(self, weights: Any, caches: Any, picker: Picker, starts: Any, count: Any) -> Any:
         """Up to `count` decode steps, of which the first feeds the picker's tokens at `starts`."""
@@ -66,14 +76,17 @@ class _Signature:
 
         shown = jnp.full((LONGEST_BURST, len(starts)), -1, jnp.int32)
         done, caches, *rest = jax.lax.while_loop(go_on, take_step, (0, caches, picker, shown))
-        return self._pinned(caches, self.cache.sharding), self._pinned((done, *rest), self.home)
+        return self._in_place(caches), self._pinned((done, *rest), self.home)
 
     def examples(self, length: int) -> tuple[Any, ...]:
         def integers(*shape: int) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.home)
 
-        batch, caches = self.cache.shape[0], [LayerCache._make([self.cache] * 2)] * self.layers
-        return list(self.weights), caches, integers(length, batch), integers(batch), integers(batch)
+        rows = integers(self.batch)
+        return list(self.weights), self.caches, integers(length, self.batch), rows, rows
+
+    def _in_place(self, caches: Any) -> Any:
+        return jax.tree.map(lambda x, kind: self._pinned(x, kind.sharding), caches, self.caches)
 
     @staticmethod
     def _pinned(value: Any, sharding: Any) -> Any:
@@ -107,26 +120,40 @@ def _allocator(cache: jax.ShapeDtypeStruct) -> Any:
 
 def home_of(model: Decoder) -> Any:
     """The model's device, or all of its mesh."""
-    sharding = jax.tree.leaves(model.norm)[0].sharding
+    sharding = jax.tree.leaves(model.embed)[0].sharding
     return (
         sharding.update(spec=PartitionSpec()) if isinstance(sharding, NamedSharding) else sharding
     )
 
 
+def mesh_axes(model: Decoder) -> dict[str, Any]:
+    """The mesh's axes along which the weights are split, by the table's name for what is split."""
+    if not isinstance(home_of(model), NamedSharding):
+        return {}
+    found = {}
+    for slot in slots(model):
+        specs = (leaf.sharding.spec for leaf in jax.tree.leaves(slot.parameter.get_value()))
+        if axes := next((axes for spec in specs for axes in spec if axes), None):
+            found |= dict.fromkeys(filter(None, slot.axes), axes)
+    return found
+
+
 def signature_of(model: Decoder, batch: int, positions: int) -> _Signature:
     weights, structure = jax.tree.flatten(model)
-    config, home = model._config, home_of(model)
-    sharding = home
-    if isinstance(home, NamedSharding):
-        key_leaves = jax.tree.leaves(model.layers[0].attention.key)
-        axes = next((axes for leaf in key_leaves for axes in leaf.sharding.spec if axes), None)
-        sharding = home.update(spec=PartitionSpec(None, None, axes))
+    home, split, states = home_of(model), mesh_axes(model), model._states()
     # A power of two, so that few capacities are ever compiled for and every chunk fits.
     capacity = max(1 << (positions - 1).bit_length(), _CHUNK_LENGTHS[0])
-    shape = (batch, capacity, config.key_heads, config.head_dim)
-    cache = jax.ShapeDtypeStruct(shape, model.dtype, sharding=sharding)
-    types = tuple(map(_type_of, weights))
-    return _Signature(structure, types, cache, len(model.layers), home, registry.fingerprint())
+
+    def arrays(state: State) -> Iterator[jax.ShapeDtypeStruct]:
+        leading = (batch,) if isinstance(state, Recurrent) else (batch, capacity)
+        for shape, dtype, axis in state.held:
+            sharding = home
+            if axis in split:
+                sharding = home.update(spec=PartitionSpec(*[None] * len(leading), split[axis]))
+            yield jax.ShapeDtypeStruct((*leading, *shape), dtype or model.dtype, sharding=sharding)
+
+    types, caches = tuple(map(_type_of, weights)), tuple(tuple(arrays(x)) for x in states)
+    return _Signature(structure, types, states, caches, batch, home, registry.fingerprint())
 
 
 class Session:
@@ -137,14 +164,10 @@ class Session:
         self.home = signature.home
         self._weights = jax.tree.leaves(model)
         self._chunk, self._burst = _chunk_program(signature), _burst_program(signature)
-        zeros = _allocator(signature.cache)
-        self._caches = [LayerCache(zeros(), zeros()) for _ in model.layers]
+        self._caches = jax.tree.map(lambda kind: _allocator(kind)(), signature.caches)
 
     def prefill(self, tokens: np.ndarray, lengths: np.ndarray) -> jax.Array:
-        """The logits after each row's prompt.
-
-        Padding is cached too, but each decode step overwrites a place before it can be seen.
-        """
+        """The logits after each row's prompt."""
         logits = None
         for start, size in _chunks(int(lengths.max())):
             chunk = tokens[:, start : start + size]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import portakern as pk
-from portakern.models._plan import Role, slots
+from portakern.models._slots import Role, slots
 
 HERE = Path(__file__).parent
 # One for each matrix. Between them they use every leaf, plane of bits and type of scale.

@@ -108,7 +108,7 @@ def test_new_prompt_lengths_and_limits_compile_nothing_more():
 def test_a_step_copies_neither_the_cache_nor_a_weight(options, batch):
     signature = signature_of(loaded("llama", **options), batch, 1024)
     step = jax.jit(signature.step, donate_argnums=1).lower(*signature.examples(1)).compile()
-    cache_bytes = signature.cache.size * 4
+    cache_bytes = signature.caches[0][0].size * 4
     assert step.memory_analysis().alias_size_in_bytes == 4 * cache_bytes
     assert step.memory_analysis().temp_size_in_bytes < cache_bytes / 8
     text = step.as_text()
@@ -126,7 +126,7 @@ def test_the_decode_loop_copies_neither_the_cache_nor_a_weight(batch):
     weights, caches, _, starts, _ = signature.examples(1)
     picker = Picker.start(None, np.zeros(260, bool), batch)
     burst = jax.jit(signature.burst, donate_argnums=1).lower(weights, caches, picker, starts, 8)
-    compiled, cache_bytes = burst.compile(), signature.cache.size * 4
+    compiled, cache_bytes = burst.compile(), signature.caches[0][0].size * 4
     assert compiled.memory_analysis().alias_size_in_bytes == 4 * cache_bytes
     assert compiled.memory_analysis().temp_size_in_bytes < cache_bytes / 8
     assert re.search(r"= u32\[\d\S* parameter\(", compiled.as_text())

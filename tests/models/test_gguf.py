@@ -157,7 +157,7 @@ def test_a_bad_key_is_named(keys, message, tmp_path):
         ({UP: floats(np.ones((64, 32)))}, rf"{UP} has shape \(64, 32\).*implies \(32, 64\)"),
         ({UP: (np.zeros((32, 36), np.uint8), gguf.GGMLQuantizationType.IQ4_NL)}, f"{UP} is IQ4_NL"),
         ({UP: (np.full((32, 36), 255, np.uint8), gguf.GGMLQuantizationType.Q4_0)}, f"{UP}.*finite"),
-        ({"blk.0.ssm_a": floats([1])}, "blk.0.ssm_a is not supported"),
+        ({"blk.0.ssm_a": floats([1])}, "blk.0.ssm_a, for which .* no place"),
         ({"rope_freqs.weight": floats([1, 5, 1, 5, 1, 5, 1, 5])}, "rope_freqs"),
     ],
 )

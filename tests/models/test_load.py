@@ -150,7 +150,7 @@ def test_experts_may_be_saved_as_whole_stacks(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type must be one of llama, .*'gpt2'"),
+        ({"model_type": "mamba"}, "model_type must be one of .*llama, .*'mamba'.*docs/families.md"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "tanh"}, "hidden_act must be one of .*'tanh'"),
         ({"hidden_size": REMOVE}, "hidden_size .* it is missing"),

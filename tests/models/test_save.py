@@ -264,9 +264,9 @@ def test_a_disk_that_is_found_full_only_at_the_flush(old, monkeypatch):
 
 
 def test_a_newer_version_is_neither_loaded_nor_replaced(old):
-    edit_json(old / "config.json", format_version=2, novelty=True)
+    edit_json(old / "config.json", format_version=3, novelty=True)
     for action in (load, lambda folder: pk.models.save(loaded("llama"), folder)):
-        with pytest.raises(ValueError, match=r"config\.json: format_version 2 is newer"):
+        with pytest.raises(ValueError, match=r"config\.json: format_version 3 is newer"):
             action(old)
 
 

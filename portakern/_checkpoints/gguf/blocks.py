@@ -93,10 +93,9 @@ _TYPES = {
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """A checkpoint's entry. With `heads`, each head's rows are stored for interleaved RoPE."""
+    """A checkpoint's entry."""
 
     stored: Stored
-    heads: int | None = None
 
     @property
     def name(self) -> str:
@@ -124,9 +123,9 @@ class Tensor:
 
     def read(self) -> np.ndarray | QuantizedArray:
         if self.stored.type in _FLOATS:
-            return self._in_order(self.stored.read().view(_FLOATS[self.stored.type]))
+            return self.stored.read().view(_FLOATS[self.stored.type])
         kind = _TYPES[self.stored.type]
-        blocks = self._in_order(self.stored.read()).reshape(-1, kind.block_bytes)
+        blocks = self.stored.read().reshape(-1, kind.block_bytes)
         with np.errstate(invalid="ignore"):
             codes, scales, offsets = kind.decode(blocks)
         del blocks
@@ -143,9 +142,3 @@ class Tensor:
             codes.size // scales.size,
             offsets=None if offsets is None else by_column(offsets),
         )
-
-    def _in_order(self, rows: np.ndarray) -> np.ndarray:
-        if self.heads is None:
-            return rows
-        pairs = rows.reshape(self.heads, -1, 2, *rows.shape[1:])
-        return pairs.swapaxes(1, 2).reshape(rows.shape)

@@ -1,0 +1,1 @@
+"""The blocks, the readers of settings and the rows of weights that families share."""

@@ -1,0 +1,219 @@
+"""What a layer keeps between calls, and the caches that keep it.
+
+A layer declares a `State` as its attribute `state`, and calls it with the cache that it was given.
+Only the cache knows where the state lies, so one module serves training, a batch and pages alike.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from portakern._dispatch.sharding import per_shard
+from portakern._ops.attention import dot_product_attention
+
+
+class Held(NamedTuple):
+    """One array of a state: its shape for one sequence, less any axis of tokens."""
+
+    shape: tuple[int, ...]
+    dtype: Any = None  # None is the model's
+    axis: str | None = None  # as in `Weight.axes`, for the first dimension
+
+
+@dataclasses.dataclass(frozen=True)
+class KeyValues:
+    """A key and a value for each token, which queries attend to causally.
+
+    Attributes:
+      key_heads, head_dim: of each token's key and value.
+      window: how many keys a query sees, its own included; None is all.
+      rotate: `rotate(x, positions)` is applied to the new queries and keys.
+      scale, soft_cap: as in `pk.dot_product_attention`.
+    """
+
+    key_heads: int
+    head_dim: int
+    _: dataclasses.KW_ONLY
+    window: int | None = None
+    rotate: Callable[[jax.Array, Any], jax.Array] | None = None
+    scale: float | None = None
+    soft_cap: float | None = None
+
+    @property
+    def held(self) -> tuple[Held, ...]:
+        return (Held((self.key_heads, self.head_dim), axis="key_heads"),) * 2
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """For the attention op."""
+        window = None if self.window is None else (self.window - 1, 0)
+        return {"scale": self.scale, "local_window_size": window, "logits_soft_cap": self.soft_cap}
+
+    def rotated(self, query: Any, key: Any, positions: Any) -> tuple[jax.Array, jax.Array]:
+        if self.rotate is None:
+            return query, key
+        return self.rotate(query, positions), self.rotate(key, positions)
+
+    def __call__(
+        self, query: Any, key: Any, value: Any, positions: Any, cache: Any, sinks: Any = None
+    ) -> tuple[jax.Array, Any]:
+        """The result [B, T, heads, head_dim] for arrays of that layout, and the cache."""
+        return (cache or _NOTHING).attend(self, query, key, value, positions, sinks)
+
+
+@dataclasses.dataclass(frozen=True)
+class Latent:
+    """One vector for each token, which is every head's key and value."""
+
+    features: int
+    scale: float
+
+    @property
+    def held(self) -> tuple[Held, ...]:
+        return (Held((1, self.features)),)
+
+    def __call__(self, query: Any, latent: Any, cache: Any) -> tuple[jax.Array, Any]:
+        """`query` and the result are [B, T, heads, features], and `latent` has one head."""
+        return (cache or _NOTHING).attend_latent(self, query, latent)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrent:
+    """Arrays of a fixed size for each sequence, which start as zeros."""
+
+    held: tuple[Held, ...]
+
+    def __call__(self, advance: Callable[..., Any], inputs: Any, cache: Any) -> tuple[Any, Any]:
+        """The outputs of `advance(arrays, inputs, lengths) -> (outputs, arrays)`, and the cache.
+
+        `arrays` are each [B, ...], and `inputs` and `outputs` trees of [B, T, ...]. Tokens past
+        `lengths`, which is [B] or None, must not change the arrays. The cache chooses B and T, so
+        whatever has those axes must come through `inputs`.
+        """
+        return (cache or _NOTHING).recur(self, advance, inputs)
+
+
+State = KeyValues | Latent | Recurrent
+
+
+def states_in(layers: Iterable[nnx.Module]) -> tuple[State, ...]:
+    modules = (node for layer in layers for _, node in nnx.iter_graph(layer, graph=True))
+    declared = (getattr(node, "state", None) for node in modules if isinstance(node, nnx.Module))
+    return tuple(state for state in declared if isinstance(state, State))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class NoCache:
+    """Whole sequences, of which nothing is kept. Every cache has these three methods."""
+
+    segment_ids: Any = None
+
+    def attend(
+        self, state: KeyValues, query: Any, key: Any, value: Any, positions: Any, sinks: Any
+    ) -> tuple[jax.Array, Any]:
+        query, key = state.rotated(query, key, positions)
+        return self._attend(query, key, value, sinks=sinks, **state.options)
+
+    def attend_latent(self, state: Latent, query: Any, latent: Any) -> tuple[jax.Array, Any]:
+        return self._attend(query, latent, latent, scale=state.scale)
+
+    def recur(self, state: Recurrent, advance: Callable[..., Any], inputs: Any) -> tuple[Any, Any]:
+        if self.segment_ids is not None:
+            raise ValueError("segment_ids is not supported for a model with recurrent layers.")
+        first = jax.tree.leaves(inputs)[0]
+        zeros = (jnp.zeros((len(first), *x.shape), x.dtype or first.dtype) for x in state.held)
+        return advance(tuple(zeros), inputs, None)[0], None
+
+    def _attend(self, *arrays: Any, **options: Any) -> tuple[jax.Array, Any]:
+        ids = self.segment_ids
+        out = dot_product_attention(*arrays, is_causal=True, segment_ids=ids, **options)
+        return out, None if ids is None else self
+
+
+_NOTHING = NoCache()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stores:
+    """What a cache holds for each of a model's states, during one call of the model.
+
+    Equal states are alike, so each call of one takes the first of their stores that is not done.
+    """
+
+    values: tuple[Any, ...]
+    states: tuple[State, ...] = dataclasses.field(metadata={"static": True})
+    done: frozenset[int] = dataclasses.field(default=frozenset(), metadata={"static": True})
+
+    def next(self, state: State) -> Any:
+        return self.values[self._index(state)]
+
+    def updated(self, state: State, value: Any) -> "Stores":
+        index = self._index(state)
+        values = (*self.values[:index], value, *self.values[index + 1 :])
+        return Stores(values, self.states, self.done | {index})
+
+    def _index(self, state: State) -> int:
+        for index, declared in enumerate(self.states):
+            if index not in self.done and declared == state:
+                return index
+        raise ValueError(f"{state} was called more often than layers declare it as their `state`.")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DenseCache:
+    """A batch with room for every position. Each row gains `counts` tokens from `starts` on.
+
+    Padding is written too, but a later token overwrites its place before it can be seen.
+    """
+
+    stores: Stores
+    starts: jax.Array
+    counts: jax.Array
+
+    def attend(
+        self, state: KeyValues, query: Any, key: Any, value: Any, positions: Any, sinks: Any
+    ) -> tuple[jax.Array, "DenseCache"]:
+        query, key = state.rotated(query, key, positions)
+        held = self._written(state, key, value)
+        options = {"query_offset": self.starts, "sinks": sinks, **state.options}
+        out = dot_product_attention(query, *held, is_causal=True, **options)
+        return out, self._with(state, held)
+
+    def attend_latent(self, state: Latent, query: Any, latent: Any) -> tuple[Any, "DenseCache"]:
+        (held,) = self._written(state, latent)
+        options: dict[str, Any] = {"query_offset": self.starts, "scale": state.scale}
+        out = dot_product_attention(query, held, held, is_causal=True, **options)
+        return out, self._with(state, (held,))
+
+    def recur(
+        self, state: Recurrent, advance: Callable[..., Any], inputs: Any
+    ) -> tuple[Any, "DenseCache"]:
+        outputs, held = advance(self.stores.next(state), inputs, self.counts)
+        return outputs, self._with(state, tuple(held))
+
+    def _written(self, state: State, *new: jax.Array) -> tuple[jax.Array, ...]:
+        pairs = zip(self.stores.next(state), new, strict=True)
+        return tuple(_write(held, array, self.starts) for held, array in pairs)
+
+    def _with(self, state: State, held: tuple[jax.Array, ...]) -> "DenseCache":
+        return dataclasses.replace(self, stores=self.stores.updated(state, held))
+
+
+@functools.partial(jax.jit, inline=True)
+def _write(cache: jax.Array, new: jax.Array, starts: jax.Array) -> jax.Array:
+    def write(cache: jax.Array, new: jax.Array, starts: jax.Array) -> list[jax.Array]:
+        if len(starts) == 1:
+            return [jax.lax.dynamic_update_slice_in_dim(cache, new, starts[0], 1)]
+        per_row = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
+        return [jax.vmap(per_row)(cache, new, starts)]
+
+    axes = ("batch", None, "heads", None)
+    return per_shard(write, [cache, new, starts], lambda: ([axes, axes, axes[:1]], [axes]))[0]

@@ -1,0 +1,41 @@
+"""The names that a family is written with. docs/families.md shows how."""
+
+from portakern.models._blocks.attention import Attention
+from portakern.models._blocks.decoder import Block, Decoder
+from portakern.models._blocks.gguf import config_from_gguf
+from portakern.models._blocks.settings import (
+    DecoderSettings,
+    Layer,
+    read_decoder,
+    read_layers,
+    read_rope,
+)
+from portakern.models._blocks.weights import decoder_weights, in_layer
+from portakern.models._family import Config, Family, GgufFile, Stored, Weight
+from portakern.models._model import Model, Parts
+from portakern.models._state import Held, KeyValues, Latent, Recurrent
+
+__all__ = [
+    "Attention",
+    "Block",
+    "Config",
+    "Decoder",
+    "DecoderSettings",
+    "Family",
+    "GgufFile",
+    "Held",
+    "KeyValues",
+    "Latent",
+    "Layer",
+    "Model",
+    "Parts",
+    "Recurrent",
+    "Stored",
+    "Weight",
+    "config_from_gguf",
+    "decoder_weights",
+    "in_layer",
+    "read_decoder",
+    "read_layers",
+    "read_rope",
+]
