@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch.sharding import per_shard
 from portakern._ops.arguments import accumulator
 from portakern._ops.gated_mlp import ACTIVATIONS, check_activation
 from portakern._ops.ragged_dot import ragged_dot
 from portakern.nnx import _arguments
+from portakern.nnx._expert_shards import over_shards
 from portakern.nnx._functional import Numerics, narrowed
 
 # Without the batch axis, the experts would count towards each one's fan-in.
@@ -39,22 +39,22 @@ def mix(
     check_routing(logits.shape[-1], top_k, activation)
     _check_experts(experts, logits.shape[-1], x.shape[-1])
     dtype = numerics.result_dtype(x, *experts)
-    leaves, structure = jax.tree.flatten([narrowed(weight, dtype) for weight in experts])
+    narrow = [narrowed(weight, dtype) for weight in experts]
 
-    def on_shard(x: jax.Array, logits: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
+    def on_shard(first: Any, x: jax.Array, logits: jax.Array, own: Any) -> jax.Array:
         tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         scores = _probabilities(logits).reshape(tokens.shape[0], logits.shape[-1])
         weights, chosen = jax.lax.top_k(scores, top_k)
         if normalize:
             weights = weights / weights.sum(-1, keepdims=True)
-        outputs = _run(tokens, chosen, jax.tree.unflatten(structure, leaves), activation, numerics)
-        return [(outputs * weights[..., None]).sum(1).astype(dtype).reshape(x.shape)]
+        # Counted from this shard's first expert, those of other shards sort last and give zeros.
+        outputs = _run(tokens, (chosen - first) % logits.shape[-1], own, activation, numerics)
+        return (outputs * weights[..., None]).sum(1).reshape(x.shape)
 
-    # Tokens do not interact, so each shard of the batch sorts its own and none are gathered.
-    by_token = (*(f"token axis {i}" for i in range(x.ndim - 1)), None)
-    axes = [by_token, by_token, *((None,) * leaf.ndim for leaf in leaves)], [by_token]
     with _arguments.precision_scope(numerics.precision):
-        return per_shard(on_shard, [x.astype(dtype), logits, *leaves], lambda: axes)[0]
+        return over_shards(
+            on_shard, [x.astype(dtype), logits], narrow, numerics.input_format
+        ).astype(dtype)
 
 
 def _check_experts(experts: tuple[Any, Any, Any], count: int, features: int) -> None:
