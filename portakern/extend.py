@@ -19,6 +19,7 @@ from portakern._ops.attention.dropout import threshold as dropout_threshold
 from portakern._ops.cross_entropy import loss
 from portakern._ops.gated_mlp import ACTIVATIONS
 from portakern._ops.matmul import rounded_for, weight_gradient
+from portakern._ops.matmul.inner import InnerProduct
 from portakern._plugins import Backend, Kernel
 from portakern._quant import QuantizedArray
 from portakern._quant.formats import FORMATS, Integers, Minifloats, Table
@@ -85,8 +86,17 @@ def gated_mlp_backward(
     """
     named = dict(zip(("gate", "up", "down"), weights, strict=True))
     wanted = ["x", *(name for name, w in named.items() if not isinstance(w, QuantizedArray))]
-    products = {"multiply": multiply, "multiply_back": multiply_back}
-    found = gated_mlp.gradients(cotangent, wanted, x, named, activation, input_format, **products)
+
+    class Product(InnerProduct):
+        def value(self) -> jax.Array:
+            return multiply(self.x, self.w, self.input_format)
+
+        def input_gradient(self, cotangent: jax.Array) -> jax.Array:
+            return multiply_back(cotangent, self.w)
+
+    # Only a `matmul` kernel would read the result, so any array of its type will do.
+    arguments = wanted, x, named, activation, input_format, Product
+    found = gated_mlp.gradients(cotangent, cotangent, *arguments)
     return [found.get(name) for name in ("x", *named)]
 
 

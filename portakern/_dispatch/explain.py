@@ -9,12 +9,16 @@ from typing import Any
 import jax
 
 from portakern import _compat
-from portakern._dispatch.computation import Decision
+from portakern._dispatch import inside
+from portakern._dispatch.computation import Computation, Decision, Types, bare
 from portakern._dispatch.estimate import Argument, estimate
+from portakern._dispatch.op import Site
 from portakern._dispatch.primitives import call_p, tangent_p
 from portakern._dispatch.registry import PORTABLE
+from portakern._dispatch.rewritten import call_of
 from portakern._dispatch.sharding import mesh_of
 from portakern._dispatch.site import site_for
+from portakern._dispatch.sizes import sized_for
 from portakern.device._detection import platform_of, resolve
 
 
@@ -30,6 +34,7 @@ class Record:
       platform: the platform that was asked about.
       settings: those that the kernel gets from its `configure`.
       verification: for a kernel with `verify=True`, "verified" or why it was not.
+      inside: the op whose portable form makes this call, if any.
     """
 
     op: str
@@ -39,6 +44,7 @@ class Record:
     platform: str
     settings: dict[str, Any]
     verification: str | None = None
+    inside: str | None = None
 
 
 class Explanation(list[Record]):
@@ -47,7 +53,9 @@ class Explanation(list[Record]):
     def __repr__(self) -> str:
         counts = collections.Counter(
             (
-                record.op if record.direction == "forward" else f"{record.op} ({record.direction})",
+                record.op
+                + (f" in {record.inside}" if record.inside else "")
+                + (f" ({record.direction})" if record.direction != "forward" else ""),
                 " ".join([record.kernel, *(f"{k}={v}" for k, v in record.settings.items())])
                 + (f" ({record.verification})" if record.verification else ""),
                 "; ".join(f"{name}: {reason}" for name, reason in record.rejected.items()),
@@ -87,21 +95,18 @@ def explain(
     if chip is not None and not (isinstance(chip, str) and chip):
         raise ValueError(f"chip must be a device kind such as 'TPU v5 lite', got {chip!r}.")
     records = Explanation()
-    for where, decision in decisions(fn, args, platform, chip):
+    for where, decision, outer in decisions(fn, args, platform, chip):
         choice, direction = decision.choice, decision.direction
         name, settings = choice.kernel.name if choice.kernel else PORTABLE, dict(choice.settings)
-        records.append(
-            Record(
-                decision.op, name, choice.rejected, direction, where, settings, choice.verification
-            )
-        )
+        details = direction, where, settings, choice.verification, outer
+        records.append(Record(decision.op, name, choice.rejected, *details))
     return records
 
 
 def decisions(
     fn: Callable[..., Any], args: tuple[Any, ...], platform: str | None, chip: str | None
-) -> Iterator[tuple[str, Decision]]:
-    """The platform, and what lowering for it would decide, for each call of an op."""
+) -> Iterator[tuple[str, Decision, str | None]]:
+    """For each call of an op: the platform, what lowering would decide, and the op it is in."""
     traced, inputs = _trace(fn, args)
     placed = [getattr(array, "sharding", None) for array in (*inputs, *traced.consts)]
     placed += [p for e in _equations(traced.jaxpr) for p in jax.tree.leaves(e.params)]
@@ -112,19 +117,43 @@ def decisions(
     platform = {"gpu": "cuda"}.get(name := (platform or _platform(shardings)).lower(), name)
 
     arguments = list(_sharded_arguments(traced.jaxpr, inputs)) if devices > 1 else []
-    for equation in _equations(traced.jaxpr, platform):
-        if equation.primitive not in (call_p, tangent_p):
-            continue
-        types = [variable.aval for variable in equation.invars]
-        mesh = mesh_of(types)
-        site = site_for(platform, mesh, mesh.manual_axes, max(devices, mesh.size))
-        site = dataclasses.replace(site, chip=chip or site.chip)
-        computation = equation.params["computation"]
-        if site.auto_sharded and not (site.obstacle or _compat.takes_partitioners(platform)):
+
+    def decided(
+        computation: Computation, site: Site, types: Types, mesh: Any, outer: str | None
+    ) -> Iterator[tuple[str, Decision, str | None]]:
+        if site.auto_sharded and not (site.obstacle or _compat.takes_partitioners(site.platform)):
             named = (s.mesh for s in shardings if isinstance(s, jax.NamedSharding))
             mesh = next((each for each in (mesh, *named) if not each.empty), mesh)
             site = estimate(computation, site, types, mesh, arguments)[0]
-        yield platform, computation.choose(site, types)
+        yield site.platform, (decision := computation.choose(site, types)), outer
+        if decision.choice.kernel is None:
+            for part, operands in _parts(computation, site, types):
+                yield from decided(part, site, operands, mesh, decision.op)
+
+    for computation, types in _calls(traced.jaxpr, platform):
+        mesh = mesh_of(types)
+        site = site_for(platform, mesh, mesh.manual_axes, max(devices, mesh.size))
+        site = dataclasses.replace(site, chip=chip or site.chip)
+        yield from decided(computation, site, types, mesh, None)
+
+
+def _calls(jaxpr: Any, platform: str) -> Iterator[tuple[Computation, Types]]:
+    for equation in _equations(jaxpr, platform):
+        if equation.primitive in (call_p, tangent_p):
+            yield equation.params["computation"], [variable.aval for variable in equation.invars]
+
+
+def _parts(computation: Computation, site: Site, types: Types) -> list[tuple[Computation, Types]]:
+    """The calls that an op's portable form makes."""
+    if not call_of(computation).has_parts(site):
+        return []
+    with (
+        inside.holding(inside.explaining, True),
+        sized_for(site.platform),
+        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
+    ):
+        traced = jax.make_jaxpr(lambda *args: computation.run(site, args))(*map(bare, types))
+    return list(_calls(traced.jaxpr, site.platform))
 
 
 def _sharded_arguments(jaxpr: Any, inputs: list[Any]) -> Iterator[Argument]:

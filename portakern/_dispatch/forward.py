@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from portakern._dispatch import registry, verification
+from portakern._dispatch import inside, registry, verification
 from portakern._dispatch.choice import Choice, choose
 from portakern._dispatch.computation import (
     Arrays,
@@ -52,7 +52,10 @@ class Forward(Computation):
         return self.op.localise(**self.arguments(args))
 
     def define(self, args: Arrays) -> Arrays:
-        with self._context():
+        return self._portable(None, args)
+
+    def _portable(self, site: Site | None, args: Arrays) -> Arrays:
+        with self._context(site):
             return jax.tree.leaves(self.op.portable(**self._values(args)))
 
     def result_types(self, types: Types) -> Types:
@@ -112,7 +115,7 @@ class Forward(Computation):
     def run(self, site: Site, args: Arrays) -> Arrays:
         choice = self.decide(site, args).choice
         if (kernel := choice.kernel) is None:
-            return self.define(args)
+            return self._portable(site, args)
         with self._context():
             results = jax.tree.leaves(self._invoke(kernel, kernel.forward, choice.settings, args))
         if self.with_residual and self.op.residual_option not in kernel.options:
@@ -158,12 +161,13 @@ class Forward(Computation):
         found: dict[str, Any] = {}
         choice = self.decide_backward(site, args).choice
         kernel = choice.kernel
-        with self._context():
-            if kernel is not None:
+        if kernel is not None:
+            with self._context():
                 found = self._kernel_gradients(
                     kernel, choice.settings, args, tuple(saved), cotangent
                 )
-            if self.op.backward and (rest := wanted - found.keys()):
+        if self.op.backward and (rest := wanted - found.keys()):
+            with self._context(site):
                 arguments = self._values(args)
                 found = {**self.op.backward(cotangent, tuple(saved), rest, **arguments), **found}
         gradients: dict[int, Any] = {}
@@ -227,10 +231,17 @@ class Forward(Computation):
                 f"but the op needs ({wanted})."
             )
 
+    def has_parts(self, site: Site) -> bool:
+        """Whether other ops' kernels may run inside the portable form."""
+        if PORTABLE in (self.required, self.preferred):
+            return False
+        return self.op.composite and not (site.auto_sharded and self.op.auto_sharding_objection)
+
     @contextlib.contextmanager
-    def _context(self) -> Iterator[None]:
+    def _context(self, site: Site | None = None) -> Iterator[None]:
         """An op that a kernel or a portable form calls inherits this call's contexts."""
         with (
+            inside.holding(inside.site, site if site and self.has_parts(site) else None),
             registry.preference(PORTABLE if self.required == PORTABLE else self.preferred),
             jax.default_matmul_precision(self.precision),
             jax.numpy_rank_promotion("allow"),

@@ -1,17 +1,13 @@
-import jax
 import pytest
+from dispatch.helpers import restoring_registry
 
-from portakern._dispatch import registry, tuned, tuning_file
+from portakern._dispatch import tuned, tuning_file
 
 
 @pytest.fixture
 def restored_registry():
-    """Takes back the kernels that a test registers."""
-    before = list(registry._registered)
-    yield
-    if registry._registered != before:
-        registry._registered[:] = before
-        jax.clear_caches()
+    with restoring_registry():
+        yield
 
 
 @pytest.fixture

@@ -1,9 +1,12 @@
-"""Reads compiled programs, and compares trees of arrays."""
+"""Reads compiled programs, compares trees of arrays, and undoes a test's registrations."""
 
+import contextlib
 import re
 
 import jax
 import numpy as np
+
+from portakern._dispatch import registry
 
 # These only make the machine code slower, and generating it takes most of the tests' time.
 QUICK = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
@@ -27,3 +30,17 @@ def assert_close(got, expected):
         assert (a.shape, a.dtype) == (b.shape, b.dtype)
         scale = max(np.abs(np.asarray(b)).max(initial=0), 1)
         np.testing.assert_allclose(a, b, rtol=0, atol=2e-5 * scale, equal_nan=False)
+
+
+@contextlib.contextmanager
+def restoring_registry():
+    """Takes back the ops and the kernels that are added in the block."""
+    ops, kernels = registry.ops(), list(registry._registered)
+    try:
+        yield
+    finally:
+        registry._ops.clear()
+        registry._ops.update(ops)
+        if registry._registered != kernels:
+            registry._registered[:] = kernels
+            jax.clear_caches()

@@ -221,6 +221,7 @@ CROSS_ENTROPY = op(
     probes=f"{__name__}.probes:probes",
     interface=linear_cross_entropy,
     kind=product_kind,
+    composite=True,
     arrays=("x", "w", "labels"),
     options={
         "ignore_index": _IGNORE_INDEX,

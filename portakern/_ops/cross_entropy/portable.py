@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from portakern._dispatch import BlockSize
 from portakern._ops import arguments as check
-from portakern._ops.matmul import input_gradient, product, wide_dot
+from portakern._ops.matmul import input_gradient, wide_dot
+from portakern._ops.matmul.inner import InnerProduct
 
 _CHUNK_LOGITS = BlockSize(cpu=6 << 20, accelerator=128 << 20)
 _LEAST_CHUNK_ROWS = 32
@@ -43,8 +44,9 @@ def sweep(
 
     def step(d_w: Any, chunk: Any) -> Any:
         x, labels, coefficients = chunk
-        logits = product(x, w, None, transposed)
-        logits = logits if soft_cap is None else soft_cap * jnp.tanh(logits / soft_cap)
+        product = InnerProduct(x, w, x.dtype, transposed=transposed)
+        uncapped = product.value()
+        logits = uncapped if soft_cap is None else soft_cap * jnp.tanh(uncapped / soft_cap)
         is_label = jnp.arange(vocabulary, dtype=jnp.int32) == labels[:, None]
         log_sum_exp = jax.nn.logsumexp(logits, axis=-1)
         statistics = jnp.stack(
@@ -60,6 +62,8 @@ def sweep(
             d_logits *= 1 - jnp.square(logits / soft_cap)
         if x.dtype == jnp.bfloat16:
             d_logits = d_logits.astype(x.dtype)
+        if found := product.kernel_gradients(d_logits, uncapped, sorted(wanted)):
+            return d_w + found["w"] if "w" in found else None, (statistics, found.get("x"))
         if "w" in wanted:
             d_w = _add_weight_gradient(d_w, x, d_logits, transposed)
         d_x = input_gradient(d_logits, w, transposed) if "x" in wanted else None

@@ -14,12 +14,10 @@ from portakern._ops.matmul import (
     check_activations,
     check_weight,
     depth_axis,
-    input_gradient,
     matmul,
-    product,
     product_kind,
-    weight_gradient,
 )
+from portakern._ops.matmul.inner import InnerProduct
 from portakern._ops.mixing import is_mixed
 from portakern._quant.inputs import check_input_format
 
@@ -115,9 +113,10 @@ def _portable(
     activation: str = "silu",
     input_format: str | None = None,
 ) -> jax.Array:
-    hidden = ACTIVATIONS[activation](product(x, gate, input_format)) * product(x, up, input_format)
+    gates, ups = (InnerProduct(x, w, x.dtype, input_format).value() for w in (gate, up))
+    hidden = ACTIVATIONS[activation](gates) * ups
     hidden = hidden if input_format else _narrowed(hidden, x)
-    return product(hidden, down, input_format).astype(x.dtype)
+    return InnerProduct(hidden, down, x.dtype, input_format).value().astype(x.dtype)
 
 
 def _narrowed(wide: jax.Array, x: jax.Array) -> jax.Array:
@@ -127,33 +126,28 @@ def _narrowed(wide: jax.Array, x: jax.Array) -> jax.Array:
 
 def gradients(
     cotangent: jax.Array,
+    result: jax.Array,
     wanted: Collection[str],
     x: jax.Array,
     weights: dict[str, Any],
     activation: str,
     input_format: str | None,
-    *,
-    multiply: Callable[..., jax.Array] = product,
-    multiply_back: Callable[..., jax.Array] = input_gradient,
+    product: Callable[..., InnerProduct] = InnerProduct,
 ) -> dict[str, jax.Array]:
     """Computes the hidden values again, so that the forward pass keeps none of them."""
-    gates, ups = (multiply(x, weights[name], input_format) for name in ("gate", "up"))
-    hidden, pull_back = jax.vjp(lambda g, u: ACTIVATIONS[activation](g) * u, gates, ups)
-    d_hidden = multiply_back(cotangent, weights["down"]).astype(hidden.dtype)
-    d_gates, d_ups = (_narrowed(d, x) for d in pull_back(d_hidden))
-    factors = {
-        "gate": (x, d_gates),
-        "up": (x, d_ups),
-        "down": (hidden if input_format else _narrowed(hidden, x), cotangent),
-    }
-    found = {
-        name: weight_gradient(*factors[name], weights[name], input_format)
-        for name in wanted
-        if name != "x"
-    }
+    first = {name: product(x, weights[name], x.dtype, input_format) for name in ("gate", "up")}
+    values = {name: each.value() for name, each in first.items()}
+    hidden, pull_back = jax.vjp(lambda v: ACTIVATIONS[activation](v["gate"]) * v["up"], values)
+    factor = hidden if input_format else _narrowed(hidden, x)
+    last = product(factor, weights["down"], x.dtype, input_format)
+    each = {"down": last.gradients(cotangent, result, ("x", "w") if "down" in wanted else ("x",))}
+    (d_values,) = pull_back(each["down"]["x"].astype(hidden.dtype))
+    for name in first:
+        own = [operand for operand, whose in (("x", "x"), ("w", name)) if whose in wanted]
+        each[name] = first[name].gradients(_narrowed(d_values[name], x), values[name], own)
+    found = {name: each[name]["w"] for name in wanted if name != "x"}
     if "x" in wanted:
-        d_x = multiply_back(d_gates, weights["gate"]) + multiply_back(d_ups, weights["up"])
-        found["x"] = d_x.astype(x.dtype)
+        found["x"] = (each["gate"]["x"] + each["up"]["x"]).astype(x.dtype)
     return found
 
 
@@ -168,7 +162,7 @@ def _backward(
 ) -> dict[str, jax.Array]:
     # Otherwise XLA sees that the forward pass had these products, and keeps them after all.
     x, cotangent = jax.lax.optimization_barrier((x, cotangent))
-    return gradients(cotangent, wanted, x, weights, activation, input_format)
+    return gradients(cotangent, saved[0], wanted, x, weights, activation, input_format)
 
 
 def _axes(x: Any, down: Any, input_format: str | None, **_: Any) -> Any:
@@ -189,4 +183,5 @@ GATED_MLP = op(
     ],
     backward=_backward,
     kind=product_kind,
+    composite=True,
 )

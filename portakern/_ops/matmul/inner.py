@@ -1,0 +1,61 @@
+"""A product inside another op, which goes to a `matmul` kernel where one takes it."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from portakern._dispatch import parts
+from portakern._ops import arguments as check
+from portakern._ops.matmul import MATMUL, input_gradient, product, weight_gradient
+
+
+@dataclasses.dataclass(frozen=True)
+class InnerProduct:
+    """`x @ w` in an op whose activations are of `dtype`. Results are left in float32 or wider."""
+
+    x: jax.Array
+    w: Any
+    dtype: Any
+    input_format: str | None = None
+    transposed: bool = False
+
+    def value(self) -> jax.Array:
+        if (found := parts.by_kernel(MATMUL, **self._arguments())) is None:
+            return product(self.x, self.w, self.input_format, self.transposed)
+        return found.astype(check.accumulator(self.x, self.w))
+
+    def kernel_gradients(
+        self, cotangent: jax.Array, value: jax.Array, wanted: Collection[str]
+    ) -> dict[str, jax.Array] | None:
+        """Those in "x" and "w" that are `wanted`, or None if no kernel has a backward for it."""
+        cotangent, value = self._for_kernel(cotangent), self._for_kernel(value)
+        found = parts.gradients_by_kernel(MATMUL, cotangent, value, wanted, **self._arguments())
+        if found and "x" in found:
+            found["x"] = found["x"].astype(check.accumulator(self.x, self.w))
+        return found
+
+    def gradients(
+        self, cotangent: jax.Array, value: jax.Array, wanted: Collection[str]
+    ) -> dict[str, jax.Array]:
+        if (found := self.kernel_gradients(cotangent, value, wanted)) is not None:
+            return found
+        x, w, found = self.x, self.w, {}
+        if "x" in wanted:
+            found["x"] = self.input_gradient(cotangent)
+        if "w" in wanted:
+            found["w"] = weight_gradient(x, cotangent, w, self.input_format, self.transposed)
+        return found
+
+    def input_gradient(self, cotangent: jax.Array) -> jax.Array:
+        return input_gradient(cotangent, self.w, self.transposed)
+
+    def _arguments(self) -> dict[str, Any]:
+        options = {"input_format": self.input_format, "transposed": self.transposed}
+        return {"x": self._for_kernel(self.x), "w": self.w, **options}
+
+    def _for_kernel(self, array: jax.Array) -> jax.Array:
+        # A kernel's result has the dtype of its input, and in float16 it could overflow.
+        return array.astype(jnp.float32 if self.dtype == jnp.float16 else self.dtype)
