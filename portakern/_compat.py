@@ -232,9 +232,13 @@ def per_device_module(
     return private("module_to_bytecode")(module)
 
 
-def job_store() -> Any:
-    """The keys and values that the processes of a job share, or None outside a job."""
-    return private("global_state").client
+def job() -> tuple[Any, int, int]:
+    """The store of keys that a job's processes share, this one's index, and their count.
+
+    `jax.process_count` would ask the default backend, and a plugin may know of no other process.
+    """
+    state = private("global_state")
+    return state.client, state.process_id, state.num_processes if state.client else 1
 
 
 def raw_platform(client: Any) -> str:

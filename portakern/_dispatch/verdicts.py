@@ -58,7 +58,8 @@ def agreed(question: Mapping[str, Any], own: Verdict) -> Verdict:
     The first process to decide does so for all. So they agree even if one is late, and none hangs
     on a call that the others never make.
     """
-    if (store := _compat.job_store()) is None or jax.process_count() == 1:
+    store, index, count = _compat.job()
+    if count == 1:
         return own
     prefix = f"portakern/verdicts/{_digest(question)}"
 
@@ -66,9 +67,9 @@ def agreed(question: Mapping[str, Any], own: Verdict) -> Verdict:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # It is there already.
             store.key_value_set(f"{prefix}/{name}", json.dumps(problem))
 
-    offer(jax.process_index(), own.problem and f"{own.problem} (process {jax.process_index()})")
+    offer(index, own.problem and f"{own.problem} (process {index})")
     problem, deadline = None, time.monotonic() + _WAIT_SECONDS
-    for process in range(jax.process_count()):
+    for process in range(count):
         wait = 0 if process in _late or own.problem else deadline - time.monotonic()
         try:
             answer = store.blocking_key_value_get(f"{prefix}/{process}", int(max(wait, 0.1) * 1e3))

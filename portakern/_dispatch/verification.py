@@ -115,11 +115,12 @@ def _judge(
     verdict = verdicts.agreed(question, own)
     if verdict.problem and (id(kernel), question["platform"]) not in _warned:
         _warned.add((id(kernel), question["platform"]))
-        path = verdicts.path_for(key)
+        path, package = verdicts.path_for(key), _package(kernel)
+        whom = "its author" if package == "__main__" else f"the maintainers of {package}"
         warnings.warn(
             f"The {question['op']} kernel {kernel.name!r} failed verification on "
             f"{key['device_kind']}, so the next kernel takes its calls of that kind. "
-            f"{verdict.problem}. Please report this to the maintainers of {_package(kernel)}, with "
+            f"{verdict.problem}. Please report this to {whom}, with "
             f"the output of `portakern info` and of `portakern check --device "
             f"{question['platform']} --op {question['op']} --kernel {kernel.name}`."
             + (f" To try it again, delete {path}." if path and path.exists() else ""),
@@ -156,7 +157,8 @@ def _code(value: Any) -> Any:
     if isinstance(value, types.FunctionType):
         held = [cell.cell_contents for cell in value.__closure__ or ()]
         held = [each.__code__ if isinstance(each, types.FunctionType) else each for each in held]
-        return list(map(_code, (value.__code__, *held)))
+        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        return list(map(_code, (value.__code__, *held, *defaults)))
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_names, *map(_code, value.co_consts)]
     return value if isinstance(value, int | float | str) else None

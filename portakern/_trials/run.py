@@ -123,6 +123,12 @@ def _context(case: Case, kernel: str) -> Iterator[None]:
         # An accelerator's default is to multiply float32 in fewer bits.
         jax.default_matmul_precision(None if case.dtype == "bfloat16" else "highest"),
         jax.enable_x64(case.dtype == "float64"),
+        # A program's own checks must not fail a kernel: some cases hold NaN on purpose.
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
     ):
         yield
 
