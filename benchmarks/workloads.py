@@ -265,6 +265,42 @@ def rms_norm(rows: int = 4096, features: int = 4096, backward: bool = True) -> W
     return Workload(rivals, PLAIN, 5 * passes * rows * features, passes * arrays[0].nbytes)
 
 
+def gated_delta_rule(tokens: int = 2048, backward: bool = False) -> Workload:
+    """At Qwen3-Next's sizes, beside the chunked form that Transformers runs on a CPU."""
+    from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
+
+    key_heads, heads, size = 16, 32, 128
+    query, key = (normal(1, tokens, key_heads, size, scale=size**-0.5) for _ in "qk")
+    log_decay, beta = _random.random((2, 1, tokens, heads), np.float32)
+    arrays = [query, key, normal(1, tokens, heads, size), -log_decay / 8, beta]
+
+    def plain(*arrays: Any) -> Any:
+        def step(state: Any, token: Any) -> Any:
+            query, key, value, log_decay, beta = token
+            query, key = (x.repeat(heads // key_heads, 0)[..., None] for x in (query, key))
+            state *= jnp.exp(log_decay)[:, None, None]
+            state += key * (beta[:, None] * (value - (key * state).sum(1)))[:, None]
+            return state, (query * state).sum(1) * size**-0.5
+
+        # Without the runs, its gradient would keep a state for every token.
+        run = jax.checkpoint(functools.partial(jax.lax.scan, step))
+        runs = [array.reshape(-1, 32, *array.shape[2:]) for array in arrays]
+        return jax.lax.scan(run, jnp.zeros((heads, size, size)), runs)[1].reshape(arrays[2].shape)
+
+    def first(function: Any) -> Any:
+        return lambda *arrays: function(*arrays)[0]
+
+    ours, theirs, peer = first(pk.gated_delta_rule), plain, first(torch_chunk_gated_delta_rule)
+    if backward:
+        arrays.append(normal(*arrays[2].shape))
+        ours, theirs = _with_gradients(ours, 5), _with_gradients(theirs, 5)
+        peer = _torch_with_gradients(peer, 5)
+    rivals = _jax_rivals(ours, theirs, [arrays])
+    rivals[PYTORCH] = _rotating(peer, [list(map(torch.tensor, arrays))])
+    flops = 6 * tokens * heads * size * size * (3 if backward else 1)
+    return Workload(rivals, PYTORCH, flops, sum(array.nbytes for array in arrays))
+
+
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "causal attention": functools.partial(attention, 2048, 2048, 16, 4, 64),
     "causal attention and gradients": functools.partial(attention, 2048, 2048, 16, 4, 64, True),
@@ -276,4 +312,6 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "loss and gradients": cross_entropy,
     "ragged_dot": ragged_dot,
     "RMSNorm and gradients": rms_norm,
+    "gated_delta_rule, 2,048 tokens": gated_delta_rule,
+    "gated_delta_rule and gradients": functools.partial(gated_delta_rule, backward=True),
 }

@@ -12,6 +12,7 @@ from portakern._dispatch import Call, Op, assume_chips, explain, register, use
 from portakern._ops.attention import ATTENTION as dot_product_attention
 from portakern._ops.cross_entropy import CROSS_ENTROPY as linear_cross_entropy
 from portakern._ops.define import op
+from portakern._ops.delta_rule import DELTA_RULE as gated_delta_rule
 from portakern._ops.gated_mlp import GATED_MLP as gated_mlp
 from portakern._ops.hadamard import HADAMARD as hadamard
 from portakern._ops.matmul import MATMUL as matmul
@@ -42,6 +43,7 @@ __all__ = [
     "device",
     "dot_product_attention",
     "explain",
+    "gated_delta_rule",
     "gated_mlp",
     "hadamard",
     "layer_norm",

@@ -74,6 +74,9 @@ CALLS = {
     "ragged_dot": lambda x, _: pk.ragged_dot(jax.lax.reshape(x, (12, 8)), ones(2, 8, 5), [5, 6]),
     "linear_cross_entropy": lambda x, _: pk.linear_cross_entropy(x, ones(8, 5), LABELS),
     "hadamard": lambda x, _: pk.hadamard(x, 4),
+    "gated_delta_rule": lambda x, _: pk.gated_delta_rule(
+        x, x, x, -ones(2, 3, 2), ones(2, 3, 2), lengths=[3, 1]
+    ),
     "quantize": lambda x, _: pk.quantize(x, "int4").dequantize(),
     "explain": lambda x, _: (pk.explain(pk.rms_norm, x) and None, jax.lax.neg(x)),
 }  # fmt: skip

@@ -115,6 +115,25 @@ def plain_hadamard(x):
     return x @ np.kron(np.eye(x.shape[-1] // 16, dtype=np.float32), matrix)
 
 
+def delta_rule(rule, query, key, value, gate, state, **options):
+    """Both results as one array."""
+    out, state = rule(query, key, value, -gate * gate, jax.nn.sigmoid(gate), state=state, **options)
+    return out + state.mean(2)[:, None]
+
+
+def plain_delta_rule(query, key, value, log_decay, beta, state):
+    def step(state, token):
+        query, key, value, log_decay, beta = token
+        query, key = (jnp.repeat(x, 2, 1)[..., None] for x in (query, key))
+        state = state * jnp.exp(log_decay)[..., None, None]
+        state += key * (beta[..., None] * (value - (key * state).sum(2)))[:, :, None]
+        return state, (query * state).sum(2) * query.shape[2] ** -0.5
+
+    tokens = [x.swapaxes(0, 1) for x in (query, key, value, log_decay, beta)]
+    state, out = jax.lax.scan(step, state, tokens)
+    return out.swapaxes(0, 1), state
+
+
 N = None
 X, KEYS = floats(BATCH, 3, 32), floats(BATCH, 5, 2, 8)
 LOSS_ARGUMENTS = X, weight(32, 12), integers(0, 12, BATCH, 3)
@@ -145,6 +164,11 @@ ROWS = [
         (0, N, N), (N, N, N), (2, 0, 0), native=2),
     Row("hadamard", functools.partial(pk.hadamard, block_size=16), plain_hadamard, (X,),
         (0,), (N,), (2,), gathers=()),
+    Row("gated_delta_rule", functools.partial(delta_rule, pk.gated_delta_rule),
+        functools.partial(delta_rule, plain_delta_rule),
+        (floats(BATCH, 2, 2, 8), floats(BATCH, 2, 2, 8, scale=0.3), floats(BATCH, 2, 4, 3),
+         floats(BATCH, 2, 4), floats(BATCH, 4, 8, 3)),
+        (0, 0, 0, 0, 0), (2, 2, 2, 2, 1), (3, 3, N, N, N), native=2),
     Row("rope", pk.rope, plain_rope, (KEYS, integers(0, 9, BATCH, 5)),
         (0, 0), (2, N), (3, N)),
 ]

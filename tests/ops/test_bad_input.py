@@ -28,6 +28,11 @@ GOOD = {
     pk.ragged_dot: {"lhs": ones(3, 8), "rhs": ones(2, 8, 4), "group_sizes": ints(2)},
     pk.linear_cross_entropy: {"x": ones(3, 8), "w": ones(8, 4), "labels": ints(3)},
     pk.hadamard: {"x": ones(3, 8), "block_size": 4},
+    pk.gated_delta_rule: {
+        **dict.fromkeys(("query", "key"), KEY),
+        "value": ones(2, 7, 4, 3),
+        **dict.fromkeys(("log_decay", "beta"), ones(2, 7, 4)),
+    },
     pk.quantize: {"w": ones(8, 4), "format": "int4"},
 }
 BAD = {
@@ -114,6 +119,17 @@ BAD = {
     pk.hadamard: [
         ({"block_size": 3}, "block_size must be a power of two from 2 to 512"),
         ({"block_size": 16}, "does not divide the last axis of x, 8"),
+    ],
+    pk.gated_delta_rule: [
+        ({"value": ones(2, 7, 3, 3)}, "key has 2 heads, which does not divide value's 3"),
+        ({"key": ones(7, 2, 8)}, "key and value must have 4 dimensions"),
+        ({"query": ones(2, 7, 4, 8)}, "query must have shape (2, 7, 2, 8)"),
+        ({"log_decay": ones(2, 7, 4, 8)}, "log_decay must have shape (2, 7, 4)"),
+        ({"beta": ints(2, 7, 4)}, "beta must be float32"),
+        ({"state": ones(2, 4, 3, 8)}, "state must have shape (2, 4, 8, 3)"),
+        ({"lengths": ones(2)}, "lengths must hold integers"),
+        ({"lengths": 3}, "lengths must have shape (2,)"),
+        ({"scale": "1"}, "scale must be a finite Python number"),
     ],
     pk.quantize: [
         ({"format": "int9"}, "format must be one of int1, int2"),

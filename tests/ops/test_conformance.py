@@ -49,6 +49,8 @@ def test_native(case):
     if case.op == "dot_product_attention" and case.wrt:
         assert "portakern_attention_backward" in calls
         assert ("portakern_attention_bias_backward" in calls) == ("bias" in case.wrt)
+    if case.op == "gated_delta_rule":
+        assert "portakern_delta_rule_backward" in calls
     if case.op.endswith("_norm") and case.wrt:
         assert "portakern_norm_backward" in calls
 
@@ -93,6 +95,7 @@ def test_every_other_instruction_set_passes(stride, subtests):
         ("ragged_dot", "gradients"),
         ("linear_cross_entropy", "every_option"),
         ("hadamard", "odd_sizes"),
+        ("gated_delta_rule", "repeated_keys"),
     ],
 )
 def test_float64_is_computed_in_float64(op, name):

@@ -3,6 +3,7 @@
 from portakern._backends.cpu import (
     attention,
     cross_entropy,
+    delta_rule,
     gated_mlp,
     library,
     matmul,
@@ -14,7 +15,7 @@ from portakern.extend import Backend
 
 def load() -> Backend:
     library.load()
-    ops = (attention, cross_entropy, gated_mlp, matmul, ragged_dot)
+    ops = (attention, cross_entropy, delta_rule, gated_mlp, matmul, ragged_dot)
     return Backend(
         "cpu",
         kernels=[*(op.KERNEL for op in ops), *norms.KERNELS],

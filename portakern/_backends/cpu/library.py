@@ -25,6 +25,8 @@ _HANDLERS = (
     "attention_backward",
     "attention_bias_backward",
     "cross_entropy",
+    "delta_rule",
+    "delta_rule_backward",
     "norm",
     "norm_backward",
     "ragged_dot",
@@ -67,8 +69,16 @@ def load() -> Library:
     return Library(name, usable)
 
 
-def call(handler: str, results: Any, *operands: Any, **attributes: Any) -> Any:
-    return jax.ffi.ffi_call(f"portakern_{handler}", results)(*operands, **attributes)
+def call(
+    handler: str,
+    results: Any,
+    *operands: Any,
+    aliases: dict[int, int] | None = None,
+    **attributes: Any,
+) -> Any:
+    """`aliases` gives, by an operand's index, the result that may take its place in memory."""
+    function = jax.ffi.ffi_call(f"portakern_{handler}", results, input_output_aliases=aliases)
+    return function(*operands, **attributes)
 
 
 def objection(request: Call, floats: Iterable[Any]) -> str | None:
