@@ -1,6 +1,49 @@
 #include "attention.h"
 
 namespace portakern {
+namespace {
+
+bool ShowsAll(const uint8_t* allowed, Range keys) {
+  return keys.empty() || !std::memchr(allowed + keys.begin, 0, keys.size());
+}
+
+MaskRow Scan(const uint8_t* allowed, int64_t count) {
+  constexpr int64_t kWord = sizeof(uint64_t);
+  Range keys{0, count};
+  while (keys.size() >= kWord && Read<uint64_t>(allowed + keys.begin) == 0) keys.begin += kWord;
+  while (keys.size() >= kWord && Read<uint64_t>(allowed + keys.end - kWord) == 0) keys.end -= kWord;
+  while (!keys.empty() && allowed[keys.begin] == 0) ++keys.begin;
+  while (!keys.empty() && allowed[keys.end - 1] == 0) --keys.end;
+  return {keys, !ShowsAll(allowed, keys)};
+}
+
+}  // namespace
+
+void Attention::ScanMask(const Workers& workers, Scratch<MaskRow>& scratch) {
+  if (!mask.data || batch * heads * queries * keys == 0) return;
+  const int64_t width = mask.key_stride ? keys : 1;
+  const int64_t count = (mask.batch_stride ? batch : 1) * (mask.head_stride ? heads : 1) *
+                        (mask.query_stride ? queries : 1);
+  MaskRow* rows = scratch.Reserve(count);
+  constexpr int64_t kTaskRows = 256;
+  workers.Run(workers.ThreadsFor(double(count * width) / 8), CeilDiv(count, kTaskRows),
+              [&](int64_t task) {
+                const Range piece = Range{0, count}.Piece(task, kTaskRows);
+                for (int64_t i = piece.begin; i < piece.end; ++i) {
+                  rows[i] = Scan(mask.data + i * width, width);
+                  if (!mask.key_stride) rows[i].keys.end *= rows[i].keys.empty() ? 0 : keys;
+                }
+              });
+  mask_rows = {rows, mask.batch_stride / width, mask.head_stride / width,
+               mask.query_stride / width};
+  if (std::none_of(rows, rows + count, [](const MaskRow& row) { return row.has_gaps; })) mask = {};
+}
+
+bool Attention::Adjusts(Query q, Range range) const {
+  if (bias.data || key_segments) return true;
+  return mask.data && q.RowOf(mask_rows)->has_gaps &&
+         !ShowsAll(q.RowOf(mask), range.Within(KeysOf(q)));
+}
 
 bool Attention::SeesAny(Query q, Range range) const {
   range = range.Within(KeysOf(q));

@@ -14,6 +14,12 @@ struct LogitArray {
   int64_t batch_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
 };
 
+// What one row of a mask shows. Causal masks, windows and padding leave no gaps.
+struct MaskRow {
+  Range keys;  // from the first that it shows to the last
+  bool has_gaps;
+};
+
 // One query of one head.
 struct Query {
   int64_t batch, index, head;
@@ -31,6 +37,7 @@ struct Attention {
   Floats query, key, value;
   LogitArray<const float> bias;
   LogitArray<const uint8_t> mask;
+  LogitArray<const MaskRow> mask_rows;  // from ScanMask
   const int32_t *query_lengths = nullptr, *key_lengths = nullptr, *offsets = nullptr;
   const int32_t *query_segments = nullptr, *key_segments = nullptr;
   const float* sinks = nullptr;
@@ -62,9 +69,14 @@ struct Attention {
     if (query_lengths && q.index >= query_lengths[q.batch]) return {};
     const int64_t length = key_lengths ? std::min<int64_t>(key_lengths[q.batch], keys) : keys;
     const Range window{PositionOf(q) - window_left, PositionOf(q) + window_right + 1};
-    const Range seen = window.Within({0, length});
+    Range seen = window.Within({0, length});
+    if (mask_rows.data) seen = seen.Within(q.RowOf(mask_rows)->keys);
     return seen.empty() ? Range{} : seen;
   }
+
+  // Reads each row of the mask once, so that KeysOf follows it. A mask with no gaps then has
+  // nothing more to say, and is dropped.
+  void ScanMask(const Workers& workers, Scratch<MaskRow>& scratch);
 
   // Whether the mask and the segments let the query see any of the keys.
   bool SeesAny(Query q, Range range) const;
@@ -72,6 +84,19 @@ struct Attention {
   // Adds the bias, and puts -inf where the mask or the segments hide a key.
   void Adjust(Query q, Range range, float* logits, int64_t stride) const;
   bool NeedsAdjusting() const { return bias.data || mask.data || key_segments; }
+  // Whether Adjust would change any of these logits.
+  bool Adjusts(Query q, Range range) const;
+
+  // As Gemm. bfloat16 tensors are multiplied as such if the processor can, so the softmax's weights
+  // and their gradients are then rounded, as they are on accelerators.
+  template <class... Arguments>
+  void Multiply(LeftOperand left, Rows<const float> right, Arguments... arguments) const {
+    InPairs() ? RoundedGemm(left, right, arguments...) : Gemm(left, right, arguments...);
+  }
+  bool InPairs() const {
+    const auto is_narrow = [](Floats tensor) { return tensor.type == FloatType::kBFloat16; };
+    return is_narrow(query) && is_narrow(key) && is_narrow(value) && HasPairDot();
+  }
 
   // Copies keys or values to float32 rows, padded with zeros to whole vectors.
   void CopyKeys(Floats tensor, int64_t size, int64_t b, int64_t key_head, Range range,

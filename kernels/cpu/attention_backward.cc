@@ -57,8 +57,8 @@ class GradientPanel : public QueryPanel {
     if (through_cap) std::copy(weights[0], weights[keys.size()], capped[0]);
     BiasAndMask(keys, weights);
     const Rows<const float> values = block.ValuesFrom(keys.begin);
-    Gemm({values.data, values.stride}, d_out_lanes_, d_logits, keys.size(), call.value_size, size(),
-         Into::kOverwrite);
+    call.Multiply({values.data, values.stride}, d_out_lanes_, d_logits, keys.size(),
+                  call.value_size, size(), Into::kOverwrite);
     for (int64_t lane = 0; lane < size(); lane += kLanes) {
       const F32 peak = FinitePeak(Load(peaks + lane)), total = Load(totals + lane);
       const F32 inverse = total == 0.0F ? F32{} : 1.0F / total, expected = Load(expected_ + lane);
@@ -132,12 +132,13 @@ class KeySums {
       panel.query_sums.Step();
       panel.Differentiate(call_, block, keys, true, call_.scale, weights, d_logits);
       const Rows<const float> vectors = block.KeysFrom(keys.begin);
-      Gemm({vectors.data, 1, vectors.stride}, d_logits, panel.d_queries, call_.key_size,
-           keys.size(), panel.size(), Into::kAdd);
-      Gemm({d_logits.data, d_logits.stride}, panel.queries, rows_.From(keys.begin, 0), keys.size(),
-           panel.size(), call_.key_size, Into::kAdd);
-      Gemm({weights.data, weights.stride}, panel.d_outs, rows_.From(keys.begin, ValueColumn()),
-           keys.size(), panel.size(), call_.value_size, Into::kAdd);
+      call_.Multiply({vectors.data, 1, vectors.stride}, d_logits, panel.d_queries, call_.key_size,
+                     keys.size(), panel.size(), Into::kAdd);
+      call_.Multiply({d_logits.data, d_logits.stride}, panel.queries, rows_.From(keys.begin, 0),
+                     keys.size(), panel.size(), call_.key_size, Into::kAdd);
+      call_.Multiply({weights.data, weights.stride}, panel.d_outs,
+                     rows_.From(keys.begin, ValueColumn()), keys.size(), panel.size(),
+                     call_.value_size, Into::kAdd);
     };
     ForEachGradientBlock(call_, saved, b, key_head, rows, add, [&](GradientPanel& panel) {
       panel.query_sums.Finish();

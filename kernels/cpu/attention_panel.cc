@@ -40,7 +40,8 @@ void QueryPanel::Load(const Attention& call, int64_t b, int64_t key_head, Range 
   thread_local Scratch<float> scratch;
   const Rows<float> vectors = ReserveQueries(scratch, call.key_size);
   Gather(call.query, call.key_size, vectors);
-  for (int64_t lane = 0; lane < size_; ++lane) {
+  // Scaled, a query would no longer be a bfloat16, so in pairs it is the logits that are scaled.
+  for (int64_t lane = 0; lane < size_ && !call.InPairs(); ++lane) {
     for (int64_t i = 0; i < call.key_size; i += kLanes) {
       Store(vectors[lane] + i, portakern::Load(vectors[lane] + i) * call.scale);
     }
@@ -75,22 +76,34 @@ void QueryPanel::Scatter(Rows<const float> from, int64_t size, Floats tensor) co
 
 void QueryPanel::CappedLogits(const KeyBlock& block, Range keys, Rows<float> logits) const {
   const Rows<const float> vectors = block.KeysFrom(keys.begin);
-  Gemm({vectors.data, vectors.stride}, {scaled_queries_.data(), kPanelQueries}, logits, keys.size(),
-       call_->key_size, size_, Into::kOverwrite);
-  const float cap = call_->soft_cap;
-  if (cap == 0) return;
+  call_->Multiply({vectors.data, vectors.stride}, {scaled_queries_.data(), kPanelQueries}, logits,
+                  keys.size(), call_->key_size, size_, Into::kOverwrite);
+  const float cap = call_->soft_cap, scale = call_->InPairs() ? call_->scale : 1;
+  if (cap == 0 && scale == 1) return;
   for (int64_t k = 0; k < keys.size(); ++k) {
     for (int64_t lane = 0; lane < size_; lane += kLanes) {
-      Store(logits[k] + lane, cap * Tanh(portakern::Load(logits[k] + lane) * (1 / cap)));
+      const F32 scaled = portakern::Load(logits[k] + lane) * scale;
+      Store(logits[k] + lane, cap == 0 ? scaled : cap * Tanh(scaled * (1 / cap)));
     }
   }
 }
 
+void QueryPanel::AdjustLanes(int64_t first, Range keys, Rows<float> logits) const {
+  // A bias's and a mask's rows lie across the lanes, so they are read as rows and then transposed.
+  alignas(kCacheLine) float rows[kLanes][kPanelKeys] = {}, added[kPanelKeys][kLanes];
+  for (int64_t i = 0; i < kLanes; ++i) call_->Adjust(queries_[first + i], keys, rows[i], 1);
+  TransposeBlock({rows[0], kPanelKeys}, {added[0], kLanes}, kLanes, keys.size());
+  for (int64_t k = 0; k < keys.size(); ++k) {
+    const F32 term = portakern::Load(added[k]);
+    Store(logits[k] + first, term == -kInfinity ? term : portakern::Load(logits[k] + first) + term);
+  }
+}
+
 void QueryPanel::BiasAndMask(Range keys, Rows<float> logits) const {
-  if (call_->NeedsAdjusting()) {
-    for (int64_t lane = 0; lane < size_; ++lane) {
-      call_->Adjust(queries_[lane], keys, logits[0] + lane, logits.stride);
-    }
+  const auto adjusts = [&](Query q) { return call_->Adjusts(q, keys); };
+  for (int64_t lane = 0; lane < size_ && call_->NeedsAdjusting(); lane += kLanes) {
+    if (std::any_of(queries_ + lane, queries_ + lane + kLanes, adjusts))
+      AdjustLanes(lane, keys, logits);
   }
   if (all_see_.begin <= keys.begin && keys.end <= all_see_.end) return;
   for (int64_t lane = 0; lane < size_; lane += kLanes) {

@@ -70,6 +70,8 @@ class QueryPanel {
   alignas(kCacheLine) float totals[kPanelQueries];
 
  private:
+  void AdjustLanes(int64_t first, Range keys, Rows<float> logits) const;
+
   // As LongSums does, but what was moved must also be brought to the new peak.
   void MoveSums(Rows<float> sums, int64_t size);
 

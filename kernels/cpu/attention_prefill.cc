@@ -44,8 +44,8 @@ void AttendRows(const Attention& call, int64_t b, int64_t key_head, Range rows,
           }
         }
         const Rows<const float> values = block.ValuesFrom(keys.begin);
-        Gemm({values.data, 1, values.stride}, weights, sums[p], call.value_size, keys.size(),
-             panel.size(), Into::kAdd);
+        call.Multiply({values.data, 1, values.stride}, weights, sums[p], call.value_size,
+                      keys.size(), panel.size(), Into::kAdd);
       });
   for (int64_t p = 0; p < count; ++p) Finish(call, panels[p], sums[p], results);
 }

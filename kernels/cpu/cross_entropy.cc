@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "inputs.h"
 #include "long_sums.h"
 #include "simd_math.h"
 
@@ -68,6 +69,10 @@ void SweepLogits(const Workers& workers, const LogitSweep& sweep) {
   const int64_t step = CeilDiv(sweep.tokens, CeilDiv(sweep.tokens, most));
   Scratch<float> scratch;
   const Matrix logits{{scratch.Reserve(step * stride)}, stride};
+  // A row's gradient takes the place of its logits, or as bfloat16s that of their first half.
+  const bool narrow = sweep.coefficients && MultipliesPairs(sweep.x.floats.type, step, weight);
+  const Matrix d_logits =
+      narrow ? Matrix{{scratch.data(), FloatType::kBFloat16}, 2 * stride} : logits;
   LongSums weight_sums(sweep.d_weight, depth * vocabulary);
 
   ForEachPiece({0, sweep.tokens}, step, [&](Range chunk) {
@@ -75,15 +80,18 @@ void SweepLogits(const Workers& workers, const LogitSweep& sweep) {
     const Matrix x = sweep.x.FromRow(chunk.begin);
     Matmul(workers, x, count, weight, false, logits);
     workers.Run(workers.ThreadsFor(2 * double(count * vocabulary)), count, [&](int64_t row) {
-      SweepToken(sweep, chunk.begin + row, scratch.data() + row * stride);
+      float* values = scratch.data() + row * stride;
+      SweepToken(sweep, chunk.begin + row, values);
+      if (narrow) d_logits.FromRow(row).floats.Write(0, vocabulary, values);
     });
     if (sweep.d_x) {
       const Matrix d_x = Matrix{{sweep.d_x}, depth}.FromRow(chunk.begin);
-      Matmul(workers, logits, count, weight.Transposed(), false, d_x);
+      Matmul(workers, d_logits, count, weight.Transposed(), false, d_x);
     }
     if (sweep.d_weight) {
       weight_sums.Step();
-      const Matrix left = weight.transposed ? logits : x, right = weight.transposed ? x : logits;
+      const Matrix left = weight.transposed ? d_logits : x,
+                   right = weight.transposed ? x : d_logits;
       const int64_t columns = weight.StoredColumns();
       Matmul(workers, left.Transposed(), weight.StoredRows(), Weight::Of(right, count, columns),
              false, {{sweep.d_weight}, columns}, chunk.begin == 0 ? Into::kOverwrite : Into::kAdd);

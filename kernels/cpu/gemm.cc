@@ -1,9 +1,11 @@
 #include "gemm.h"
 
+#include "buffers.h"
+
 namespace portakern {
 namespace {
 
-template <int kRows, int kVectors>
+template <class Form, int kRows, int kVectors>
 [[gnu::noinline]] void GemmTile(LeftOperand left, Rows<const float> right, Rows<float> out,
                                 int64_t depth, Into into) {
   F32 sums[kRows][kVectors] = {};
@@ -13,8 +15,9 @@ template <int kRows, int kVectors>
     F32 vectors[kVectors];
     PK_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = Load(columns + v * kLanes);
     PK_UNROLL for (int r = 0; r < kRows; ++r) {
-      const F32 input = Splat(inputs[r * left.row_stride]);
-      PK_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] += input * vectors[v];
+      PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+        Form::AddProduct(sums[r][v], inputs + r * left.row_stride, vectors[v]);
+      }
     }
     inputs += left.depth_stride;
     columns += right.stride;
@@ -27,22 +30,65 @@ template <int kRows, int kVectors>
   }
 }
 
-}  // namespace
-
-void Gemm(LeftOperand left, Rows<const float> right, Rows<float> out, int64_t rows, int64_t depth,
-          int64_t columns, Into into) {
+template <class Form>
+void GemmIn(LeftOperand left, Rows<const float> right, Rows<float> out, int64_t rows, int64_t depth,
+            int64_t columns, Into into) {
   for (int64_t column = 0; column < columns; column += kGemmColumns) {
     WithConstant<kGemmVectors>(CeilDiv(columns - column, kLanes), [&](auto vectors) {
       for (int64_t row = 0; row < rows; row += kGemmRows) {
         const LeftOperand part{left.data + row * left.row_stride, left.row_stride,
                                left.depth_stride};
         WithConstant<kGemmRows>(rows - row, [&](auto height) {
-          GemmTile<decltype(height)::value, decltype(vectors)::value>(
+          GemmTile<Form, decltype(height)::value, decltype(vectors)::value>(
               part, right.From(0, column), out.From(row, column), depth, into);
         });
       }
     });
   }
+}
+
+// Pairs the rows of from[depth, columns].
+Rows<float> PairRows(Rows<const float> from, int64_t depth, int64_t columns,
+                     Scratch<float>& scratch) {
+  const int64_t stride = RoundUp(columns, kLanes);
+  const Rows<float> to{scratch.Reserve(CeilDiv(depth, 2) * stride), stride};
+  for (int64_t k = 0; k < depth; k += 2) {
+    for (int64_t n = 0; n < columns; n += kLanes) {
+      Store(to[k / 2] + n, Pairs::Across(from[k] + n, from.stride, depth - k, columns - n));
+    }
+  }
+  return to;
+}
+
+LeftOperand PairLeft(LeftOperand left, int64_t rows, int64_t depth, Scratch<float>& scratch) {
+  if (left.depth_stride != 1) {
+    const Rows<float> paired = PairRows({left.data, left.depth_stride}, depth, rows, scratch);
+    return {paired.data, 1, paired.stride};
+  }
+  const int64_t stride = RoundUp(CeilDiv(depth, 2), kLanes);
+  const Rows<float> to{scratch.Reserve(rows * stride), stride};
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t k = 0; k < depth; k += 2 * kLanes) {
+      Store(to[row] + k / 2, Pairs::Along(left.data + row * left.row_stride + k, depth - k));
+    }
+  }
+  return {to.data, stride};
+}
+
+}  // namespace
+
+void Gemm(LeftOperand left, Rows<const float> right, Rows<float> out, int64_t rows, int64_t depth,
+          int64_t columns, Into into, bool pairs) {
+  WithForm(pairs, [&](auto form) {
+    GemmIn<decltype(form)>(left, right, out, rows, depth, columns, into);
+  });
+}
+
+void RoundedGemm(LeftOperand left, Rows<const float> right, Rows<float> out, int64_t rows,
+                 int64_t depth, int64_t columns, Into into) {
+  thread_local Scratch<float> left_scratch, right_scratch;
+  Gemm(PairLeft(left, rows, depth, left_scratch), PairRows(right, depth, columns, right_scratch),
+       out, rows, CeilDiv(depth, 2), columns, into, /*pairs=*/true);
 }
 
 void TransposeBlock(Rows<const float> from, Rows<float> to, int64_t rows, int64_t columns) {

@@ -1,7 +1,7 @@
-// The float32 matrix product inside every kernel, for operands that are already in the cache.
+// The matrix product inside every kernel, for operands that are already in the cache.
 #pragma once
 
-#include "simd.h"
+#include "pairs.h"
 
 namespace portakern {
 
@@ -30,9 +30,14 @@ struct Rows {
 enum class Into { kOverwrite, kAdd };
 
 // out[rows, columns] = left[rows, depth] * right[depth, columns]. The columns are rounded up to
-// whole vectors, for which `right` and `out` must have room.
+// whole vectors, for which `right` and `out` must have room. With `pairs`, the operands hold those,
+// and the depth counts them.
 void Gemm(LeftOperand left, Rows<const float> right, Rows<float> out, int64_t rows, int64_t depth,
-          int64_t columns, Into into);
+          int64_t columns, Into into, bool pairs = false);
+
+// As Gemm, but it first rounds float32 operands to pairs. One of left's strides must be 1.
+void RoundedGemm(LeftOperand left, Rows<const float> right, Rows<float> out, int64_t rows,
+                 int64_t depth, int64_t columns, Into into);
 
 // to[columns, rows] = from[rows, columns], both rounded up to whole vectors.
 void TransposeBlock(Rows<const float> from, Rows<float> to, int64_t rows, int64_t columns);

@@ -8,7 +8,8 @@ namespace {
 // order of portakern/_backends/cpu/attention.py, and then whatever else the handler takes.
 class CallReader {
  public:
-  CallReader(const ffi::RemainingArgs& operands, const ffi::Dictionary& attributes)
+  CallReader(const Workers& workers, const ffi::RemainingArgs& operands,
+             const ffi::Dictionary& attributes)
       : operands_(operands), present_(AttributeOf<int64_t>(attributes, "present")) {
     const ffi::AnyBuffer query = Next(), key = Next(), value = Next();
     Require(query.dimensions().size() == 4 && value.dimensions().size() == 4,
@@ -45,6 +46,7 @@ class CallReader {
     c.window_right = std::clamp(AttributeOf<int64_t>(attributes, "window_right"), -kFar, kFar);
     c.dropout_threshold = AttributeOf<uint32_t>(attributes, "dropout_threshold");
     c.dropout_scale = AttributeOf<float>(attributes, "dropout_scale");
+    c.ScanMask(workers, mask_rows_);
   }
 
   ffi::AnyBuffer Next() { return OperandOf(operands_, index_++); }
@@ -109,12 +111,13 @@ class CallReader {
   const ffi::RemainingArgs& operands_;
   int64_t present_;
   size_t index_ = 0;
+  Scratch<MaskRow> mask_rows_;
 };
 
 ffi::Error ForwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                           ffi::Dictionary attributes, Result out, Result residual) {
   return RunKernel(pool, [&](const Workers& workers) {
-    const CallReader reader(operands, attributes);
+    const CallReader reader(workers, operands, attributes);
     const Attention& call = reader.call;
     const AttentionResults results = reader.ResultsOf(*out, *residual);
     if (call.batch == 0 || call.RowCount() == 0) return;
@@ -127,7 +130,7 @@ ffi::Error BackwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                            ffi::Dictionary attributes, Result d_query, Result d_key,
                            Result d_value) {
   return RunKernel(pool, [&](const Workers& workers) {
-    CallReader reader(operands, attributes);
+    CallReader reader(workers, operands, attributes);
     const Attention& call = reader.call;
     const AttentionResults saved = reader.NextResults();
     AttendBackward(workers, call, saved, reader.PerQuery(reader.Next(), call.value_size),
@@ -139,7 +142,7 @@ ffi::Error BackwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
 ffi::Error BiasBackwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                                ffi::Dictionary attributes, Result d_bias) {
   return RunKernel(pool, [&](const Workers& workers) {
-    CallReader reader(operands, attributes);
+    CallReader reader(workers, operands, attributes);
     const AttentionResults saved = reader.NextResults();
     const Floats d_out = reader.PerQuery(reader.Next(), reader.call.value_size);
     if (d_bias->element_count() == 0) return;

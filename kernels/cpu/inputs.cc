@@ -9,17 +9,36 @@ void ReadPadded(Matrix x, int64_t row, int64_t depth, float* to) {
 }
 
 // Reads up to kLanes rows of a transposed matrix, and writes kLanes padded ones.
-void ReadTransposed(Matrix x, Range rows, int64_t depth, Rows<float> to) {
-  x.floats.Visit([&](const auto* data) {
-    for (int64_t k = 0; k < RoundUp(depth, kRowBlock); k += kLanes) {
-      F32 square[kLanes] = {};
-      for (int64_t i = 0; i < std::min(kLanes, depth - k); ++i) {
-        square[i] = LoadFirst(data + (k + i) * x.stride + rows.begin, rows.size());
-      }
-      Transpose(square);
-      PK_UNROLL for (int i = 0; i < kLanes; ++i) Store(to[rows.begin + i] + k, square[i]);
+template <class Form, class T>
+void ReadTransposed(Rows<const T> from, Range rows, int64_t depth, Rows<float> to) {
+  for (int64_t word = 0; word * Form::kDepth < RoundUp(depth, kRowBlock); word += kLanes) {
+    F32 square[kLanes] = {};
+    for (int64_t i = 0, k = word * Form::kDepth; i < kLanes && k < depth; ++i, k += Form::kDepth) {
+      square[i] = Form::Across(from[k] + rows.begin, from.stride, depth - k, rows.size());
     }
-  });
+    Transpose(square);
+    PK_UNROLL for (int i = 0; i < kLanes; ++i) Store(to[rows.begin + i] + word, square[i]);
+  }
+}
+
+void ReadFloats(Matrix x, Range rows, int64_t depth, Rows<float> to) {
+  if (x.transposed) {
+    return x.floats.Visit([&](const auto* data) {
+      using Stored = Rows<std::remove_pointer_t<decltype(data)>>;
+      ReadTransposed<Singles>(Stored{data, x.stride}, rows, depth, to);
+    });
+  }
+  for (int64_t row = rows.begin; row < rows.end; ++row) ReadPadded(x, row, depth, to[row]);
+}
+
+void ReadPairs(Matrix x, Range rows, int64_t depth, Rows<float> to) {
+  const Rows<const BFloat16> from{static_cast<const BFloat16*>(x.floats.data), x.stride};
+  if (x.transposed) return ReadTransposed<Pairs>(from, rows, depth, to);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    for (int64_t k = 0; k < depth; k += 2 * kLanes) {
+      Store(to[row] + k / 2, Pairs::Along(from[row] + k, depth - k));
+    }
+  }
 }
 
 // Compares bit patterns, so that a NaN wins and then reaches the result through the scale.
@@ -74,7 +93,8 @@ void Inputs::Prepare(const Workers& workers, Matrix x, int64_t rows, const Weigh
   const int64_t depth = weight.rows;
   as_int8_ = as_int8;
   blocks_ = CeilDiv(depth, kRowBlock);
-  const int64_t stride = PaddedStride(blocks_ * kRowBlock);
+  are_pairs_ = MultipliesPairs(x.floats.type, rows, weight);
+  const int64_t stride = PaddedStride(blocks_ * kRowBlock / (are_pairs_ ? Pairs::kDepth : 1));
   const int64_t threads = workers.ThreadsFor(double(rows * depth) / 2);
   const auto for_each_piece = [&](int64_t step, auto task) {
     workers.Run(threads, CeilDiv(rows, step),
@@ -107,10 +127,8 @@ void Inputs::Prepare(const Workers& workers, Matrix x, int64_t rows, const Weigh
   } else {
     const Rows<float> copy{copy_.Reserve(RoundUp(rows, kLanes) * stride), stride};
     values_ = copy;
-    for_each_piece(kLanes, [&](Range piece) {
-      if (x.transposed) return ReadTransposed(x, piece, depth, copy);
-      for (int64_t row = piece.begin; row < piece.end; ++row) ReadPadded(x, row, depth, copy[row]);
-    });
+    const auto read = are_pairs_ ? ReadPairs : ReadFloats;
+    for_each_piece(kLanes, [&](Range piece) { read(x, piece, depth, copy); });
   }
   for (int64_t row = 0; summed && row < rows; ++row) SumSpans(values_[row], weight, sums_[row]);
 }

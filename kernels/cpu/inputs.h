@@ -23,6 +23,14 @@ inline int64_t SpanOf(const Weight& weight) {
   return span;
 }
 
+// With no more rows than this, the time goes in reading the weight, so it is decoded in registers.
+constexpr int kFewRows = 4;
+
+// Whether a product is of bfloat16s that the processor multiplies as they are.
+inline bool MultipliesPairs(FloatType inputs, int64_t rows, const Weight& weight) {
+  return inputs == FloatType::kBFloat16 && rows > kFewRows && weight.TakesPairs();
+}
+
 // Int8 rows are interleaved in panels of this many, which one pass over the weight serves.
 constexpr int kPanelRows = ByteDot<4>::kAccumulators >= 12 ? 6 : 4;
 
@@ -33,14 +41,16 @@ class Inputs {
 
   // Whether what was prepared for `weight` serves `other` too.
   static bool Serves(const Weight& weight, const Weight& other, bool as_int8) {
+    if (weight.TakesPairs() != other.TakesPairs()) return false;
     if (!as_int8 && !other.HasShifts()) return weight.IsQuantized() || !other.IsQuantized();
     return weight.format == other.format && weight.group_size == other.group_size &&
            weight.HasShifts() == other.HasShifts();
   }
 
   bool IsInt8() const { return as_int8_; }
+  bool ArePairs() const { return are_pairs_; }
 
-  // For a quantized weight, they are padded with zeros to whole blocks.
+  // Floats or pairs. For a quantized weight, they are padded with zeros to whole blocks.
   Rows<const float> Values() const { return values_; }
 
   // [blocks][rows], for the whole of a panel.
@@ -52,7 +62,7 @@ class Inputs {
   Rows<const float> SpanSums() const { return sums_; }
 
  private:
-  bool as_int8_ = false;
+  bool as_int8_ = false, are_pairs_ = false;
   int64_t blocks_ = 0;
   Rows<const float> values_{};
   Rows<float> sums_{};

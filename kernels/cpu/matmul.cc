@@ -67,9 +67,11 @@ Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Ran
       AddRowProduct(inputs.Panel(rows)[0], weight, depth, columns, out[0]);
     } else if (inputs.IsInt8() || (few && weight.IsQuantized() && !weight.transposed)) {
       AddPackedProduct(inputs, rows, weight, depth, columns, out);
+    } else if (few && !weight.IsQuantized() && !inputs.ArePairs()) {
+      AddStreamedProduct(inputs.Values().From(rows.begin, 0), rows.size(), weight, depth, columns,
+                         out);
     } else {
-      const auto add = few && !weight.IsQuantized() ? AddStreamedProduct : AddPanelProduct;
-      add(inputs.Values().From(rows.begin, 0), rows.size(), weight, depth, columns, out);
+      AddPanelProduct(inputs, rows, weight, depth, columns, out);
     }
   });
   sums.Finish();
@@ -143,20 +145,25 @@ void GatedMlp(const Workers& workers, Matrix x, int64_t rows, const GatedWeights
     inputs.Prepare(workers, x.FromRow(batch.begin), batch.size(), gate, as_int8);
     if (!shared_inputs)
       up_inputs.Prepare(workers, x.FromRow(batch.begin), batch.size(), up, as_int8);
-    const Rows<float> hidden{scratch.Reserve(batch.size() * stride), stride};
+    const bool narrow = MultipliesPairs(x.floats.type, batch.size(), weights.down);
+    const Matrix hidden{{scratch.Reserve(batch.size() * stride),
+                         narrow ? FloatType::kBFloat16 : FloatType::kFloat32},
+                        stride};
     ForEachShare(workers, batch.size(), gate, [&](Range part, Range columns) {
       thread_local Scratch<float> gate_scratch, up_scratch;
       const Rows<float> gates = Multiply(inputs, part, gate, columns, gate_scratch);
       const Rows<float> ups =
           Multiply(shared_inputs ? inputs : up_inputs, part, up, columns, up_scratch);
-      for (int64_t r = 0; r < part.size(); ++r) {
-        for (int64_t n = 0; n < columns.size(); n += kLanes) {
-          Store(hidden[part.begin + r] + columns.begin + n,
-                Activate(weights.activation, Load(gates[r] + n)) * Load(ups[r] + n));
+      hidden.FromRow(part.begin).floats.From(columns.begin).Visit([&](auto* to) {
+        for (int64_t r = 0; r < part.size(); ++r) {
+          for (int64_t n = 0; n < columns.size(); n += kLanes) {
+            Store(to + r * stride + n,
+                  Activate(weights.activation, Load(gates[r] + n)) * Load(ups[r] + n));
+          }
         }
-      }
+      });
     });
-    inputs.Prepare(workers, {{hidden.data}, stride}, batch.size(), weights.down, as_int8);
+    inputs.Prepare(workers, hidden, batch.size(), weights.down, as_int8);
     MultiplyBatch(workers, inputs, batch.size(), weights.down, out.FromRow(batch.begin),
                   Into::kOverwrite);
   });

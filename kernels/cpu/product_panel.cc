@@ -1,11 +1,12 @@
-// Products of many float rows: a panel of the weight is expanded to float32 and used for them all.
+// Products of many float rows: a panel of the weight is laid out as Gemm reads it, in float32 or in
+// pairs, and is used for them all.
 
 #include "products.h"
 
 namespace portakern {
 namespace {
 
-constexpr int64_t kPanelDepth = 256;
+constexpr int64_t kPanelDepth = 256;  // in words
 constexpr int64_t kPanelColumns = 256;
 
 // Strips of kGemmColumns columns, each contiguous, as Gemm reads them.
@@ -18,29 +19,33 @@ struct Panel {
   }
 };
 
-template <class T>
+template <class Form, class T>
 void ExpandRows(Rows<const T> from, int64_t depth, int64_t columns, Panel panel) {
-  constexpr int64_t kRowsAhead = 8;
-  for (int64_t k = 0; k < depth; ++k) {
+  constexpr int64_t kRowsAhead = 8 * Form::kDepth;
+  for (int64_t k = 0; k < depth; k += Form::kDepth) {
     for (int64_t n = 0; n < columns; n += kLanes) {
-      Prefetch(from[k] + n, kRowsAhead * from.stride * int64_t{sizeof(T)});
-      Store(panel.At(n)[k], LoadFirst(from[k] + n, columns - n));
+      PK_UNROLL for (int64_t i = 0; i < Form::kDepth; ++i) {
+        Prefetch(from[k] + n, (kRowsAhead + i) * from.stride * int64_t{sizeof(T)});
+      }
+      Store(panel.At(n)[k / Form::kDepth],
+            Form::Across(from[k] + n, from.stride, depth - k, columns - n));
     }
   }
 }
 
-template <class T>
+template <class Form, class T>
 void ExpandColumns(Rows<const T> from, int64_t depth, int64_t columns, Panel panel) {
   for (int64_t n = 0; n < columns; n += kLanes) {
-    for (int64_t k = 0; k < depth; k += kLanes) {
+    for (int64_t k = 0; k < depth; k += kLanes * Form::kDepth) {
       F32 square[kLanes];
       PK_UNROLL for (int i = 0; i < kLanes; ++i) {
         const T* column = from[std::min(n + i, columns - 1)] + k;
         Prefetch(column, kLanes * from.stride * int64_t{sizeof(T)});
-        square[i] = LoadFirst(column, depth - k);
+        square[i] = Form::Along(column, depth - k);
       }
       Transpose(square);
-      PK_UNROLL for (int i = 0; i < kLanes; ++i) Store(panel.At(n)[k + i], square[i]);
+      PK_UNROLL for (int i = 0; i < kLanes; ++i)
+          Store(panel.At(n)[k / Form::kDepth + i], square[i]);
     }
   }
 }
@@ -90,33 +95,43 @@ void ExpandCodes(const Weight& weight, Range depth, Range columns, Panel panel) 
   }
 }
 
-void Expand(const Weight& weight, Range depth, Range columns, Panel panel) {
+template <class Form, class T>
+void ExpandFloats(const T* data, const Weight& weight, Range depth, Range columns, Panel panel) {
+  const Rows<const T> stored{data, weight.stride};
+  if (weight.transposed) {
+    ExpandColumns<Form>(stored.From(columns.begin, depth.begin), depth.size(), columns.size(),
+                        panel);
+  } else {
+    ExpandRows<Form>(stored.From(depth.begin, columns.begin), depth.size(), columns.size(), panel);
+  }
+}
+
+void Expand(const Weight& weight, Range depth, Range columns, bool pairs, Panel panel) {
   if (weight.IsQuantized()) return ExpandCodes(weight, depth, columns, panel);
-  weight.floats.Visit([&](const auto* data) {
-    using Stored = Rows<std::remove_pointer_t<decltype(data)>>;
-    if (weight.transposed) {
-      const Stored from = Stored{data, weight.stride}.From(columns.begin, depth.begin);
-      ExpandColumns(from, depth.size(), columns.size(), panel);
-    } else {
-      const Stored from = Stored{data, weight.stride}.From(depth.begin, columns.begin);
-      ExpandRows(from, depth.size(), columns.size(), panel);
-    }
-  });
+  if (pairs) {
+    return ExpandFloats<Pairs>(static_cast<const BFloat16*>(weight.floats.data), weight, depth,
+                               columns, panel);
+  }
+  weight.floats.Visit(
+      [&](const auto* data) { ExpandFloats<Singles>(data, weight, depth, columns, panel); });
 }
 
 }  // namespace
 
-void AddPanelProduct(Rows<const float> x, int64_t rows, const Weight& weight, Range depth,
+void AddPanelProduct(const Inputs& inputs, Range rows, const Weight& weight, Range depth,
                      Range columns, Rows<float> out) {
   thread_local Scratch<float> scratch;
   const Panel panel{scratch.Reserve(kPanelDepth * kPanelColumns)};
+  const Rows<const float> x = inputs.Values().From(rows.begin, 0);
+  const bool pairs = inputs.ArePairs();
+  const int64_t per_word = pairs ? Pairs::kDepth : 1;
   ForEachPiece(columns, kPanelColumns, [&](Range part) {
-    ForEachPiece(depth, kPanelDepth, [&](Range down) {
-      Expand(weight, down, part, panel);
+    ForEachPiece(depth, kPanelDepth * per_word, [&](Range down) {
+      Expand(weight, down, part, pairs, panel);
       ForEachPiece({0, part.size()}, kGemmColumns, [&](Range strip) {
-        Gemm({x[0] + down.begin, x.stride}, panel.At(strip.begin),
-             out.From(0, part.begin - columns.begin + strip.begin), rows, down.size(), strip.size(),
-             Into::kAdd);
+        Gemm({x[0] + down.begin / per_word, x.stride}, panel.At(strip.begin),
+             out.From(0, part.begin - columns.begin + strip.begin), rows.size(),
+             CeilDiv(down.size(), per_word), strip.size(), Into::kAdd, pairs);
       });
     });
   });

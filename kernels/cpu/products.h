@@ -22,9 +22,6 @@ inline Range BlocksOf(Range depth) {
   return {depth.begin / kRowBlock, CeilDiv(depth.end, kRowBlock)};
 }
 
-// With no more rows than this, the time goes in reading the weight, so it is decoded in registers.
-constexpr int kFewRows = 4;
-
 // The product of the two scales alone may be too small for a float32, where the result is not.
 PK_INLINE F32 Scaled(F32 dots, F32 weight_scales, const Int8Block& x) {
   return dots * weight_scales * x.scale;
@@ -44,7 +41,7 @@ void AddStreamedProduct(Rows<const float> x, int64_t rows, const Weight& weight,
                         Range columns, Rows<float> out);
 
 // Many rows of floats, by any weight, which is expanded a cache-sized panel at a time.
-void AddPanelProduct(Rows<const float> x, int64_t rows, const Weight& weight, Range depth,
+void AddPanelProduct(const Inputs& inputs, Range rows, const Weight& weight, Range depth,
                      Range columns, Rows<float> out);
 
 }  // namespace portakern

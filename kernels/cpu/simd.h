@@ -1,4 +1,5 @@
-// Vectors as wide as the instruction set's. Only this file and byte_dot.h know which set that is.
+// Vectors as wide as the instruction set's. Only this file, byte_dot.h and pairs.h know which set
+// that is.
 #pragma once
 
 #include <cstdint>

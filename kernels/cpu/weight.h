@@ -50,6 +50,9 @@ struct Weight {
   bool TakesInt8() const {
     return IsQuantized() && format <= Format::kInt8 && !transposed && group_size % kRowBlock == 0;
   }
+  bool TakesPairs() const {
+    return !IsQuantized() && floats.type == FloatType::kBFloat16 && HasPairDot();
+  }
   int64_t StoredRows() const { return transposed ? columns : rows; }
   int64_t StoredColumns() const { return transposed ? rows : columns; }
   int64_t Blocks() const { return CeilDiv(StoredRows(), kRowBlock); }
