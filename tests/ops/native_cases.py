@@ -1,8 +1,10 @@
 """Runs the table on the native kernels of the instruction set that the environment names.
 
-With an argument `n`, it runs one in `n` of each op's cases.
+With an argument `n`, it runs one in `n` of each op's cases. ONLY_DTYPE in the environment picks
+those of one dtype.
 """
 
+import os
 import sys
 
 from dispatch.helpers import QUICK
@@ -15,6 +17,7 @@ from portakern.testing._cases import CASES
 def main(stride=1):
     ops = {kernel.op for kernel in cpu.load().kernels}
     cases = [case for op in CASES if op in ops for case in CASES[op][::stride]]
+    cases = [case for case in cases if case.dtype == os.environ.get("ONLY_DTYPE", case.dtype)]
     passed = 0
     for case in cases:
         outcome = run_case(case, "native", "cpu", QUICK)

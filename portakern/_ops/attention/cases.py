@@ -58,6 +58,18 @@ def _mask(*shape: int) -> Maker:
     return lambda draw: draw.rng.random(shape) < 0.7
 
 
+def _runs(*shape: int, gap: slice = slice(0)) -> Maker:
+    """A mask that shows each query one run of keys, which may be empty, less those in `gap`."""
+
+    def make(draw: Draw) -> np.ndarray:
+        first, end = draw.rng.integers(-20, shape[-1] + 20, (2, *shape[:-1], 1))
+        mask = (first <= np.arange(shape[-1])) & (np.arange(shape[-1]) < end)
+        mask[..., gap] = False
+        return mask
+
+    return make
+
+
 def _segments(*lengths: tuple[int, ...]) -> np.ndarray:
     """Ids that are neither sorted nor positive, and come back after a gap."""
     return _ints(*(np.repeat([5, -1, 0, 5][: len(row)], row) for row in lengths))
@@ -228,6 +240,9 @@ CASES = [
     ),
     case("window_of_one", (1, 70, 70, 2, 2, 8), local_window_size=(0, 0)),
     case("key_lengths_alone", (3, 20, 100, 2, 1, 8), key_value_seq_lengths=_ints(96, 0, 100)),
+    *case("mask_of_runs", (2, 71, 301, 2, 1, 17), mask=_runs(2, 2, 71, 301)).in_dtypes(FLOATS[:2]),
+    case("mask_of_runs_with_a_gap", (1, 70, 301, 2, 1, 8), mask=_runs(70, 301, gap=slice(99, 101))),
+    case("few_queries_mask_of_runs", (9, 1, 301, 2, 1, 8), mask=_runs(9, 1, 1, 301)),
     case("key_mask", (2, 20, 100, 2, 1, 8), mask=_mask(2, 1, 1, 100)),
     case("query_mask", (2, 20, 100, 2, 1, 8), mask=_mask(20, 1), query_offset=-7, is_causal=True),
     case("packed", (2, 300, 300, 2, 1, 8), segment_ids=_segments((1, 130, 150, 19), (256, 44))),

@@ -106,13 +106,15 @@ CASES = [
     case("vector", (24, 45)),
     case("one_word", (9, 24, 1), z_loss=0.1),
     case("no_tokens", (0, 24, 45)),
-    case("deep", (70, 300, 523)),
+    *case("deep", (71, 301, 523)).in_dtypes(["float32", "bfloat16"]),
     case("large_vocabulary", (401, 8, 16411), label_smoothing=0.1),
     # A sum kept in bfloat16 would stop growing after a few hundred tokens.
     *case("many_tokens", (1 << 17, 8, 5)).in_dtypes(["bfloat16"]),
     *case("wide_weight", _SMALL, "float32").in_dtypes(["bfloat16"]),
     case("narrow_weight", _SMALL, "bfloat16"),
-    dataclasses.replace(case("tied", (9, 24, 523), transposed=True), function=_tied),
+    *dataclasses.replace(case("tied", (9, 24, 523), transposed=True), function=_tied).in_dtypes(
+        ["float32", "bfloat16"]
+    ),
     *case("int8", (9, 70, 523), "int8").in_dtypes(),
     case("int4_every_option", (9, 70, 45), "int4", reduction="none", **_OPTIONS),
     case("groups_of_24", (9, 70, 45), Quantized("int4", 24)),

@@ -131,6 +131,7 @@ CASES = [
     case("straight_through", (3, 70, 100, 33), _INT8, "int8", gradients=True),
     case("vector", (576, 1030, 523), _INT4, "int8"),
     case("many_rows", (271, 64, 257, 45), _INT8, "int8"),
+    *case("many_narrow_rows", (271, 65, 531, 45), gradients=True).in_dtypes(["bfloat16"]),
     case("many_float_rows", (271, 65, 300, 45), ("bfloat16", "int4", "float16"), gradients=True),
     case(
         "unlike_groups",
