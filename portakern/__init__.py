@@ -18,6 +18,9 @@ from portakern._ops.hadamard import HADAMARD as hadamard
 from portakern._ops.matmul import MATMUL as matmul
 from portakern._ops.norms import LAYER_NORM as layer_norm
 from portakern._ops.norms import RMS_NORM as rms_norm
+from portakern._ops.paged import PAGED_ATTENTION as paged_attention
+from portakern._ops.paged import WRITE_CACHE as write_cache
+from portakern._ops.paged import PagedCache
 from portakern._ops.ragged_dot import RAGGED_DOT as ragged_dot
 from portakern._ops.rope import ROPE as rope
 from portakern._plugins import Backend, Kernel
@@ -37,6 +40,7 @@ __all__ = [
     "Call",
     "Kernel",
     "Op",
+    "PagedCache",
     "QuantizedArray",
     "accelerate",
     "assume_chips",
@@ -50,6 +54,7 @@ __all__ = [
     "linear_cross_entropy",
     "matmul",
     "op",
+    "paged_attention",
     "precompile",
     "quantize",
     "quantize_weights",
@@ -58,6 +63,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "use",
+    "write_cache",
 ]
 
 _LAZY_MODULES = ("extend", "linen", "models", "nnx", "testing")

@@ -77,6 +77,12 @@ CALLS = {
     "gated_delta_rule": lambda x, _: pk.gated_delta_rule(
         x, x, x, -ones(2, 3, 2), ones(2, 3, 2), lengths=[3, 1]
     ),
+    "write_cache": lambda x, _: pk.write_cache(
+        pk.PagedCache(x, x), ones(1, 2, 8), ones(1, 2, 8), [[1]], [2], [1]
+    ),
+    "paged_attention": lambda x, _: pk.paged_attention(
+        ones(1, 2, 8), pk.PagedCache(x, x), [[1]], [2], sinks=ones(2)
+    ),
     "quantize": lambda x, _: pk.quantize(x, "int4").dequantize(),
     "explain": lambda x, _: (pk.explain(pk.rms_norm, x) and None, jax.lax.neg(x)),
 }  # fmt: skip

@@ -52,6 +52,10 @@ def test_one_module_holds_the_cpu_cuda_and_tpu_kernels():
 
 def every_op(x, w, experts, quantized, labels, sizes):
     heads = pk.rope(pk.layer_norm(x).reshape(1, 128, 2, 128), labels)
+    heads, _ = pk.gated_delta_rule(heads, heads, heads, heads[..., 0], heads[..., 1])
+    batch = labels[None, :1], sizes[:1]
+    cache = pk.write_cache(pk.PagedCache(heads, heads), heads[0], heads[0], *batch)
+    heads = pk.paged_attention(heads[0], cache, *batch)[None]
     x = pk.dot_product_attention(heads, heads, heads, is_causal=True).reshape(x.shape)
     x = pk.gated_mlp(pk.rms_norm(x), quantized, quantized, quantized)
     x = pk.ragged_dot(pk.matmul(pk.hadamard(x, 32), quantized), experts, sizes)

@@ -91,6 +91,7 @@ def dot_product_attention(
     options = {
         "is_causal": check.as_flag("is_causal", is_causal),
         "local_window_size": checks.as_window(local_window_size),
+        "logits_soft_cap": checks.as_soft_cap(logits_soft_cap),
         "return_residual": check.as_flag("return_residual", return_residual),
         "dropout_rate": checks.as_dropout_rate(dropout_rate, dropout_key),
     }
@@ -102,9 +103,6 @@ def dot_product_attention(
         arrays["scale"] = scale
     elif scale is not None:
         options["scale"] = check.as_number("scale", scale)
-    if logits_soft_cap is not None:
-        cap = check.as_number("logits_soft_cap", logits_soft_cap, minimum=0, strict=True)
-        options["logits_soft_cap"] = cap
     return _checked(arrays, tuple(options.items()), check.as_name("implementation", implementation))
 
 

@@ -35,6 +35,10 @@ def as_window(size: Any) -> tuple[int, int] | None:
     return left, right
 
 
+def as_soft_cap(cap: Any) -> float | None:
+    return None if cap is None else check.as_number("logits_soft_cap", cap, minimum=0, strict=True)
+
+
 def as_segment_pair(ids: Any) -> tuple[Any, Any] | None:
     if ids is None:
         return None
@@ -92,16 +96,10 @@ def normalised(arrays: dict[str, Any]) -> dict[str, Any]:
         if jnp.issubdtype(arrays["bias"].dtype, jnp.integer) or arrays["bias"].dtype == jnp.bool_:
             arrays["bias"] = arrays["bias"].astype(jnp.float32)
         check.check_float("bias", arrays["bias"])
-    if "scale" in arrays:
-        if arrays["scale"].shape:
-            raise ValueError(f"scale must be a scalar, got shape {arrays['scale'].shape}.")
-        arrays["scale"] = arrays["scale"].astype(check.accumulator(arrays["query"]))
-    if "sinks" in arrays:
-        check.check_float("sinks", arrays["sinks"])
-        _check_shape("sinks", arrays["sinks"], (heads,), "one for each query head")
+    arrays |= scale_and_sinks(arrays, heads)
     for name in POSITION_ARGUMENTS:
         if name in arrays:
-            arrays[name] = _per_sequence(name, arrays[name], batch)
+            arrays[name] = per_sequence(name, arrays[name], batch)
     if "segment_ids" in arrays:
         sides = zip(("query", "key"), arrays["segment_ids"], logits_shape[2:], strict=True)
         pair = [_segments(side, ids, (batch, size)) for side, ids, size in sides]
@@ -110,6 +108,18 @@ def normalised(arrays: dict[str, Any]) -> dict[str, Any]:
             pair = list(per_shard(_renumbered, pair, lambda: (axes, axes)))
         arrays["segment_ids"] = tuple(ids.astype(jnp.int32) for ids in pair)
     return arrays
+
+
+def scale_and_sinks(arrays: dict[str, Any], heads: int) -> dict[str, Any]:
+    """Checks those two, and gives a traced scale in the dtype of the sums."""
+    if "sinks" in arrays:
+        check.check_float("sinks", arrays["sinks"])
+        _check_shape("sinks", arrays["sinks"], (heads,), "one for each query head")
+    if "scale" not in arrays:
+        return {}
+    if arrays["scale"].shape:
+        raise ValueError(f"scale must be a scalar, got shape {arrays['scale'].shape}.")
+    return {"scale": arrays["scale"].astype(check.accumulator(arrays["query"]))}
 
 
 def _four_dimensional(name: str, array: Any) -> Any:
@@ -154,13 +164,18 @@ def _check_shape(name: str, array: Any, shape: tuple[int, ...], meaning: str) ->
         raise ValueError(f"{name} must have shape {shape}, {meaning}; got {array.shape}.")
 
 
-def _per_sequence(name: str, array: Any, batch: int) -> jax.Array:
+def per_sequence(name: str, array: Any, batch: int) -> jax.Array:
     check.check_integer(name, array)
     if name != "query_offset" or array.ndim:
         _check_shape(name, array, (batch,), "one for each sequence")
+    return jnp.broadcast_to(narrowed(array), (batch,))
+
+
+def narrowed(array: jax.Array) -> jax.Array:
+    """Integers as int32, clipped to `POSITION_LIMIT`."""
     limits = jnp.iinfo(array.dtype)
     array = jnp.clip(array, max(limits.min, -POSITION_LIMIT), min(limits.max, POSITION_LIMIT))
-    return jnp.broadcast_to(array.astype(jnp.int32), (batch,))
+    return array.astype(jnp.int32)
 
 
 def _segments(side: str, ids: Any, shape: tuple[int, int]) -> jax.Array:

@@ -1,0 +1,129 @@
+"""Causal attention of a packed batch over a paged cache."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+
+from portakern._dispatch import dispatch
+from portakern._dispatch.names import Name
+from portakern._ops import arguments as check
+from portakern._ops.attention import checks
+from portakern._ops.define import op
+from portakern._ops.paged import batch as packed
+from portakern._ops.paged import portable
+from portakern._ops.paged.cache import PagedCache, as_cache
+
+_PER_HEAD = (None, "heads", None)
+
+
+def paged_attention(
+    query: Any,
+    cache: PagedCache,
+    page_table: Any,
+    lengths: Any,
+    query_lengths: Any = None,
+    *,
+    scale: Any = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: Any = None,
+    return_residual: bool = False,
+    implementation: str | None = None,
+) -> Any:
+    """Each new token attends to itself and to its sequence's earlier tokens, all in the cache.
+
+    Call `write_cache` first. The time follows the tokens that are seen, and not the capacity.
+
+    >>> cache = pk.PagedCache.empty(8, 16, 2, 64, device="cpu", dtype="bfloat16")
+    >>> table, lengths, new = [[0, 1], [2, 3]], [5, 30], [5, 1]  # a prompt and a single token
+    >>> pk.paged_attention(jnp.ones((6, 8, 64)), cache, table, lengths, new).shape
+    (6, 8, 64)
+
+    Args:
+      query: floats [T, N, H]: the new tokens of one sequence after another.
+      cache: a `PagedCache`. Its heads divide N, and its dtype need not be the query's.
+      page_table: integers [B, pages a sequence]: each sequence's pages, in order. One out of range
+        is clamped.
+      lengths: integers [B]: each sequence's tokens, the new ones included. Later places are not
+        seen, whatever they hold.
+      query_lengths: integers [B]: how many are new. None is one each. Rows past their sum are
+        padding, and give zeros.
+      scale: multiplies the logits. None is `1 / sqrt(H)`.
+      local_window_size: how many earlier keys a query sees besides its own, or a (left, right)
+        pair as for `dot_product_attention`.
+      logits_soft_cap: `cap * tanh(logits / cap)`.
+      sinks: floats [N]: one more logit for each head, which has no value.
+      return_residual: also return the log of each softmax's denominator, [T, N]. It has no
+        gradient, and is -inf for a query that sees nothing.
+      implementation: the kernel that must run, or None for the best one.
+
+    Returns:
+      [T, N, V] in the dtype of `query`; with `return_residual`, that and the residual.
+    """
+    arrays = {"query": check.as_array("query", query), "cache": as_cache(cache)}
+    options = {
+        "local_window_size": checks.as_window(local_window_size),
+        "logits_soft_cap": checks.as_soft_cap(logits_soft_cap),
+        "return_residual": check.as_flag("return_residual", return_residual),
+    }
+    if sinks is not None:
+        arrays["sinks"] = check.as_array("sinks", sinks)
+    if isinstance(scale, jax.core.Tracer):
+        arrays["scale"] = scale
+    elif scale is not None:
+        options["scale"] = check.as_number("scale", scale)
+    batch = packed.as_batch(page_table, lengths, query_lengths)
+    implementation = check.as_name("implementation", implementation)
+    return _checked(arrays, batch, tuple(options.items()), implementation)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _checked(
+    arrays: dict[str, Any],
+    batch: dict[str, Any],
+    options: tuple[tuple[str, Any], ...],
+    implementation: str | None,
+) -> Any:
+    query, cache = arrays["query"], arrays["cache"]
+    check.check_float("query", query)
+    _, _, key_heads, head_dim = cache.keys.shape
+    got = f"Got query {query.shape} and {cache}."
+    if query.ndim != 3 or query.shape[2] != head_dim:
+        raise ValueError(
+            f"query must be laid out as (tokens, heads, head_dim), with cache's head_dim. {got}"
+        )
+    if query.shape[1] % key_heads:
+        raise ValueError(
+            f"cache has {key_heads} heads, which does not divide query's {query.shape[1]}. {got}"
+        )
+    arrays = arrays | checks.scale_and_sinks(arrays, query.shape[1])
+    arrays |= packed.normalised(batch, query.shape[0], cache.page_size, "query")
+    defaults = {"scale": 1 / math.sqrt(head_dim)}
+    out, *residual = dispatch(PAGED_ATTENTION, implementation, defaults, **arrays, **dict(options))
+    return (out, jax.lax.stop_gradient(residual[0])) if residual else out
+
+
+def _result_types(query: Any, cache: PagedCache, return_residual: bool, **_: Any) -> list[Any]:
+    out = jax.ShapeDtypeStruct((*query.shape[:2], cache.values.shape[3]), query.dtype)
+    residual = jax.ShapeDtypeStruct(query.shape[:2], check.accumulator(query))
+    return [out, residual] if return_residual else [out]
+
+
+def _axes(cache: PagedCache, return_residual: bool, **_: Any) -> Any:
+    key_heads = None if cache.keys.shape[2] == 1 else Name("heads", grouped=True)
+    operands = {"query": _PER_HEAD, "cache": (None, None, key_heads, None), "sinks": ("heads",)}
+    return operands, [_PER_HEAD, _PER_HEAD[:2]][: 1 + return_residual]
+
+
+PAGED_ATTENTION = op(
+    portable.attend,
+    name="paged_attention",
+    axes=_axes,
+    cases=f"{__package__}.cases:CASES",
+    probes=f"{__package__}.probes:probes",
+    interface=paged_attention,
+    result_types=_result_types,
+    kind=lambda call: {"rows": call.arrays[0].shape[0]},
+)
