@@ -17,6 +17,7 @@ from portakern._rewrite.terms import FLOATS, Term
 _PRECISIONS = (None, "default", "high", "highest")
 # The algorithms that the ops follow anyway, for operands of the algorithm's own type.
 _USUAL_ALGORITHMS = {"BF16_BF16_F32": jnp.bfloat16, "F16_F16_F32": jnp.float16}
+_SMALL_WEIGHT, _FEW_ROWS = 1 << 14, 512
 
 
 class Leave(Exception):
@@ -51,6 +52,8 @@ class Match:
       compute: gives `result` in its shape; the walk restores its dtype and sharding.
       detail: for the report.
       op: for the report, if it is not the pattern's own.
+      others: earlier values that it computes too. If there are any, `compute` gives a list of
+        `result` and these. Nothing that follows from them before `result` may have an effect.
     """
 
     result: Value
@@ -58,6 +61,7 @@ class Match:
     compute: Callable[[Operands], Any]
     detail: str
     op: str | None = None
+    others: Sequence[Value] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,5 +141,10 @@ def at_most(size: Any, limit: Any) -> bool:
     return isinstance(size, int) and isinstance(limit, int) and size <= limit
 
 
-def type_name(value: Term | Value, *sizes: Any) -> str:
-    return f"{value.dtype}[{','.join(map(str, sizes))}]"
+def type_name(dtype: Any, *sizes: Any) -> str:
+    return f"{dtype}[{','.join(map(str, sizes))}]"
+
+
+def is_cheap_to_copy(weight: Term, rows: Any) -> bool:
+    """Whether rearranging a weight at each call costs little beside its product with `rows`."""
+    return at_most(axes.size_of(weight.axes), _SMALL_WEIGHT) or not at_most(rows, _FEW_ROWS)

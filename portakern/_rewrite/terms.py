@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Layout, Mismatch
@@ -13,10 +14,10 @@ from portakern._rewrite.constants import Constants
 from portakern._rewrite.graph import Node, Value
 
 FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
-_MOVES = ("broadcast_in_dim", "copy", "pvary", "reshape", "squeeze", "tile", "transpose")
+MOVES = ("broadcast_in_dim", "copy", "pvary", "reshape", "squeeze", "tile", "transpose")
 # These matter to an op's operands, but not to the values that the op does away with.
 _ANNOTATIONS = ("name", "reshard", "sharding_constraint")
-LOOKED_THROUGH = (*_MOVES, *_ANNOTATIONS, "convert_element_type")
+LOOKED_THROUGH = (*MOVES, *_ANNOTATIONS, "convert_element_type")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,6 +43,15 @@ class Term:
     @property
     def number(self) -> float | None:
         return self.constants.number(self.value)
+
+    @property
+    def known(self) -> tuple[np.ndarray, Layout] | None:
+        """The numbers, if they are known now, with only the labels that they may vary along."""
+        array = self.constants.array(self.value)
+        if array is None:
+            return None
+        pairs = zip(array.shape, self.layout, strict=False)
+        return array, tuple(() if size == 1 else group for size, group in pairs)
 
     @functools.cached_property
     def core(self) -> "Term":
@@ -82,12 +92,13 @@ class Term:
             raise Mismatch
         return [self.core._beside(value) for value in self.node.inputs]
 
-    def reduced(self, op: str, over: Iterable[Axis]) -> "Term":
-        """The operand of a reduction, whose reduced dimensions get the labels `over`."""
+    def reduced(self, op: str, over: Iterable[Axis] | None = None) -> "Term":
+        """The operand of a reduction, whose reduced dimensions get `over`, or new labels."""
         if self.op != op:
             raise Mismatch
         operand, dimensions = self.node.inputs[0], sorted(self.node.params["axes"])
-        added = iter(axes.regroup(over, [operand.shape[d] for d in dimensions]))
+        sizes = [operand.shape[d] for d in dimensions]
+        added = iter(axes.fresh(sizes) if over is None else axes.regroup(over, sizes))
         kept = iter(self.core.layout)
         layout = (next(added if d in dimensions else kept) for d in range(len(operand.shape)))
         return self.with_(operand, layout)
@@ -118,7 +129,7 @@ class Term:
 
     def _moved(self) -> "Term | None":
         node = self.value.node
-        if node is None or node.name not in _MOVES:
+        if node is None or node.name not in MOVES:
             return None
         operand = node.inputs[0]
         try:
@@ -148,7 +159,16 @@ class Term:
         if node is not None and node.name == "select_n":
             which = self.constants.number(node.inputs[0])
             return None if which is None else self._beside(node.inputs[1 + int(which)])
+        if node is not None and node.name == "gather" and self._takes_all(node):
+            operand = node.inputs[0]
+            return self.with_(operand, axes.regroup(self.axes, operand.shape))
         return self._cast()
+
+    def _takes_all(self, gather: Node) -> bool:
+        """As `take(0)` along an axis of size 1 does."""
+        operand, indices = gather.inputs
+        is_whole = tuple(gather.params["slice_sizes"]) == operand.shape
+        return is_whole and indices.shape == (1,) and self.constants.number(indices) == 0
 
 
 def _layout_before(node: Node, shape: tuple[Any, ...], layout: Layout) -> Layout:
@@ -193,3 +213,16 @@ def scaled(term: Term) -> tuple[Term, float]:
             inner, factor = scaled(operand)
             return inner, factor / number if term.op == "div" else factor * number
     return term, 1.0
+
+
+def summands(term: Term, depth: int = 4) -> list[tuple[Term, float]]:
+    """`term` as a sum of terms, each times a number that is known now."""
+    term, factor = scaled(term)
+    if term.op not in ("add", "sub") or not depth:
+        return [(term, factor)]
+    signs = (factor, -factor if term.op == "sub" else factor)
+    return [
+        (part, sign * count)
+        for operand, sign in zip(term.operands(), signs, strict=True)
+        for part, count in summands(operand, depth - 1)
+    ]

@@ -36,11 +36,12 @@ class _Note:
     match: Match | None = None
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Step:
     node: Node
     inputs: Sequence[Value]
     run: Callable[[list[Any]], Sequence[Any]]
+    others: Sequence[Value] = ()  # computed here too, in place of their own nodes
     last_uses: list[Value] = dataclasses.field(default_factory=list)
 
 
@@ -49,18 +50,23 @@ class Rewritten:
 
     def __init__(self, graph: Graph, constants: Constants) -> None:
         self._graph = graph
-        self._steps: list[_Step] = []
         self._notes: list[_Note] = []
         # From the results back, so that the inside of a match is never needed, and never tried.
         needed, found = set(graph.results), _Search(graph, constants)
+        steps: list[_Step] = []
+        provided: set[Value] = set()
         for node in reversed(graph.nodes):
             if node.equation.effects or not needed.isdisjoint(node.outputs):
-                step = self._step(node, found, constants)
-                step.last_uses = [v for v in dict.fromkeys(step.inputs) if v not in needed]
-                needed.update(step.inputs)
-                self._steps.append(step)
-        self._steps.reverse()
+                steps.append(step := self._step(node, found, constants))
+                provided.update(step.others)
+                needed.difference_update(step.others)
+                needed.update(value for value in step.inputs if value not in provided)
+        self._steps = _in_order(steps[::-1], provided)
         self._notes.reverse()
+        later = set(graph.results)
+        for step in reversed(self._steps):
+            step.last_uses = [value for value in dict.fromkeys(step.inputs) if value not in later]
+            later.update(step.inputs)
 
     @classmethod
     def of(cls, jaxpr: Any, roles: Sequence[Role]) -> "Rewritten":
@@ -75,7 +81,8 @@ class Rewritten:
 
         for step in self._steps:
             with _as_traced(step.node):
-                arrays.update(zip(step.node.outputs, step.run(read(step.inputs)), strict=True))
+                results = step.run(read(step.inputs))
+            arrays.update(zip((*step.node.outputs, *step.others), results, strict=True))
             for value in step.last_uses:
                 arrays.pop(value, None)
         return read(self._graph.results)
@@ -108,8 +115,22 @@ class Rewritten:
             notes = found.at(node)
             self._notes += reversed(notes)
             if notes and (match := notes[-1].match):
-                return _Step(node, match.inputs, functools.partial(_replace, match))
+                return _Step(node, match.inputs, functools.partial(_replace, match), match.others)
         return _Step(node, node.inputs, functools.partial(_bind, node))
+
+
+def _in_order(steps: list[_Step], late: set[Value]) -> list[_Step]:
+    """Puts off whatever needs one of the `late` values until the step that gives it."""
+    ordered: list[_Step] = []
+    waiting: list[_Step] = []
+    for step in steps:
+        waiting.append(step)
+        late.update(step.node.outputs)
+        while ready := next((s for s in waiting if late.isdisjoint(s.inputs)), None):
+            waiting.remove(ready)
+            ordered.append(ready)
+            late.difference_update(ready.node.outputs, ready.others)
+    return ordered
 
 
 class _Search:
@@ -168,14 +189,20 @@ def _check(match: Match) -> None:
 
 
 def _replace(match: Match, arrays: list[Any]) -> list[Any]:
-    array = match.compute(Operands(dict(zip(match.inputs, arrays, strict=True))))
-    wanted = match.result.aval
+    computed = match.compute(Operands(dict(zip(match.inputs, arrays, strict=True))))
+    pairs = zip(
+        computed if match.others else [computed], (match.result, *match.others), strict=True
+    )
+    return [_with_type(array, value.aval) for array, value in pairs]
+
+
+def _with_type(array: Any, wanted: Any) -> Any:
     array = array.astype(wanted.dtype)
     if jax.typeof(array).sharding.spec != wanted.sharding.spec:
         array = jax.reshard(array, wanted.sharding)
     if missing := wanted.mat.varying - jax.typeof(array).mat.varying:
         array = jax.lax.pcast(array, tuple(missing), to="varying")
-    return [array]
+    return array
 
 
 def _bind(node: Node, arrays: list[Any]) -> Sequence[Any]:

@@ -8,6 +8,7 @@ import numpy as np
 from layers.support import assert_close, jit, normal
 
 import portakern as pk
+from portakern._rewrite.weights.frame import graph_of
 
 OPS = (
     "dot_product_attention",
@@ -66,3 +67,12 @@ def check(function, *args, ops, tolerance=2e-5, gradients=True):
 
 def integers(limit, *shape):
     return np.random.default_rng(shape).integers(0, limit, shape, np.int32)
+
+
+def arguments_of(function, *args):
+    """The types, options and precision of the one op that the accelerated function calls."""
+    graph = graph_of(jax.make_jaxpr(pk.accelerate(function))(*args))
+    (call,) = (node for node in graph.nodes if "computation" in node.params)
+    computation = call.params["computation"]
+    given = computation.arguments([value.aval for value in call.inputs])
+    return given | {"precision": computation.precision}

@@ -1,6 +1,12 @@
-"""One file for each pattern."""
+"""One file for each pattern, and the readers that they share."""
 
+from portakern._rewrite.patterns.attention import ATTENTION
+from portakern._rewrite.patterns.cross_entropy import CROSS_ENTROPY
+from portakern._rewrite.patterns.gated_mlp import GATED_MLP
 from portakern._rewrite.patterns.matmul import MATMUL
+from portakern._rewrite.patterns.norms import NORM
+from portakern._rewrite.patterns.patches import PATCHES
+from portakern._rewrite.patterns.ragged_dot import RAGGED_DOT
 
 # A larger pattern comes before those that it holds.
-PATTERNS = (MATMUL,)
+PATTERNS = (ATTENTION, CROSS_ENTROPY, GATED_MLP, NORM, MATMUL, PATCHES, RAGGED_DOT)

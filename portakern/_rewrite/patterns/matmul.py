@@ -1,6 +1,7 @@
 """A product with a weight, in any einsum spelling."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -37,12 +38,13 @@ class Product:
     batch: list[Axis]
 
     @classmethod
-    def read(cls, term: Term) -> "Product":
+    def read(cls, term: Term, columns: Sequence[Axis] = ()) -> "Product":
+        """The weight is the operand that has `columns`, or else the one that is stored."""
         left, right, contracted = term.multiplied()
         if not contracted:
             raise Mismatch
-        x, weight = sorted((left, right), key=lambda t: _likeness(t, contracted))
-        if weight.value.role == Role.COMPUTED:
+        x, weight = sorted((left, right), key=lambda t: _likeness(t, contracted, columns))
+        if weight.value.role == Role.COMPUTED and not columns:
             raise Mismatch
         weight = weight.source
         if axes.without(contracted, weight.axes) or axes.without(
@@ -61,7 +63,7 @@ class Product:
 
     @property
     def description(self) -> str:
-        return type_name(self.weight, *self.weight.value.shape)
+        return type_name(self.weight.dtype, *self.weight.value.shape)
 
     def input(self, operands: Operands, dtype: Any) -> Any:
         return operands.arranged(self.x, *self.rows, self.depth).astype(dtype)
@@ -71,9 +73,10 @@ class Product:
         return operands.arranged(self.weight, *sides)
 
 
-def _likeness(term: Term, contracted: list[Axis]) -> tuple[Any, ...]:
+def _likeness(term: Term, contracted: list[Axis], columns: Sequence[Axis]) -> tuple[Any, ...]:
     """Ranks an operand as a weight. For floats, either choice gives the same product."""
-    return term.value.role, bool(axes.without(term.axes, contracted))
+    has_columns = bool(axes.among(term.axes, columns))
+    return has_columns, term.value.role, bool(axes.without(term.axes, contracted))
 
 
 def _find(term: Term) -> Match:

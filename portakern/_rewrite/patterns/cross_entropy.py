@@ -1,0 +1,317 @@
+"""A product with a weight, whose logits serve only a cross-entropy. It is found from the log."""
+
+import dataclasses
+import heapq
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+from portakern._dispatch import dispatch
+from portakern._ops import cross_entropy as op
+from portakern._rewrite import axes
+from portakern._rewrite.axes import Axis, Layout, Mismatch
+from portakern._rewrite.constants import ELEMENTWISE, Constants
+from portakern._rewrite.graph import Node, Role, Value
+from portakern._rewrite.match import (
+    Leave,
+    Match,
+    Operands,
+    Pattern,
+    check_private,
+    describe,
+    float_type,
+    precision_of,
+)
+from portakern._rewrite.patterns.logits import Bias, Logits, in_the_way, is_product, paths
+from portakern._rewrite.patterns.matmul import Product
+from portakern._rewrite.patterns.softmax import read_offset
+from portakern._rewrite.patterns.statistics import Pick, Statistic
+from portakern._rewrite.terms import LOOKED_THROUGH, Term, attempt
+
+_IN_A_LOSS = frozenset({
+    *ELEMENTWISE, *LOOKED_THROUGH, "custom_jvp_call", "dot_general", "gather", "is_finite",
+    "reduce_max", "reduce_sum", "sign", "slice", "stop_gradient",
+})  # fmt: skip
+_MOST_NODES = 100
+_IGNORED = -100
+
+
+@dataclasses.dataclass(frozen=True)
+class _Projection:
+    """How `result`, the logits, comes from `product`. The op gets their rows as `rows`."""
+
+    result: Value
+    dimension: int
+    rows: Layout
+    vocabulary: list[Axis]
+    product: Product
+    logits: Logits
+
+    @classmethod
+    def read(cls, value: Value, dimension: int, constants: Constants) -> "_Projection":
+        term = Term.of(value, constants)
+        vocabulary = term.layout[dimension]
+        for start, steps in paths(term, is_product):
+            product = attempt(Product.read, start, vocabulary)
+            if (
+                product
+                and not product.batch
+                and axes.flat(product.columns) == axes.flat(vocabulary)
+            ):
+                rows = _rows(term, dimension)
+                return cls(value, dimension, rows, product.columns, product, Logits.after(steps))
+        raise Mismatch
+
+    def check(self) -> None:
+        logits = self.logits
+        for step in (*logits.scalings, *logits.cuts[1:]):
+            raise in_the_way(step)
+        for index, change in enumerate(logits.changes):
+            is_bias = isinstance(change, Bias) and not axes.without(
+                change.term.axes, self.vocabulary
+            )
+            if not is_bias or index or (logits.cap and not logits.capped):
+                raise Leave("the logits are masked, or get more than the projection's own bias")
+            if self.product.weight.value.role == Role.QUANTIZED:
+                raise Leave("the op takes no bias beside a quantized weight")
+        float_type(self.product.x, self.product.weight)
+
+    @property
+    def inputs(self) -> list[Value]:
+        biases = [change.term for change in self.logits.changes]
+        return [term.value for term in (self.product.x, self.product.weight, *biases)]
+
+    def arguments(self, operands: Operands) -> dict[str, Any]:
+        """`x`, `w` and the options that go with them."""
+        product, logits, x = self.product, self.logits, self._x(operands)
+        if logits.scale != 1:
+            x = logits.scale * (x.astype(jnp.float32) if x.dtype == jnp.float16 else x)
+        transposed = product.is_transposed
+        w = product.matrix(operands, transposed=transposed)
+        for bias in logits.changes:
+            # It is one more row of the weight, for an input that is always 1.
+            row = operands.arranged(bias.term, product.columns) * bias.amount
+            w = jnp.concatenate([w, jnp.expand_dims(row, int(transposed))], int(transposed))
+            x = jnp.concatenate([x, jnp.ones_like(x[..., :1])], -1)
+        return {"x": x, "w": w, "transposed": transposed, "logits_soft_cap": logits.cap}
+
+    def _x(self, operands: Operands) -> Any:
+        x, depth = self.product.x, self.product.depth
+        if not self.logits.cuts:
+            return operands.arranged(x, *self.rows, depth)
+        (cut,) = self.logits.cuts
+        whole, part = (
+            tuple(tuple(axes.without(group, self.vocabulary)) for group in term.layout)
+            for term in (cut.operands[0], cut.result)
+        )
+        params = cut.node.params
+        steps = params["strides"] or [1] * len(whole)
+        bounds = map(slice, params["start_indices"], params["limit_indices"], steps)
+        index = tuple(b if group else slice(None) for b, group in zip(bounds, whole, strict=True))
+        array = operands.arranged(x, *whole, depth)[index]
+        return axes.arrange(array, (*part, tuple(depth)), (*self.rows, depth))
+
+
+def _rows(logits: Term, dimension: int) -> Layout:
+    return tuple(group for d, group in enumerate(logits.layout) if d != dimension) or ((),)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Use:
+    """A value that needs nothing of the logits but their statistics."""
+
+    term: Term
+    statistic: Statistic
+
+    @classmethod
+    def read(cls, value: Value, projection: _Projection) -> "_Use":
+        term = Term.of(value, projection.product.x.constants)
+        statistic = Statistic.read(term)
+        logits, dimension = statistic.logits
+        if logits.value is not projection.result or dimension != projection.dimension:
+            raise Mismatch
+        use = cls(term, statistic)
+        if statistic.pick and axes.without(statistic.pick.labels.axes, axes.flat(*use.rows)):
+            raise Mismatch
+        return use
+
+    @property
+    def rows(self) -> Layout:
+        return _rows(*self.statistic.logits)
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether it is a multiple of the plain cross-entropy."""
+        offset, pick = self.statistic.offset, self.statistic.pick
+        if pick is None or self.statistic.totals:
+            return False
+        is_alike = pick.outside is None or math.isnan(pick.outside) or not offset.log_sums
+        return is_alike and offset.log_sums + pick.log_sums == -pick.logits
+
+    def finish(self, values: Any) -> Any:
+        """The value, from its number for each row."""
+        rows = axes.flat(*self.rows)
+        if summed := axes.without(rows, self.term.axes):
+            kept = tuple((axis,) for axis in axes.without(rows, summed))
+            values = axes.arrange(values, self.rows, (*kept, *((axis,) for axis in summed)))
+            return axes.arrange(values.sum(range(len(kept), len(rows))), kept, self.term.layout)
+        return axes.arrange(values, self.rows, self.term.layout)
+
+
+def _find(log: Term) -> Match:
+    offset = read_offset(log, None)
+    if len(offset.logits) != 1:
+        raise Mismatch
+    logits, dimension = Statistic(offset).logits
+    projection = _Projection.read(logits.value, dimension, log.constants)
+    uses, inner, escape = _uses(projection)
+    picking = [use for use in uses if use.statistic.pick]
+    if not picking and not isinstance(escape, Leave):
+        raise Mismatch
+    if escape:
+        raise escape if isinstance(escape, Leave) else Leave(escape)
+    projection.check()
+    if len({_labels_key(use) for use in picking}) > 1:
+        raise Leave("the logits meet two sets of labels")
+    inputs = [*projection.inputs, picking[0].statistic.pick.labels.value]  # type: ignore[union-attr]
+    if any(value.node in inner for value in inputs):
+        raise Leave("the labels or the bias are computed from the logits")
+    precision, detail = (
+        precision_of(projection.product.node),
+        f"by {projection.product.description}",
+    )
+
+    if loss := _whole_loss(picking[0], projection, inputs):
+
+        def compute_loss(operands: Operands) -> Any:
+            with precision():
+                return _loss(projection, loss, operands)
+
+        return Match(loss.term.value, inputs, compute_loss, detail)
+
+    *earlier, last = uses
+    _check_can_wait([use.term.value for use in earlier], inner, inputs)
+
+    def compute(operands: Operands) -> Any:
+        with precision():
+            values = _statistics(projection, picking[0], [last, *earlier], operands)
+        return values if earlier else values[0]
+
+    return Match(last.term.value, inputs, compute, detail, others=[u.term.value for u in earlier])
+
+
+def _check_can_wait(values: list[Value], inner: set[Node], inputs: list[Value]) -> None:
+    """The op gives all the statistics at once, so the users of the earlier ones are put off."""
+    end, seen = max(node.position for node in inner), set(inner)
+    while values:
+        for user in values.pop().users:
+            if user.position < end and user not in seen:
+                if user.equation.effects or any(value in inputs for value in user.outputs):
+                    raise Leave(f"{describe(user)} comes in the middle of the loss; move it after")
+                seen.add(user)
+                values += user.outputs
+
+
+def _labels_key(use: _Use) -> tuple[Any, ...]:
+    pick, rows = use.statistic.pick, axes.flat(*use.rows)
+    assert pick is not None
+    places = tuple((rows.index(axis), axis.size) for axis in pick.labels.source.axes)
+    return pick.labels.source.value, places, pick.outside is None
+
+
+def _uses(projection: _Projection) -> tuple[list[_Use], set[Node], Leave | str | None]:
+    """Follows the logits to their statistics, giving those, the nodes between, and any way out."""
+    start = projection.product.node
+    waiting, inner, uses = [(start.position, start)], {start}, []
+    escape: Leave | str | None = None
+    while waiting:
+        for value in heapq.heappop(waiting)[1].outputs:
+            try:
+                uses.append(_Use.read(value, projection))
+                continue
+            except Leave as reason:
+                escape = reason
+            except Mismatch:
+                pass
+            if value.is_result:
+                escape = escape or "the logits are also returned; return only the loss"
+            for user in (user for user in value.users if user not in inner):
+                if user.name in _IN_A_LOSS and len(inner) < _MOST_NODES:
+                    inner.add(user)
+                    heapq.heappush(waiting, (user.position, user))
+                else:
+                    escape = escape or f"the logits are also used by {describe(user)}"
+    outer = [u for u in uses if u.term.value.is_result or set(u.term.value.users) - inner]
+    return outer, inner, escape
+
+
+def _whole_loss(use: _Use, projection: _Projection, inputs: list[Value]) -> _Use | None:
+    """The last value after `use` that is the plain loss, if the logits serve only that."""
+    found, value = None, use.term.value
+    for _ in range(8):
+        if (later := _later_loss(value, projection, inputs)) is not None:
+            found = later
+        if value.only_user is None or value.only_user.name not in _IN_A_LOSS:
+            break
+        value = value.only_user.outputs[0]
+    return found
+
+
+def _later_loss(value: Value, projection: _Projection, inputs: list[Value]) -> _Use | None:
+    try:
+        use = _Use.read(value, projection)
+        check_private(projection.product.node.outputs, value, inputs, "the logits")
+    except (Mismatch, Leave):
+        return None
+    return use if use.is_loss and use.statistic.pick.labels.value in inputs else None  # type: ignore[union-attr]
+
+
+def _labels(pick: Pick, use: _Use, size: int, operands: Operands) -> tuple[Any, Any]:
+    """The labels, clamped, and which of them count as they are."""
+    labels = operands.arranged(pick.labels, *use.rows)
+    clamped = jnp.clip(labels, 0, min(size - 1, jnp.iinfo(labels.dtype).max))
+    return clamped.astype(jnp.int32), (clamped == labels) | (pick.outside is None)
+
+
+def _loss(projection: _Projection, use: _Use, operands: Operands) -> Any:
+    pick = use.statistic.pick
+    assert pick is not None
+    labels, inside = _labels(pick, use, axes.size_of(projection.vocabulary), operands)
+    arguments = projection.arguments(operands)
+    # A sum has its gradient taken with the logits at hand, which saves a product.
+    is_sum = not axes.among(use.term.axes, axes.flat(*use.rows))
+    losses = -pick.logits * op.wide_loss(
+        labels=jnp.where(inside, labels, _IGNORED),
+        reduction="sum" if is_sum else "none",
+        **arguments,
+    )
+    rest = jnp.where(inside, 0, pick.outside or 0).astype(losses.dtype)
+    if is_sum:
+        return jnp.broadcast_to(losses + rest.sum(), use.term.value.shape)
+    return use.finish(losses + rest)
+
+
+def _statistics(
+    projection: _Projection, picking: _Use, uses: list[_Use], operands: Operands
+) -> list[Any]:
+    assert picking.statistic.pick is not None
+    size = axes.size_of(projection.vocabulary)
+    labels, inside = _labels(picking.statistic.pick, picking, size, operands)
+    arguments = projection.arguments(operands) | {"labels": labels, "return_statistics": True}
+    log_sum, logit, total = jnp.unstack(dispatch(op.CROSS_ENTROPY, None, **arguments)[0], axis=-1)
+
+    def compute(use: _Use) -> Any:
+        statistic, pick = use.statistic, use.statistic.pick
+        values = statistic.offset.log_sums * log_sum
+        if statistic.totals:
+            values += statistic.totals * total
+        if pick is not None:
+            picked = pick.logits * logit + pick.log_sums * log_sum
+            values += jnp.where(inside, picked, pick.outside or 0)
+        return use.finish(values)
+
+    return list(map(compute, uses))
+
+
+CROSS_ENTROPY = Pattern("linear_cross_entropy", ("log", "custom_jvp_call"), _find)

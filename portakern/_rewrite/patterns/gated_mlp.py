@@ -1,0 +1,210 @@
+"""`(activation(x @ gate) * (x @ up)) @ down`."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from portakern._ops.gated_mlp import gated_mlp
+from portakern._rewrite import axes
+from portakern._rewrite.axes import Axis, Mismatch
+from portakern._rewrite.constants import elementwise
+from portakern._rewrite.graph import Node, Role
+from portakern._rewrite.match import (
+    Leave,
+    Match,
+    Operands,
+    Pattern,
+    check_private,
+    describe,
+    float_type,
+    is_cheap_to_copy,
+    precision_of,
+)
+from portakern._rewrite.patterns.matmul import Product
+from portakern._rewrite.terms import Term
+
+# These are analytic, so two formulas in them that agree at the probes are the same function, with
+# the same derivative. An activation is thus known by its values, however it is spelled.
+_SMOOTH = frozenset({
+    "add", "div", "erf", "erfc", "exp", "integer_pow", "logistic", "mul", "neg", "pow", "square",
+    "sub", "tanh",
+})  # fmt: skip
+_OBSTACLES = ("clamp", "max", "min", "select_n", "stop_gradient")
+_PARTS = ("slice", "split", "unstack")
+_MOST_STEPS = 40
+_GATES = np.concatenate([np.linspace(-6, 6, 48), [-300.0, -30.0, 30.0, 300.0]])
+_UPS = np.cos(np.arange(_GATES.size)) + 1.5 * (-1) ** np.arange(_GATES.size)
+_TANH = np.tanh(math.sqrt(2 / math.pi) * (_GATES + 0.044715 * _GATES**3))
+_ACTIVATED = {
+    "silu": _GATES / (1 + np.exp(-_GATES)),
+    "gelu": _GATES * (1 + _TANH) / 2,
+    "gelu_exact": _GATES * np.vectorize(math.erfc)(-_GATES / math.sqrt(2)) / 2,
+    "relu": np.maximum(_GATES, 0),
+}
+
+Formula = Callable[[list[np.ndarray]], Any]  # of the values of the two branches
+
+
+@dataclasses.dataclass
+class _Hidden:
+    """Reads the hidden values as a formula in two branches. `obstacles` are the rest of it."""
+
+    branches: list[Term] = dataclasses.field(default_factory=list)
+    obstacles: list[Node] = dataclasses.field(default_factory=list)
+    types: set[Any] = dataclasses.field(default_factory=set)
+    steps: int = 0
+
+    def read(self, term: Term, user: Node) -> Formula:
+        if (number := term.number) is not None:
+            return lambda _: np.float64(number)
+        self.steps += 1
+        if self.steps > _MOST_STEPS or term.op in ("rsqrt", "sqrt"):
+            raise Mismatch
+        if term.op in ("dot_general", *_PARTS) and term.core.value.role == Role.COMPUTED:
+            index = next((i for i, known in enumerate(self.branches) if known.same(term)), None)
+            if index is None:
+                index = len(self.branches)
+                self.branches.append(term)
+            if index > 1:
+                raise Mismatch
+            return lambda values: values[index]
+        # At 0, `jax.nn.relu` has the op's derivative, and a bare `maximum` has another.
+        is_relu = term.op == "max" and term.core.value.is_hidden
+        if not (is_relu or term.op in _SMOOTH):
+            self.obstacles.append(term.node if term.op in _OBSTACLES else user)
+            if term.op not in _OBSTACLES:
+                return lambda _: np.nan
+        node = term.node
+        self.types.add(term.core.dtype)
+        operands = [self.read(operand, node) for operand in term.operands()]
+        return lambda values: elementwise(node, [operand(values) for operand in operands])
+
+    def activation(self, formula: Formula) -> tuple[str, int]:
+        """Its name, and which branch is the gate."""
+        # The code's constants are rounded to its dtype.
+        epsilon = max(float(jnp.finfo(dtype).eps) for dtype in self.types)
+        tolerance = min(8 * epsilon, 2e-3)
+        errors = {
+            (name, gate): np.max(np.abs(values / _UPS - activated) / (1 + np.abs(activated)))
+            for gate, values in enumerate([formula([_GATES, _UPS]), formula([_UPS, _GATES])])
+            for name, activated in _ACTIVATED.items()
+        }
+        close = [choice for choice, error in errors.items() if error <= tolerance]
+        if not close:
+            raise Leave("its activation is none of jax.nn.silu, jax.nn.gelu and jax.nn.relu")
+        return min(close, key=errors.__getitem__)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Branch:
+    """A product, or the part of its columns from `start` on, where one weight holds both."""
+
+    product: Product
+    hidden: list[Axis]  # the labels of the part
+    fused: list[Axis]  # those of the dimension that it was cut from
+    kept: list[Axis]  # those that are left of that dimension
+    start: int = 0
+
+    @classmethod
+    def read(cls, term: Term, hidden: list[Axis]) -> "_Branch":
+        if term.op == "dot_general":
+            return cls(Product.read(term, hidden), hidden, [], [])
+        node, layout = term.node, list(term.core.layout)
+        whole, index = node.inputs[0], node.outputs.index(term.core.value)
+        if node.name == "slice":
+            cut = [d for d, size in enumerate(whole.shape) if size != term.core.value.shape[d]]
+            if len(cut) != 1 or any(stride != 1 for stride in node.params["strides"] or ()):
+                raise Mismatch
+            dimension, start = cut[0], node.params["start_indices"][cut[0]]
+        elif node.name == "split":
+            dimension, start = node.params["axis"], sum(node.params["sizes"][:index])
+        else:
+            dimension, start = node.params["axis"], index
+            layout.insert(dimension, ())
+        kept, layout[dimension] = layout[dimension], axes.fresh([whole.shape[dimension]])[0]
+        product = Product.read(term.with_(whole, layout), [*layout[dimension], *hidden])
+        return cls(product, hidden, list(layout[dimension]), list(kept), start)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its columns are just the hidden labels."""
+        wanted = axes.flat(self.fused, axes.without(self.hidden, self.kept))
+        is_within = not axes.without(self.kept, self.hidden)
+        return is_within and set(axes.flat(self.product.columns)) == set(wanted)
+
+    def matrix(self, operands: Operands) -> Any:
+        weight, depth = self.product.weight, self.product.depth
+        if not self.fused:
+            return operands.arranged(weight, depth, self.hidden)
+        others = axes.without(self.hidden, self.kept)
+        w = operands.arranged(weight, depth, self.fused, others)
+        w = jax.lax.slice_in_dim(w, self.start, self.start + axes.size_of(self.kept), axis=1)
+        layout = (tuple(depth), tuple(self.kept), tuple(others))
+        return axes.arrange(w, layout, (depth, self.hidden))
+
+
+def _find(term: Term) -> Match:
+    down, hidden = Product.read(term), _Hidden()
+    if down.batch or not down.columns or down.x.op not in ("div", "mul", *_OBSTACLES):
+        raise Mismatch
+    formula = hidden.read(down.x, down.node)
+    if len(hidden.branches) != 2:
+        raise Mismatch
+    branches = [_Branch.read(branch, down.depth) for branch in hidden.branches]
+    if not all(branch.is_whole and not branch.product.batch for branch in branches):
+        raise Mismatch
+    first, second = (branch.product for branch in branches)
+    if not _same_input(first, second):
+        raise Mismatch
+    if hidden.obstacles:
+        raise Leave(
+            f"its hidden values pass through {describe(hidden.obstacles[0])}, and the op has no "
+            "biases, clamps or dropout"
+        )
+    activation, gate = hidden.activation(formula)
+    products = (first, second, down)
+    rows = axes.size_of(axes.flat(*down.rows))
+    for product in products:
+        float_type(product.weight)
+        is_quantized = product.weight.value.role == Role.QUANTIZED
+        is_fused = product is not down and any(branch.fused for branch in branches)
+        is_moved = not is_quantized and product.weight.axes != axes.flat(
+            product.depth, product.columns
+        )
+        if (is_fused or is_moved) and (is_quantized or not is_cheap_to_copy(product.weight, rows)):
+            raise Leave(
+                "a weight would be copied at each call; store gate, up and down apart, each as "
+                "[inputs, outputs]"
+            )
+    dtype = float_type(first.x, second.x, down.x, term)
+    precision = precision_of(*(product.node for product in products))
+    inputs = [first.x.value, *(product.weight.value for product in products)]
+    starts = [product.node.outputs[0] for product in (first, second)]
+    check_private(starts, term.value, inputs, "the hidden values")
+
+    def compute(operands: Operands) -> Any:
+        x = operands.arranged(first.x, *down.rows, first.depth).astype(dtype)
+        weights = [branches[index].matrix(operands) for index in (gate, 1 - gate)]
+        with precision():
+            y = gated_mlp(x, *weights, down.matrix(operands), activation=activation)
+        return axes.arrange(y, (*down.rows, tuple(down.columns)), term.layout)
+
+    return Match(term.value, inputs, compute, f"{activation}, by {first.description}")
+
+
+def _same_input(first: Product, second: Product) -> bool:
+    """Each has labels of its own for the depth, so those are compared by their places."""
+
+    def places(product: Product) -> list[Any]:
+        depth = axes.flat(product.depth)
+        return [(depth.index(a), a.size) if a in depth else a for a in product.x.core.axes]
+
+    return first.x.core.value is second.x.core.value and places(first) == places(second)
+
+
+GATED_MLP = Pattern("gated_mlp", ("dot_general",), _find)

@@ -1,0 +1,182 @@
+"""Turns the code's selects and biases into attention's options, without changing any row.
+
+The op gives a hidden key no weight, and a query that sees no key zeros. The code gives a hidden key
+a low logit, which is the same only while some other key of the row has a far higher one.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from portakern._rewrite import axes
+from portakern._rewrite.axes import Axis
+from portakern._rewrite.graph import Value
+from portakern._rewrite.match import Leave, Operands
+from portakern._rewrite.patterns.logits import Bias, Select
+from portakern._rewrite.patterns.masks import Band, Condition, band_of, conditions
+from portakern._rewrite.terms import Term
+
+# A logit this far below another has no weight beside it, whatever the product adds to either.
+_FAR = 1000.0
+_TESTS = {True: lambda array: array != 0, False: lambda array: array == 0}
+
+Attend = Callable[..., Any]  # the op, with the options that hide nothing
+
+
+@dataclasses.dataclass(frozen=True)
+class Hiding:
+    """Attributes:
+    layout: the labels of the logits as [batch, heads, queries, keys].
+    masks: the conditions that are not part of `band`.
+    empty_rows: what a query that sees no key gives: "zeros", "nan" or "mean". It is "changes" if
+      that depends on the sizes of the fills and biases, which are then in `changes`.
+    """
+
+    layout: Sequence[Sequence[Axis]]
+    band: Band
+    masks: Sequence[Condition]
+    changes: Sequence[Bias | Select]
+    empty_rows: str
+
+    @classmethod
+    def of(
+        cls, changes: Sequence[Bias | Select], layout: Sequence[Sequence[Axis]], is_zeroed: bool
+    ) -> "Hiding":
+        """`is_zeroed` says that the code sets the weights of the hidden keys to 0."""
+        band, masks, fills = Band(), [], set()
+        for select in (change for change in changes if isinstance(change, Select)):
+            if not select.amount < -_FAR:
+                raise Leave(
+                    f"a select fills logits with {select.amount:g}, which does not hide a key; "
+                    "fill with jnp.finfo(dtype).min"
+                )
+            for condition in conditions(select.term, select.wanted):
+                fills.add(select.amount)
+                found = band_of(condition.term, _TESTS[condition.wanted], *layout[2:])
+                band &= found or Band()
+                masks += [] if found else [condition]
+        biases = [change for change in changes if isinstance(change, Bias)]
+        if not masks and (certain := _never_empty(band, biases, fills, layout)):
+            return cls(layout, certain[0], [], certain[1], "zeros")
+        if fills <= {-math.inf}:
+            return cls(layout, band, masks, biases, "zeros" if is_zeroed else "nan")
+        if len(fills) == 1 and not biases:
+            return cls(layout, band, masks, [], "zeros" if is_zeroed else "mean")
+        if is_zeroed:
+            raise Leave("it masks the weights as well as biased logits; fill the logits with -inf")
+        return cls(layout, Band(), [], changes, "changes")
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [part.term.value for part in (*self.masks, *self.changes)]  # type: ignore[attr-defined]
+
+    @property
+    def words(self) -> list[str]:
+        options, kinds = self.band.options(*self._sizes), set(map(type, self.changes))
+        present = {
+            "causal": options.get("is_causal"),
+            "window": options.get("local_window_size"),
+            "mask": self.masks or Select in kinds,
+            "bias": Bias in kinds,
+        }
+        return [word for word, is_present in present.items() if is_present]
+
+    def call(self, attend: Attend, operands: Operands, query: Any, key: Any, value: Any) -> Any:
+        def read(term: Term) -> Any:
+            return operands.arranged(term, *self.layout, compact=True)
+
+        tests = [_TESTS[condition.wanted](read(condition.term)) for condition in self.masks]
+        bias, dtype = None, jnp.promote_types(query.dtype, jnp.float32)
+        for change in self.changes:
+            if isinstance(change, Bias):
+                added = read(change.term).astype(dtype) * change.amount
+                bias = added if bias is None else bias + added
+            else:
+                tests.append(_TESTS[change.wanted](read(change.term)))
+                bias = jnp.where(tests[-1], dtype.type(0) if bias is None else bias, change.amount)
+        mask = functools.reduce(operator.and_, tests) if tests else None
+        if self.empty_rows == "changes":
+            return _with_hidden_keys(attend, query, key, value, bias, mask)
+        options = {"bias": bias, "mask": mask, **self.band.options(*self._sizes)}
+        if self.empty_rows == "zeros":
+            return attend(query, key, value, **options)
+
+        tests += [] if self.band == Band() else [self.band.mask(*self._sizes)]
+        tests += [] if bias is None else [bias != -jnp.inf]
+        empty = ~functools.reduce(operator.and_, tests).any(-1, keepdims=True)
+        rows = empty.swapaxes(1, 2)
+        if self.empty_rows == "nan":
+            return jnp.where(rows, jnp.nan, attend(query, key, value, **options))
+        if self.band == Band():
+            # A query of zeros that sees every key takes the mean, with no second pass over a cache.
+            return attend(jnp.where(rows, 0, query), key, value, mask=mask | empty)
+        mean = value.mean(1, keepdims=True)[:, :, :, None]
+        mean = jnp.broadcast_to(
+            mean, (*mean.shape[:3], query.shape[2] // key.shape[2], mean.shape[4])
+        )
+        mean = mean.reshape(*mean.shape[:2], query.shape[2], value.shape[3])
+        return jnp.where(rows, mean, attend(query, key, value, **options))
+
+    @property
+    def _sizes(self) -> tuple[Any, Any]:
+        return axes.size_of(self.layout[2]), axes.size_of(self.layout[3])
+
+
+def _never_empty(
+    band: Band, biases: Sequence[Bias], fills: set[float], layout: Sequence[Sequence[Axis]]
+) -> tuple[Band, list[Bias]] | None:
+    """The band with the additive masks in it, and the other biases, if no fill can have weight."""
+    others, highest, spread = [], max(fills, default=-math.inf), 0.0
+    for bias in biases:
+        if (extremes := _extremes(bias)) is None:
+            return None
+        least, most = extremes
+        if most < -_FAR and (found := band_of(bias.term, _TESTS[False], *layout[2:])):
+            band, highest = band & found, max(highest, most)
+        else:
+            others.append(bias)
+            spread += max(abs(least), abs(most))
+    sizes = map(axes.size_of, layout[2:])
+    is_seen = band == Band() or band.counts(*sizes).all()
+    return (band, others) if is_seen and highest + 2 * spread < -_FAR else None
+
+
+def _extremes(bias: Bias) -> list[float] | None:
+    """The least and the most that the bias adds, other than 0, if that is known."""
+    if (known := bias.term.known) is None:
+        return None
+
+    def find() -> tuple[float, float]:
+        added = known[0][known[0] != 0].astype(np.float64)
+        return (float(added.min()), float(added.max())) if added.size else (0.0, 0.0)
+
+    extremes = bias.term.constants.remember(("extremes", id(known[0])), find)
+    return sorted(extreme * bias.amount for extreme in extremes)
+
+
+def _with_hidden_keys(
+    attend: Attend, query: Any, key: Any, value: Any, bias: Any, mask: Any
+) -> Any:
+    """Gives each key a twin of zeros, whose logit is the bias alone, to stand in for it if hidden.
+
+    A twin is seen only where it could have weight, so kernels skip nearly all of them.
+    """
+    shape = jnp.broadcast_shapes(bias.shape, mask.shape, key.shape[1:2])
+    bias, mask = jnp.broadcast_to(bias, shape), jnp.broadcast_to(mask, shape)
+    fixed = jax.lax.stop_gradient(bias)
+    peak = fixed.max(-1, keepdims=True)
+    out = attend(
+        query,
+        jnp.concatenate([key, jnp.zeros_like(key)], 1),
+        jnp.concatenate([value, value], 1),
+        bias=jnp.concatenate([bias, bias], -1),
+        mask=jnp.concatenate([mask, ~mask & (fixed >= peak - _FAR)], -1),
+    )
+    return jnp.where((peak == -jnp.inf).swapaxes(1, 2), jnp.nan, out)

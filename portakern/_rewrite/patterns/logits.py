@@ -1,0 +1,156 @@
+"""Reads what is done to a product on its way to a softmax: scalings, a cap, biases and selects."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from portakern._rewrite import axes
+from portakern._rewrite.constants import ELEMENTWISE
+from portakern._rewrite.graph import Node
+from portakern._rewrite.match import Leave, describe
+from portakern._rewrite.terms import Term
+
+# More than `Logits` can take, so that the report can name the step that is in the way.
+_FOLLOWED = frozenset({
+    *ELEMENTWISE, "clamp", "custom_jvp_call", "custom_vjp_call", "optimization_barrier",
+    "reduce_precision", "slice", "stop_gradient",
+})  # fmt: skip
+_MOST_STEPS = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A primitive that makes `result` from the operand at `index`, among others."""
+
+    result: Term
+    operands: Sequence[Term]
+    index: int
+
+    @property
+    def node(self) -> Node:
+        return self.result.node
+
+    @property
+    def other(self) -> Term:
+        """The other operand of arithmetic, or the other case of a select."""
+        return self.operands[-1 if self.index < len(self.operands) - 1 else -2]
+
+    @property
+    def is_select(self) -> bool:
+        return self.node.name == "select_n" and self.operands[0].dtype == bool
+
+    @property
+    def is_scaling(self) -> bool:
+        return self.node.name == "mul" or (self.node.name == "div" and self.index == 0)
+
+    @property
+    def factor(self) -> float | None:
+        """What it multiplies by, if that is all that it does and the number is known."""
+        if self.node.name == "neg":
+            return -1.0
+        if not self.is_scaling or not (number := self.other.number):
+            return None
+        return number if self.node.name == "mul" else 1 / number
+
+
+def paths(
+    term: Term,
+    is_start: Callable[[Term], bool],
+    through: Collection[str] = _FOLLOWED,
+    depth: int = _MOST_STEPS,
+) -> Iterator[tuple[Term, list[Step]]]:
+    """Each start that `term` is computed from, with the steps from there on."""
+    if is_start(term):
+        yield term, []
+    elif depth and term.op in through and (operands := _operands(term)):
+        for index, operand in enumerate(operands):
+            if operand.dtype == term.core.dtype and operand.number is None:
+                for start, steps in paths(operand, is_start, through, depth - 1):
+                    yield start, [*steps, Step(term.core, operands, index)]
+
+
+def _operands(term: Term) -> list[Term]:
+    node, core = term.node, term.core
+    if node.name == "slice":
+        sides = zip(node.inputs[0].shape, core.value.shape, core.layout, strict=True)
+        layout = (group if size == kept else axes.fresh([size])[0] for size, kept, group in sides)
+        return [core.with_(node.inputs[0], layout)]
+    is_elementwise = node.name in ELEMENTWISE or all(
+        value.shape in ((), core.value.shape) for value in node.inputs
+    )
+    return term.operands() if is_elementwise else []
+
+
+def is_product(term: Term) -> bool:
+    return term.op == "dot_general"
+
+
+@dataclasses.dataclass(frozen=True)
+class Bias:
+    """Adds `amount * term`."""
+
+    term: Term
+    amount: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Select:
+    """Keeps a logit where `term` equals `wanted`, and puts `amount` elsewhere."""
+
+    term: Term
+    amount: float
+    wanted: bool
+
+
+@dataclasses.dataclass
+class Logits:
+    """`cap * tanh(scale * product / cap)`, and then each of `changes` in turn.
+
+    Attributes:
+      scalings: by arrays that are not known now. They come before all else.
+      capped: how many of `changes` come inside the cap.
+      cuts: slices of the logits.
+    """
+
+    scale: float = 1.0
+    cap: float | None = None
+    changes: list[Bias | Select] = dataclasses.field(default_factory=list)
+    scalings: list[Step] = dataclasses.field(default_factory=list)
+    capped: int = 0
+    cuts: list[Step] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def after(cls, steps: Sequence[Step]) -> "Logits":
+        logits = cls()
+        for step in steps:
+            logits._take(step)
+        return logits
+
+    def _take(self, step: Step) -> None:
+        name = step.node.name
+        if step.factor is not None:
+            self._multiply(step.factor)
+        elif step.is_scaling and not self.changes and self.cap is None:
+            self.scalings.append(step)
+        elif name in ("add", "sub"):
+            if name == "sub" and step.index == 1:
+                self._multiply(-1.0)
+            sign = -1.0 if name == "sub" and step.index == 0 else 1.0
+            if step.other.number != 0:
+                self.changes.append(Bias(step.other.source, sign))
+        elif step.is_select and (fill := step.other.number) is not None:
+            self.changes.append(Select(step.operands[0], fill, wanted=step.index == 2))
+        elif name == "tanh" and self.cap is None:
+            self.cap, self.capped = 1.0, len(self.changes)
+        elif name == "slice":
+            self.cuts.append(step)
+        else:
+            raise in_the_way(step)
+
+    def _multiply(self, factor: float) -> None:
+        self.scale *= factor
+        self.cap = self.cap and self.cap * abs(factor)
+        self.changes = [dataclasses.replace(c, amount=c.amount * factor) for c in self.changes]
+
+
+def in_the_way(step: Step) -> Leave:
+    return Leave(f"the logits pass through {describe(step.node)}, which the op has no option for")

@@ -1,0 +1,242 @@
+"""RMS and layer norms, found from the square root in them."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from portakern._ops.norms import layer_norm, rms_norm
+from portakern._rewrite import axes
+from portakern._rewrite.axes import Axis, Mismatch
+from portakern._rewrite.graph import Value
+from portakern._rewrite.match import (
+    Leave,
+    Match,
+    Operands,
+    Pattern,
+    check_private,
+    float_type,
+    type_name,
+)
+from portakern._rewrite.patterns.logits import Step
+from portakern._rewrite.terms import MOVES, Term, attempt, either_order, scaled
+
+_ARITHMETIC = ("add", "div", "integer_pow", "mul")
+_MOST_USERS = 12
+
+
+@dataclasses.dataclass
+class _Spread:
+    """The root of `variance + epsilon`, where the variance is that of `x` over `over`."""
+
+    x: Term
+    over: Sequence[Axis]
+    is_centred: bool
+    sums: list[Value]
+    flaw: str | None = None
+
+
+def _find(root: Term) -> Match:
+    if root.op == "pow" and root.operands()[1].number not in (0.5, -0.5):
+        raise Mismatch
+    # The longest run of its users that is a norm takes in the scale, the bias and the last cast.
+    users = list(_users(root.value))
+    reasons = []
+    for end in range(len(users), 0, -1):
+        if users[end - 1].node.name not in MOVES:  # type: ignore[union-attr]
+            try:
+                return _match(Term.of(users[end - 1], root.constants), [root.value, *users[:end]])
+            except Mismatch:
+                continue
+            except Leave as reason:
+                reasons.append(reason)
+    raise reasons[-1] if reasons else Mismatch
+
+
+def _users(value: Value) -> Iterator[Value]:
+    for _ in range(_MOST_USERS):
+        user = value.only_user
+        if user is None or user.name not in (*_ARITHMETIC, *MOVES, "convert_element_type"):
+            return
+        yield (value := user.outputs[0])
+
+
+def _steps(result: Term, chain: Sequence[Value]) -> tuple[Term, list[Step]]:
+    """The root, which is the first of `chain`, and the arithmetic from there to the result."""
+    term, steps = result, []
+    while term.core.value is not chain[0]:
+        places = [i for i, value in enumerate(term.node.inputs) if value in chain]
+        if term.op not in _ARITHMETIC or len(places) != 1:
+            raise Mismatch
+        steps.append(Step(term.core, term.operands(), places[0]))
+        term = steps[-1].operands[places[0]]
+    return term, steps[::-1]
+
+
+def _match(result: Term, chain: Sequence[Value]) -> Match:
+    root, steps = _steps(result, chain)
+    is_inverse = root.op == "rsqrt" or (root.op == "pow" and root.operands()[1].number == -0.5)
+    factors, bias, flaw = [], None, None
+    for step in steps:
+        name = step.node.name
+        if bias is not None:
+            raise Mismatch
+        if not is_inverse and name == "add" and step.other.number is not None:
+            flaw = "epsilon is added after the square root, and the op adds it before"
+        elif not is_inverse and name == "integer_pow" and step.node.params["y"] == -1:
+            is_inverse = True
+        elif not is_inverse and name == "div" and step.index == 1:
+            is_inverse = True
+            factors.append(step.other)
+        elif is_inverse and name == "mul":
+            factors.append(step.other)
+        elif is_inverse and name == "add":
+            bias = step.other.source
+        else:
+            raise Mismatch
+
+    variance, epsilon = _without_epsilon(root.operands()[0])
+    spread, before, after = _spread_among(variance, factors)
+    if any(axes.without(term.axes, spread.over) for term in filter(None, (*after, bias))):
+        raise Mismatch
+    scales = [term for term in (*before, *after) if term.number != 1]
+    outer = [term for term in scales if axes.without(term.axes, spread.over)]
+    scales = [term for term in scales if term not in outer]
+    if outer and bias is not None:
+        raise Mismatch
+    if flaw := flaw or spread.flaw:
+        raise Leave(flaw)
+    if epsilon is None or epsilon < 0:
+        raise Leave("epsilon must be a Python number that is not negative")
+    x, over = _stored_last(spread.x, spread.over), spread.over
+    rows = tuple(tuple(kept) for group in x.layout if (kept := axes.without(group, over)))
+    dtype = float_type(x, result)
+    weights = [*scales, *([] if bias is None else [bias])]
+    inputs = [term.value for term in (x, *weights, *outer)]
+    check_private(spread.sums, result.value, inputs, "the mean or the variance, or what they give,")
+
+    def compute(operands: Operands) -> Any:
+        array = operands.arranged(x, *rows, over).astype(dtype)
+        vectors = [operands.arranged(term, over) for term in scales]
+        scale = functools.reduce(operator.mul, vectors) if vectors else None
+        shift = None if bias is None else operands.arranged(bias, over)
+        if spread.is_centred:
+            y = layer_norm(array, scale, shift, epsilon=epsilon)
+        else:
+            y = rms_norm(array, scale, epsilon=epsilon)
+            y = y if shift is None else y + shift.reshape([1] * len(rows) + [-1])
+        y = axes.arrange(y, (*rows, tuple(over)), result.layout)
+        for term in outer:
+            y *= operands.arranged(term, *result.layout, compact=True)
+        return y
+
+    detail = f"of {type_name(dtype, *map(axes.size_of, (*rows, over)))}"
+    return Match(result.value, inputs, compute, detail, "layer_norm" if spread.is_centred else None)
+
+
+def _without_epsilon(term: Term) -> tuple[Term, float | None]:
+    for variance, epsilon in either_order(term, "add"):
+        if not epsilon.core.axes and epsilon.op not in ("div", "max", "mul", "select_n", "sub"):
+            return variance, epsilon.number
+    for variance, epsilon in either_order(term, "add"):
+        if epsilon.number is not None:
+            return variance, epsilon.number
+    return term, 0.0
+
+
+def _spread_among(variance: Term, factors: list[Term]) -> tuple[_Spread, list[Term], list[Term]]:
+    """Finds the factor that is normalised, and gives the others that come before it and after."""
+    for index, factor in enumerate(factors):
+        choices = [(factor, []), *((a, [b]) for a, b in either_order(factor, "mul"))]
+        for x, beside in choices:
+            if spread := attempt(_spread, variance, _without_zero(x)):
+                before, after = [*factors[:index], *beside], factors[index + 1 :]
+                return spread, [term.source for term in before], [term.source for term in after]
+    raise Mismatch
+
+
+def _spread(variance: Term, normalised: Term) -> _Spread:
+    for inner, floor in either_order(variance, "max"):
+        if floor.number == 0:
+            return _spread(inner, normalised)
+    centred = attempt(_centred, normalised)
+    if variance.op == "sub" and centred:
+        x, over, first = centred
+        squares, square_of_mean = variance.operands()
+        (summed, second), (again, third) = _mean(squares, over), _mean(_root(square_of_mean), over)
+        if not (_root(summed).same(x) and again.same(x)):
+            raise Mismatch
+        return _Spread(x, over, True, [first, second, third])
+
+    total, share = scaled(variance)
+    over = axes.without(normalised.core.axes, total.core.axes)
+    deviations, sums = _root(total.reduced("reduce_sum", over)), [total.core.value]
+    flaw = (
+        None if _is_mean(share, over) else "it does not divide the sum of squares by their number"
+    )
+    again = attempt(_centred, deviations)
+    if (
+        centred
+        and again
+        and centred[0].same(again[0])
+        and centred[1] == again[1] == axes.flat(over)
+    ):
+        return _Spread(centred[0], over, True, [*sums, centred[2], again[2]], flaw)
+    if not over or not deviations.same(normalised):
+        raise Mismatch
+    return _Spread(normalised, over, False, sums, flaw)
+
+
+def _centred(term: Term) -> tuple[Term, list[Axis], Value]:
+    """For `x - mean(x)`: x, the labels that the mean is over, and its sum."""
+    x, mean = term.operands("sub")
+    over = axes.without(x.core.axes, scaled(mean)[0].core.axes)
+    summed, total = _mean(mean, over)
+    if not over or not summed.same(x):
+        raise Mismatch
+    return x, axes.flat(over), total
+
+
+def _mean(term: Term, over: Sequence[Axis]) -> tuple[Term, Value]:
+    total, share = scaled(term)
+    if not _is_mean(share, over):
+        raise Mismatch
+    return total.reduced("reduce_sum", over), total.core.value
+
+
+def _is_mean(share: float, over: Sequence[Axis]) -> bool:
+    size = axes.size_of(over)
+    return isinstance(size, int) and math.isclose(share * size, 1, rel_tol=2e-7)
+
+
+def _root(square: Term) -> Term:
+    """What was squared."""
+    operands = square.operands()
+    if not (
+        square.op == "square"
+        or (square.op == "integer_pow" and square.node.params["y"] == 2)
+        or (square.op == "pow" and operands[1].number == 2)
+        or (square.op == "mul" and operands[0].same(operands[1]))
+    ):
+        raise Mismatch
+    return operands[0]
+
+
+def _without_zero(term: Term) -> Term:
+    """Flax's RMS norm subtracts a mean of zeros."""
+    is_unchanged = term.op == "sub" and term.operands()[1].number == 0
+    return term.operands()[0] if is_unchanged else term
+
+
+def _stored_last(x: Term, over: Sequence[Axis]) -> Term:
+    """`x` at a point where its rows are contiguous. XLA needs no transpose for the other axes."""
+    wanted = axes.flat(over)
+    for term in (x.source, x.narrow):
+        if term.axes[-len(wanted) :] == wanted:
+            return term
+    raise Leave("it does not normalise over the last axis, which the op would have to move")
+
+
+NORM = Pattern("rms_norm", ("rsqrt", "sqrt", "pow"), _find)

@@ -1,0 +1,149 @@
+"""What attention's pattern makes of masks, caches and dtypes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from layers.support import assert_close, jit, normal
+from rewrite.support import arguments_of, check, reasons
+
+import portakern as pk
+
+ONE = {"dot_product_attention": 1}
+Q, K, V = normal(2, 5, 4, 8), normal(2, 6, 2, 8), normal(2, 6, 2, 8, seed=1)
+PADDING = np.arange(6) >= np.array([2, 6])[:, None, None, None]
+ROWS, COLUMNS = np.indices((5, 6), sparse=True)
+LOWEST = np.finfo(np.float32).min
+thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)
+
+
+def attend(change, softmax=jax.nn.softmax):
+    def function(q, k, v, *more):
+        k, v = jnp.repeat(k, 2, 2), jnp.repeat(v, 2, 2)
+        logits = change(jnp.einsum("btnh,bsnh->bnts", q, k) / 3, *more)
+        return jnp.einsum("bnts,bsnh->btnh", softmax(logits), v)
+
+    return function
+
+
+def tril(offset=0):
+    return jnp.tril(jnp.ones((5, 6), bool), offset)
+
+
+@pytest.mark.parametrize(
+    ("change", "wanted"),
+    [
+        (lambda x: jnp.where(tril(), x, -1e9), {"is_causal": True}),
+        (lambda x: jnp.where(COLUMNS > ROWS, -jnp.inf, x), {"is_causal": True}),
+        (lambda x: x + (1.0 - tril()) * LOWEST, {"is_causal": True}),
+        (lambda x: jnp.where(tril(1), x, -1e4), {"is_causal": True, "query_offset": True}),
+        (
+            lambda x: jnp.where(tril() & ~tril(-2), x, LOWEST),
+            {"is_causal": True, "local_window_size": (1, 0)},
+        ),
+        (lambda x: jnp.where(abs(ROWS - COLUMNS) < 3, x, -1e9), {"local_window_size": (2, 2)}),
+        (lambda x: jnp.where(tril() | (COLUMNS < 3), x, -1e9), {"mask": True}),
+        (lambda x: jnp.where(tril(), x + 0.1 * COLUMNS, -1e9), {"is_causal": True, "bias": True}),
+        (lambda x: x + jnp.where(tril(), 0, -9.0), {"bias": True}),
+        (lambda x: 5 * jnp.tanh(x / 5), {"logits_soft_cap": 5}),
+    ],
+)
+def test_a_mask_of_constants_costs_nothing(change, wanted):
+    given = arguments_of(attend(change), Q, K, V)
+    assert given.pop("key").shape == K.shape
+    names = ("is_causal", "query_offset", "local_window_size", "mask", "bias", "logits_soft_cap")
+    options = {name: hasattr(given[name], "shape") or given[name] for name in names}
+    assert {name: value for name, value in options.items() if value} == wanted
+    check(attend(change), Q, K, V, ops=ONE, gradients=False)
+
+
+def test_the_causal_part_of_a_mask_is_split_from_its_padding():
+    function = attend(lambda x, seen: jnp.where(seen * tril().astype(float) > 0, x, -1e9))
+    given = arguments_of(
+        attend(lambda x, seen: jnp.where(seen & tril(), x, -1e9)), Q, K, V, PADDING
+    )
+    assert (given["is_causal"], given["mask"].shape) == (True, PADDING.shape)
+    check(function, Q, K, V, PADDING, ops=ONE)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, seen, bias: jnp.where(seen, x, -1e9),
+        lambda x, seen, bias: jnp.where(tril(), x, LOWEST) + (1.0 - seen) * LOWEST,
+        thorough(lambda x, seen, bias: jnp.where(tril(-1), x, -1e9)),
+        thorough(lambda x, seen, bias: x + jnp.where(seen, 0, -1e9)),
+        thorough(lambda x, seen, bias: jnp.where(seen, x + bias, -1e30)),
+        thorough(lambda x, seen, bias: jnp.where(seen, jnp.where(tril(), x, -1e9), -1e30)),
+        thorough(lambda x, seen, bias: x + jnp.where(ROWS > 1, 0, -1e30)),
+    ],
+)
+def test_a_row_that_is_hidden_wholly_is_as_the_code_has_it(change):
+    check(attend(change), Q, K, V, PADDING, normal(4, 5, 6), ops=ONE)
+
+
+def test_a_mild_fill_lets_a_later_bias_weigh_a_hidden_row():
+    function = attend(lambda x, seen, bias: jnp.where(seen, x, -1024.0) + bias)
+    check(function, Q, K, V, PADDING, normal(4, 5, 6), ops=ONE)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x, m: jnp.where(m, x, -jnp.inf), lambda x, m: x + jnp.where(m, 0, -jnp.inf)]
+)
+def test_a_row_of_minus_infinity_is_nan(change):
+    result = jit(pk.accelerate(attend(change)))(Q, K, V, PADDING)
+    assert np.isnan(result[1]).all()
+    assert_close(result, jit(attend(change))(Q, K, V, PADDING))
+
+
+def test_a_softmax_with_where_gives_zeros():
+    def function(q, k, v, seen):
+        return attend(lambda x: x, functools.partial(jax.nn.softmax, where=seen))(q, k, v)
+
+    check(function, Q, K, V, PADDING, ops=ONE, gradients=False)
+
+
+def test_the_sum_may_divide_after_the_second_product():
+    def function(q, k, v, temperature):
+        logits = q @ k.T / temperature
+        powers = jnp.exp(logits - logits.max(-1, keepdims=True))
+        return powers @ v / powers.sum(-1, keepdims=True)
+
+    check(function, Q[0, :, 0], K[0, :, 0], V[0, :, 0], np.float32(3), ops=ONE)
+
+
+def test_a_cache_with_its_heads_first_is_not_moved():
+    def step(q, cache, new, position):
+        cache = jax.lax.dynamic_update_slice_in_dim(cache, new, position, 2)
+        logits = q @ jnp.repeat(cache, 2, 1).mT
+        weights = jax.nn.softmax(jnp.where(jnp.arange(6) <= position, logits, -1e30))
+        return weights @ jnp.repeat(cache, 2, 1), cache
+
+    arguments = normal(2, 4, 1, 8), normal(2, 2, 6, 8), normal(2, 2, 1, 8), np.int32(3)
+    check(step, *arguments, ops=ONE)
+    assert arguments_of(step, *arguments)["key"].shape == (4, 6, 1, 8)
+
+
+def test_dtypes_and_precision_are_kept():
+    function = functools.partial(jax.nn.dot_product_attention, is_causal=True)
+    q, k, v = (x.astype(jnp.bfloat16) for x in (Q, K, V))
+    assert arguments_of(function, q, k, v)["query"].dtype == jnp.bfloat16
+    check(function, q, k, v, ops=ONE, tolerance=2e-2)
+
+    def widened(*arrays):
+        with jax.default_matmul_precision("highest"):
+            return function(*(x.astype(jnp.float32) for x in arrays))
+
+    given = arguments_of(widened, q, k, v)
+    assert (given["query"].dtype, given["precision"]) == (jnp.float32, "highest")
+
+
+def test_a_router_is_not_attention():
+    def mix(x, router, experts):
+        return jnp.einsum("te,ted->td", jax.nn.softmax(jnp.tanh(x) @ router), jnp.tanh(experts))
+
+    arguments = normal(4, 8), normal(8, 3), normal(4, 3, 8)
+    check(mix, *arguments, ops={"matmul": 1}, gradients=False)
+    assert not reasons(mix, *arguments)

@@ -1,0 +1,127 @@
+"""Products with weights, ragged dots and patches, and what a loss makes of odd labels."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from layers.support import assert_close, jit, normal
+from rewrite.support import arguments_of, changed, check, integers, reasons
+
+import portakern as pk
+
+LOSS = {"linear_cross_entropy": 1}
+X, TABLE, LABELS = normal(2, 3, 8), normal(5, 8), integers(5, 2, 3)
+ODD_LABELS = np.array([[0, -1, -100], [5, 4, 2**30]], np.int32)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "op"),
+    [
+        ("btd,dnh->bnth", "matmul"),
+        ("btd,nhd->btnh", "matmul"),
+        ("btnh,hdn->tdb", "matmul"),
+        ("btd,ndh->btnh", "ragged_dot"),
+        ("ntd,ndh->nth", "ragged_dot"),
+    ],
+)
+def test_a_product_in_any_spelling(spelling, op):
+    sizes = {"b": 2, "t": 3, "d": 4, "n": 3, "h": 8}
+    x, w = (normal(*map(sizes.get, side)) for side in spelling.split("->")[0].split(","))
+    check(lambda x, w: jnp.einsum(spelling, jnp.tanh(x), w), x, w, ops={op: 1})
+
+
+def test_a_product_keeps_its_result_type_and_refuses_integers():
+    def function(x, w):
+        return jnp.dot(x, w.T, preferred_element_type=jnp.float32)
+
+    x, w = X.astype(jnp.bfloat16), TABLE.astype(jnp.bfloat16)
+    check(function, x, w, ops={"matmul": 1}, gradients=False)
+    assert "int8" in reasons(function, X.astype(np.int8), TABLE.astype(np.int8))
+
+
+def test_a_ragged_dot_with_rows_past_its_groups():
+    sizes = np.array([2, 0, 3], np.int32)
+    check(jax.lax.ragged_dot, normal(6, 4), normal(3, 4, 5), sizes, ops={"ragged_dot": 1})
+
+
+@pytest.mark.parametrize(
+    ("layout", "image", "kernel"),
+    [
+        (("NHWC", "HWIO", "NHWC"), (2, 5, 6, 3), (2, 3, 3, 4)),
+        (("NCHW", "OIHW", "NCHW"), (2, 3, 4, 7), (4, 3, 2, 3)),
+    ],
+)
+def test_only_a_convolution_over_patches_is_a_product(layout, image, kernel):
+    def convolve(strides):
+        return lambda x, w: jax.lax.conv_general_dilated(x, w, strides, "VALID", None, None, layout)
+
+    check(convolve((2, 3)), normal(*image), normal(*kernel), ops={"matmul": 1})
+    assert not changed(convolve((1, 3)), normal(*image), normal(*kernel))
+
+
+def test_a_large_weight_is_not_copied_for_a_few_rows():
+    def mlp(x, both, down):
+        gate, up = jnp.split(x @ both, 2, -1)
+        return (jax.nn.silu(gate) * up) @ down
+
+    def types(rows):
+        return [jax.ShapeDtypeStruct(s, "float32") for s in ((rows, 256), (256, 1024), (512, 256))]
+
+    assert changed(mlp, *types(1024)) == {"gated_mlp": 1}
+    assert changed(mlp, *types(1)) == {"matmul": 2}
+    assert "store gate, up and down apart" in reasons(mlp, *types(1))
+
+
+def by_optax(logits, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+
+
+def by_one_hot(logits, labels):
+    return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, 5))
+
+
+def smoothed(logits, labels):
+    return optax.softmax_cross_entropy(logits, optax.smooth_labels(jax.nn.one_hot(labels, 5), 0.1))
+
+
+def by_hand(logits, labels):
+    logits -= jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    return (
+        jnp.log(jnp.exp(logits).sum(-1))
+        - jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
+    )
+
+
+def indexed(logits, labels):
+    return -jax.nn.log_softmax(logits).reshape(6, 5)[jnp.arange(6), labels.ravel()].reshape(2, 3)
+
+
+@pytest.mark.parametrize("losses", [by_optax, by_one_hot, smoothed, by_hand, indexed])
+def test_labels_outside_the_vocabulary_give_what_the_code_gives(losses):
+    def function(x, table, labels):
+        return losses(x @ table.T, labels)
+
+    def masked(x, table, labels):
+        return jnp.where((labels >= 0) & (labels < 5), function(x, table, labels), 0).mean()
+
+    both = jit(lambda *args: (pk.accelerate(function)(*args), function(*args)))
+    assert_close(*both(X, TABLE, ODD_LABELS))
+    check(masked, X, TABLE, ODD_LABELS, ops=LOSS)
+
+
+@pytest.mark.parametrize("losses", [by_optax, by_one_hot, by_hand])
+def test_a_mean_loss_is_summed_by_the_op_and_its_table_is_not_copied(losses):
+    def function(x, table, labels):
+        return losses(x @ table.T, labels).mean()
+
+    given = arguments_of(function, X, TABLE, LABELS)
+    assert (given["reduction"], given["transposed"]) == ("sum", True)
+    assert not given["return_statistics"]
+
+
+def test_soft_targets_are_left():
+    def function(x, table, targets):
+        return optax.softmax_cross_entropy(x @ table.T, targets)
+
+    assert "not integer labels" in reasons(function, X, TABLE, normal(2, 3, 5))
