@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import accelerated
 import chart
 import generation
 import limits
@@ -18,18 +19,21 @@ import timing
 import torch
 import training
 import workloads
+from accelerated import ACCELERATED
 from workloads import OURS, PLAIN, PORTABLE, PYTORCH
 
 Result = dict[str, Any]
 _TRAINING_ROUNDS = 3
 
 
-def _result(peer: str, times: Mapping[str, timing.Timing], peaks: Mapping[str, int]) -> Result:
+def _result(
+    peer: str, times: Mapping[str, timing.Timing], peaks: Mapping[str, int], ours: str = OURS
+) -> Result:
     rivals = {
         name: {"seconds": taken.median, "spread": taken.spread, "peak_bytes": peaks.get(name)}
         for name, taken in times.items()
     }
-    return {"peer": peer, "ratio": times[peer].median / times[OURS].median, "rivals": rivals}
+    return {"peer": peer, "ratio": times[peer].median / times[ours].median, "rivals": rivals}
 
 
 def _kernel(name: str, rounds: int, machine: limits.Limits) -> Iterator[tuple[str, Result]]:
@@ -46,10 +50,10 @@ def _generation(quantize: str, rounds: int) -> Iterator[tuple[str, Result]]:
         yield f"SmolLM2-360M {quantize} {phase}", _result("llama.cpp", times, {})
 
 
-def _training() -> Iterator[tuple[str, Result]]:
+def _trained(peer: str, *turns: tuple[str, ...]) -> tuple[dict[str, timing.Timing], dict[str, int]]:
+    """Only those in one tuple take turns, because plain JAX alone needs about 19 GiB."""
     times, peaks, losses = {}, {}, {}
-    # Only the first two take turns, because plain JAX alone needs about 19 GiB.
-    for names in ((OURS, PYTORCH), (PORTABLE,), (PLAIN,)):
+    for names in turns:
         trainers = {name: training.Trainer(name) for name in names}
         with contextlib.ExitStack() as stack:
             for trainer in trainers.values():
@@ -58,8 +62,24 @@ def _training() -> Iterator[tuple[str, Result]]:
         peaks |= {name: trainer.peak_bytes for name, trainer in trainers.items()}
         losses |= {name: trainer.losses for name, trainer in trainers.items()}
     for name, curve in losses.items():
-        np.testing.assert_allclose(curve, losses[PYTORCH], rtol=1e-3, err_msg=name)
-    yield "SmolLM2-135M training step", _result(PYTORCH, times, peaks)
+        np.testing.assert_allclose(curve, losses[peer], rtol=1e-3, err_msg=name)
+    return times, peaks
+
+
+def _training() -> Iterator[tuple[str, Result]]:
+    measured = _trained(PYTORCH, (OURS, PYTORCH), (PORTABLE,), (PLAIN,))
+    yield "SmolLM2-135M training step", _result(PYTORCH, *measured)
+
+
+def _accelerated_training() -> Iterator[tuple[str, Result]]:
+    measured = _trained(PLAIN, (OURS, ACCELERATED), (PLAIN,))
+    yield "Accelerated training step", _result(PLAIN, *measured, ours=ACCELERATED)
+
+
+def _accelerated_decoding(rounds: int) -> Iterator[tuple[str, Result]]:
+    accelerated.show_rewrite()
+    times = accelerated.decoding(rounds)
+    yield "Accelerated int4 decode", _result(OURS, times, {}, ours=ACCELERATED)
 
 
 def _run(part: Callable[[], Iterator[tuple[str, Result]]]) -> dict[str, Result]:
@@ -90,6 +110,8 @@ def main() -> None:
         **{name: functools.partial(_kernel, name, rounds, machine) for name in workloads.WORKLOADS},
         **{f"generation {q}": functools.partial(_generation, q, rounds) for q in ("int4", "int8")},
         "training": _training,
+        "accelerated step": _accelerated_training,
+        "accelerated decoding": functools.partial(_accelerated_decoding, rounds),
     }
     chosen = [name for name in parts if any(part in name for part in arguments.only or [""])]
     if not chosen:

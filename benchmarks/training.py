@@ -18,42 +18,18 @@ Step = Callable[[], float]
 
 def _plain_loss(model: Any, tokens: Any) -> Any:
     """The same model and parameters, with no portakern op."""
-    import jax
-    import jax.numpy as jnp
-    import optax
+    import plain_decoder
 
-    config, length = model._config, tokens.shape[1]
-    half = config.head_dim // 2
-    angles = np.arange(length)[:, None, None] * config.rope["rope_theta"] ** -(
-        np.arange(half) / half
-    )
-    cos, sin = np.cos(angles), np.sin(angles)
-
-    def norm(layer: Any, x: Any) -> Any:
-        mean_square = jnp.square(x).mean(-1, keepdims=True)
-        return x * jax.lax.rsqrt(mean_square + config.epsilon) * layer.scale[...]
-
-    def rope(x: Any) -> Any:
-        a, b = jnp.split(x, 2, -1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
-
-    embedding = model.embed.embedding[...]
-    x = embedding[tokens]
-    for block in model.layers:
-        attention, mlp, y = block.attention, block.mlp, norm(block.attention_norm, x)
-        query, key, value = (
-            (y @ layer.kernel[...]).reshape(1, length, -1, config.head_dim)
-            for layer in (attention.query, attention.key, attention.value)
-        )
-        y = jax.nn.dot_product_attention(rope(query), rope(key), value, is_causal=True)
-        x += y.reshape(x.shape) @ attention.out.kernel[...]
-        y = norm(block.mlp_norm, x)
-        x += jax.nn.silu(y @ mlp.gate.kernel[...]) * (y @ mlp.up.kernel[...]) @ mlp.down.kernel[...]
-    logits = norm(model.norm, x)[:, :-1] @ embedding.T
-    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+    return plain_decoder.Decoder().loss(plain_decoder.weights_of(model), tokens)
 
 
-def _jax_step(tokens: np.ndarray, kernel: str | None = None, plain: bool = False) -> Step:
+def _accelerated_loss(model: Any, tokens: Any) -> Any:
+    import portakern as pk
+
+    return pk.accelerate(_plain_loss)(model, tokens)
+
+
+def _jax_step(tokens: np.ndarray, kernel: str | None = None, function: Any = None) -> Step:
     import jax
     import optax
 
@@ -66,9 +42,7 @@ def _jax_step(tokens: np.ndarray, kernel: str | None = None, plain: bool = False
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def update(model: Any, moments: Any, tokens: Any) -> Any:
         with pk.use(kernel):
-            loss, gradients = jax.value_and_grad(_plain_loss if plain else type(model).loss)(
-                model, tokens
-            )
+            loss, gradients = jax.value_and_grad(function or type(model).loss)(model, tokens)
         updates, moments = optimizer.update(gradients, moments, model)
         return loss, optax.apply_updates(model, updates), moments
 
@@ -100,7 +74,8 @@ def _torch_step(tokens: np.ndarray) -> Step:
 _STEPS: dict[str, Callable[[np.ndarray], Step]] = {
     "portakern": _jax_step,
     "portable": functools.partial(_jax_step, kernel="xla"),
-    "plain JAX": functools.partial(_jax_step, plain=True),
+    "plain JAX": functools.partial(_jax_step, function=_plain_loss),
+    "accelerated": functools.partial(_jax_step, function=_accelerated_loss),
     "PyTorch": _torch_step,
 }
 
