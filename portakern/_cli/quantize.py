@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -38,6 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--zero-point", choices=["integer", "float"], help="for an integer format")
     add("--second-level", action="store_true", help="store scales as bytes, under one for a matrix")
     add("--rotation", type=int, help="the size of the Hadamard blocks that rotate each weight")
+    add("--calibration", type=Path, metavar="TEXT", help="a text file on which GPTQ chooses codes")
+    add(
+        "--calibration-tokens",
+        type=int,
+        default=16384,
+        metavar="COUNT",
+        help="how much of that text to use, from its start (default: 16384)",
+    )
     add(
         "--input-format", choices=["int8", "fp8"], help="the activations' format, kept in the model"
     )
@@ -47,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     # Here, because Flax is slow to import and the other commands do without it.
+    from portakern._cli.calibration import read_tokens
     from portakern.models import _load, _save
 
     options = ("format", "group_size", "zero_point", "second_level", "rotation")
@@ -65,8 +75,22 @@ def run(arguments: argparse.Namespace) -> None:
                 )
 
     device = DeviceInfo(arguments.device)
+    calibrating: dict[str, Any] = {}
+    if arguments.calibration is not None:
+        tokens = read_tokens(arguments.calibration, arguments.source, arguments.calibration_tokens)
+        verb = f"Calibrating on {tokens.size:,} tokens"
+        calibrating = {
+            "calibration": tokens,
+            "track_calibration": lambda x: progress.track(x, verb),
+        }
     model = _load.load_with_progress(
-        arguments.source, device, arguments.dtype, recipe, arguments.input_format, measuring
+        arguments.source,
+        device,
+        arguments.dtype,
+        recipe,
+        arguments.input_format,
+        measuring,
+        **calibrating,
     )
     _save.save_with_dtype(model, arguments.folder, arguments.dtype and model.dtype.name)
     _print_table(rows)

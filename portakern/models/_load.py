@@ -14,8 +14,10 @@ from portakern._checkpoints.tokenizer.files import Kept
 from portakern._quant import QuantizedArray, formats
 from portakern._quant.inputs import check_input_format
 from portakern._quant.quantize import Recipe, quantize_unchecked
+from portakern._rewrite.weights.calibrate import Progress, with_bar
 from portakern.device._detection import platform_of
 from portakern.device._placement import Placement
+from portakern.models._calibrate import calibrated, checked_tokens
 from portakern.models._layout import Layout
 from portakern.models._model import Model, build
 from portakern.models._open import open_model
@@ -34,6 +36,7 @@ def load(
     dtype: Any = None,
     quantize: str | None = None,
     input_format: str | None = None,
+    calibration: Any = None,
     revision: str | None = None,
 ) -> Any:
     """Loads a checkpoint of any family in docs/models.md, or of one that was registered.
@@ -49,6 +52,8 @@ def load(
       quantize: a format of `pk.quantize`, such as "int4", applied to each matrix as it is read. The
         embedding and the output head keep at least 8 bits.
       input_format: as in `pk.matmul`, for every matrix but a router.
+      calibration: integer tokens [B, T] of text like that which the model will see. `quantize`
+        then chooses the codes by GPTQ, which loses less than rounding each to the nearest.
       revision: a branch, a tag or a commit of a hub name. None is the main branch, as it was when
         it was first downloaded.
 
@@ -59,7 +64,9 @@ def load(
     Raises:
       ValueError, OSError: naming the file that is missing, damaged or not supported.
     """
-    return load_with_progress(source, device, dtype, quantize, input_format, iter, revision)
+    return load_with_progress(
+        source, device, dtype, quantize, input_format, iter, revision, calibration=calibration
+    )
 
 
 def load_tokenizer(source: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
@@ -83,10 +90,16 @@ def load_with_progress(
     input_format: str | None,
     track: Callable[[list[Item]], Iterable[Item]],
     revision: str | None = None,
+    *,
+    calibration: Any = None,
+    track_calibration: Progress = with_bar,
 ) -> Model:
     """An item's parameter is set by the time that `track` is asked for the next."""
     layout, dtype, recipe = Layout.of(device), _checked_dtype(dtype), _checked_recipe(quantize)
     check_input_format(input_format)
+    if calibration is not None and recipe is None:
+        raise ValueError('calibration chooses the codes of a format; pass one, as quantize="int4".')
+    tokens = None if calibration is None else checked_tokens(calibration)
     usual = jnp.float32 if platform_of(layout.local_device) == "cpu" else jnp.bfloat16
     with contextlib.ExitStack() as files:
         opened = open_model(source, files, revision)
@@ -100,10 +113,16 @@ def load_with_progress(
                 item.layer.input_format = opened.input_formats.get(item.entries[0].name)
         if recipe is not None:
             _refuse_quantized(items)
+        matrices = {}
+        if recipe is not None and tokens is not None:
+            where = layout.local_device
+            matrices = calibrated(opened, model.dtype, recipe, tokens, where, track_calibration)
         for item in track(items):
             value: Any
             if recipe is None or not item.role.is_quantized:
                 value = _as_stored(item, dtype)
+            elif item.path in matrices:
+                value = matrices.pop(item.path)
             else:
                 value = _quantized(item, recipe, layout.local_device)
             # Without the wait, host copies would pile up behind slow transfers.
@@ -148,8 +167,9 @@ def _as_stored(item: Item, dtype: Any) -> np.ndarray | QuantizedArray:
 def _quantized(item: Item, recipe: Recipe, device: jax.Device) -> Any:
     if item.role in _KEPT_AT_8_BITS and recipe.row.bits < 8:
         recipe = Recipe.of("int8")
-    stored = jax.device_put(item.read(), device)
-    quantized, finite = quantize_unchecked(stored, recipe, transposed=True)
+    with jax.set_mesh(None):  # The caller's mesh would refuse work on one device.
+        stored = jax.device_put(item.read(), device)
+        quantized, finite = quantize_unchecked(stored, recipe, transposed=True)
     if not finite:
         faulty = (e for e in item.entries if not np.isfinite(np.asarray(e.read())).all())
         entry = next(faulty, item.entries[0])

@@ -23,7 +23,7 @@ from portakern._rewrite.weights.trees import Flat, Program
 _MOST_ROWS = 1 << 15  # of a matrix, whose H then takes 4 GiB
 _MOST_SUMMED_BYTES = 1 << 30  # for the H of all the matrices that are met more than once
 
-Progress = Callable[[Sequence[Any]], Iterable[Any]]
+Progress = Callable[[list[Any]], Iterable[Any]]
 
 
 def with_bar(items: Sequence[Any]) -> Iterator[Any]:
@@ -42,7 +42,7 @@ def calibrate(
     """Settles every `Pending` in the tree, from the calls `fn(weights, *batch)`."""
     calibration = _Calibration(Program(fn, Flat(weights)), list(map(Flat, batches)))
     settled = calibration.settle_all()
-    for _ in progress(range(sum(weight.count for weight in calibration.multiplied))):
+    for _ in progress([n for weight in calibration.multiplied for n in range(weight.count)]):
         next(settled)
     if missed := list(calibration.missed):
         names = ", ".join(missed[:4]) + (f" and {len(missed) - 4} more" if missed[4:] else "")

@@ -1,0 +1,110 @@
+"""`models.load(calibration=)` and `portakern quantize --calibration`."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from layers.support import run
+from models.checkpoints import FIXTURES, loaded, relative_error
+
+import portakern as pk
+from portakern._cli import main
+from portakern._cli.calibration import read_tokens
+from portakern._quant import gptq
+from portakern.models._plan import Item
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
+LLAMA = str(FIXTURES / "llama")
+FORMAT = "fp4"  # It has no search for scales, and so compiles soonest.
+# A few tokens in any order, so that the inputs have a structure even with random weights.
+TOKENS, UNSEEN = np.random.default_rng(0).integers(97, 103, (2, 8, 64), np.int32)
+TEXT = "Un café, s'il vous plaît. <|im_end|>\nA second line.\n"
+
+
+@functools.cache
+def calibrated(family):
+    return pk.models.load(FIXTURES / family, device="cpu", quantize=FORMAT, calibration=TOKENS)
+
+
+@pytest.mark.filterwarnings("ignore:Some matrices of")
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_moe", marks=pytest.mark.thorough)])
+def test_the_logits_change_less_than_with_rounding(family):
+    ours, rounded = calibrated(family), loaded(family, quantize=FORMAT)
+    assert jax.tree.structure(ours) == jax.tree.structure(rounded)
+    wanted = np.asarray(run(loaded(family), UNSEEN), np.float64)
+    errors = [relative_error(run(model, UNSEEN), wanted) for model in (ours, rounded)]
+    assert errors[0] < 0.7 * errors[1]
+
+
+@pytest.mark.thorough
+def test_a_matrix_is_read_only_when_its_turn_comes_and_lands_on_the_mesh(monkeypatch):
+    wanted, events, read, quantize_for = calibrated("llama"), [], Item.read, gptq.quantize_for
+
+    def reading(item):
+        events.extend(["read"] * (item.role.name == "MATRIX"))
+        return read(item)
+
+    monkeypatch.setattr(Item, "read", reading)
+    monkeypatch.setattr(gptq, "quantize_for", lambda *a: events.append("done") or quantize_for(*a))
+    with jax.set_mesh(mesh := jax.make_mesh((2,), ("model",))):
+        model = pk.models.load(LLAMA, device=mesh, quantize=FORMAT, calibration=TOKENS)
+    assert events == ["read", "done"] * 14
+    assert model.layers[0].mlp.up.kernel.get_value().codes.sharding.spec[0] == "model"
+    jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(model), jax.tree.leaves(wanted))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantize": None}, 'pass one, as quantize="int4"'),
+        ({"calibration": [1, 2]}, r"integer tokens \[batch, length\]"),
+        ({"calibration": [[1, 2], [3]]}, "rows differ in length"),
+        ({"calibration": np.zeros((0, 4), int)}, "at least one"),
+        ({"calibration": "Some words."}, "got text"),
+        ({"calibration": [[1, 1 << 32]]}, "must be from 0 to"),
+    ],
+)
+def test_bad_calibration(options, message):
+    with pytest.raises(ValueError, match=message):
+        pk.models.load(LLAMA, device="cpu", **{"quantize": "int4", "calibration": TOKENS} | options)
+
+
+@pytest.mark.thorough
+def test_the_command_saves_what_load_makes_of_its_text(tmp_path, capsys):
+    (text := tmp_path / "text").write_text(TEXT * 99, "utf-8")
+    flags = ["--calibration", str(text), "--calibration-tokens=600", f"--format={FORMAT}"]
+    assert main(["quantize", LLAMA, str(tmp_path / "q"), *flags]) == 0
+    assert "Calibrating on 512 tokens: 14 of 14" in capsys.readouterr().err
+    tokens = read_tokens(text, LLAMA, 600)
+    wanted = pk.models.load(LLAMA, device="cpu", quantize=FORMAT, calibration=tokens)
+    saved = pk.models.load(tmp_path / "q", device="cpu")
+    jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(saved), jax.tree.leaves(wanted))
+
+
+@pytest.mark.parametrize(
+    "data", [TEXT.encode(), TEXT.encode("utf-8-sig"), TEXT.replace("\n", "\r\n").encode()]
+)
+def test_a_short_text_is_one_row_however_it_was_saved(data, tmp_path):
+    (tmp_path / "text").write_bytes(data)
+    wanted = pk.models.load_tokenizer(LLAMA).encode(TEXT, parse_special=False)
+    assert read_tokens(tmp_path / "text", LLAMA, 16384).tolist() == [wanted]
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "message"),
+    [
+        (None, [], "No such file"),
+        (b" \n", [], "holds no text"),
+        (TEXT.encode("utf-16"), [], "is not UTF-8 text"),
+        (b"Words.", ["--calibration-tokens=0"], "at least 1"),
+    ],
+)
+def test_the_command_refuses_in_one_line(data, flags, message, tmp_path, capsys):
+    if data is not None:
+        (tmp_path / "text").write_bytes(data)
+    assert main(["quantize", LLAMA, str(tmp_path / "q"), f"--calibration={tmp_path}/text", *flags])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (tmp_path / "q").exists()
