@@ -1,6 +1,7 @@
 """The device and the ops that `check` and `tune` work on."""
 
 import argparse
+from collections.abc import Iterator
 
 import jax
 
@@ -8,24 +9,22 @@ from portakern._dispatch import registry
 from portakern.device import DeviceInfo, resolve
 
 
+class _OpNames:
+    """Not a list, which would load every package's ops whatever the command."""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(registry.ops()))
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: where JAX runs)")
     parser.add_argument(
         "--op",
         action="append",
-        type=_op_name,
+        choices=_OpNames(),
         metavar="NAME",
         help="only this op; may be repeated",
     )
-
-
-def _op_name(name: str) -> str:
-    """Not `choices`, which would load every package's ops whatever the command."""
-    if name not in (known := sorted(registry.ops())):
-        raise argparse.ArgumentTypeError(
-            f"invalid choice: {name!r} (choose from {', '.join(known)})"
-        )
-    return name
 
 
 def device(arguments: argparse.Namespace) -> jax.Device:

@@ -86,7 +86,8 @@ def check_options(tally: Tally, device: jax.Device) -> None:
         if not tally.takes(case, device):
             return ()
         # Nobody has chosen the values of a case that came as plain arguments.
-        return [name for name in case.shows or () if case.oracle or depends_on(case, name, device)]
+        doubtful = () if case.oracle else case.arguments
+        return [n for n in case.shows or () if n not in doubtful or depends_on(case, n, device)]
 
     unreached = table.cover(small, declared, declared, reaches)
     # A kernel may take none of the table's awkward calls.

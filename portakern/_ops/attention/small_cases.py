@@ -31,22 +31,26 @@ _GROUPS = {
 
 
 def _values(queries: int) -> dict[str, Any]:
-    """Every option leaves some keys for the others to act on."""
+    """Every option leaves some keys for the others to act on.
+
+    The first sequence ends before its queries' position, the second goes on past it, and the third
+    has fewer queries.
+    """
     keys = np.arange(_KEYS, dtype=np.int32)
     return {
-        "bias": normal(2, 2, queries, _KEYS, std=2),
-        "mask": lambda draw: draw.rng.random((2, 2, queries, _KEYS)) < 0.6,
+        "bias": normal(3, 2, queries, _KEYS, std=2),
+        "mask": lambda draw: draw.rng.random((3, 2, queries, _KEYS)) < 0.6,
         "scale": 0.25,
         "is_causal": True,
-        "query_seq_lengths": np.array([queries, queries // 2], np.int32),
-        "key_value_seq_lengths": np.array([36, _KEYS], np.int32),
+        "query_seq_lengths": np.array([queries, queries, queries // 2], np.int32),
+        "key_value_seq_lengths": np.array([26, _KEYS, _KEYS], np.int32),
         "local_window_size": (24, 0),
         "return_residual": True,
-        "query_offset": np.array([40, 20], np.int32),
+        "query_offset": np.array([40, 20, 20], np.int32),
         "logits_soft_cap": 1.0,
         "dropout_rate": 0.4,
         "dropout_key": np.array([7, 2024], np.uint32),
-        "segment_ids": (np.zeros((2, queries), np.int32), np.stack([keys // 4 % 2] * 2)),
+        "segment_ids": (np.zeros((3, queries), np.int32), np.stack([keys // 4 % 2] * 3)),
         "sinks": normal(2, mean=4, std=0.5),
     }
 
@@ -57,7 +61,7 @@ def _cases(variant: str, queries: int, size: int, groups: dict[str, Any]) -> lis
         values = {option: _values(queries)[option] for option in options}
         if "local_window_size" in options and "is_causal" in options:
             values["local_window_size"] = (24, 24)  # or it would do the causal mask's work
-        shape = (2, queries, _KEYS, 2, 2, size)
+        shape = (3, queries, _KEYS, 2, 2, size)
         case = cases.case(f"{name}_{queries}_by_{size}", shape, **values)
         found += case.showing(*(f"{option}={variant}" for option in options))
     return found

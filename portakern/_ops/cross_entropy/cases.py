@@ -1,6 +1,7 @@
 """Cases for `linear_cross_entropy`."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,10 +50,12 @@ _SMALL = (9, 24, 45)
 _NAN_IF_IGNORED = edited(normal(9, 24), np.s_[2::7], np.nan)
 
 
-def _likeliest(draw: Draw) -> np.ndarray:
+def _likeliest(draw: Draw, transposed: bool = False) -> np.ndarray:
     """Labels with a small loss, so that a mean shows each option. A third are word 3 instead."""
     w = dense(draw.made["w"]).astype(np.float32)
-    labels = (draw.made["x"].astype(np.float32) @ w).argmax(-1).astype(np.int32)
+    labels = (
+        (draw.made["x"].astype(np.float32) @ (w.T if transposed else w)).argmax(-1).astype(np.int32)
+    )
     labels[::3] = 3
     return labels
 
@@ -65,7 +68,8 @@ def _small() -> Iterator[Case]:
     shape = (128, 128, 256)
     values = {"ignore_index": 3, "label_smoothing": 0.5, "z_loss": 0.1, "logits_soft_cap": 2.0}
     yield from case("plain", shape).showing()
-    tied = case("tied", (128, 256, 256), transposed=True)
+    labels = functools.partial(_likeliest, transposed=True)
+    tied = case("tied", (128, 256, 256), labels=labels, transposed=True)
     yield from dataclasses.replace(tied, function=_tied).showing("transposed")
     for kind in USUAL_KINDS:
         name = str(kind or "float")
