@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import accelerated
+import calibration
 import chart
 import generation
 import limits
@@ -82,6 +83,11 @@ def _accelerated_decoding(rounds: int) -> Iterator[tuple[str, Result]]:
     yield "Accelerated int4 decode", _result(OURS, times, {}, ours=ACCELERATED)
 
 
+def _calibration(text: Path) -> Iterator[tuple[str, Result]]:
+    calibration.compare(text)  # It prints losses, which have no place among the timings.
+    return iter(())
+
+
 def _run(part: Callable[[], Iterator[tuple[str, Result]]]) -> dict[str, Result]:
     torch.set_num_threads(timing.threads())
     return dict(part())
@@ -102,6 +108,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--chart", type=Path, help="draw the ratios here, as in speed.svg")
+    parser.add_argument("--text", type=Path, help="such as WikiText-2, for the part `calibration`")
     arguments = parser.parse_args()
     machine, rounds = limits.measure(), arguments.rounds
     print(f"{timing.machine()}\n{machine}")
@@ -113,6 +120,8 @@ def main() -> None:
         "accelerated step": _accelerated_training,
         "accelerated decoding": functools.partial(_accelerated_decoding, rounds),
     }
+    if arguments.text:
+        parts["calibration"] = functools.partial(_calibration, arguments.text)
     chosen = [name for name in parts if any(part in name for part in arguments.only or [""])]
     if not chosen:
         parser.error(f"nothing matches; the parts are: {'; '.join(parts)}")

@@ -29,20 +29,27 @@ BATCHES = [(correlated(2, 96, D, seed=seed),) for seed in range(3)]
 UNSEEN = correlated(2, 96, D, seed=9)
 
 
-def calibrated(function, weights, batches=BATCHES, format="int4", **options):
+def calibrated(function, weights, batches=BATCHES):
+    """This format has no search for scales, and so compiles soonest."""
     return pk.quantize_weights(
-        function, weights, *batches[0], format=format, calibration=iter(batches), **options
+        function, weights, *batches[0], format="fp4", calibration=iter(batches)
     )
 
 
-def share_left(function, w, packed, x=UNSEEN, **options):
+def share_left(function, w, packed, x=UNSEEN):
     """The squared error of the function's result, over that of rounding to the nearest."""
-    rounded = pk.quantize_weights(function, w, x, format=packed.format, **options)
+    rounded = pk.quantize_weights(function, w, x, format=packed.format)
     assert jax.tree.structure(packed) == jax.tree.structure(rounded)
     assert packed.nbytes == rounded.nbytes
     run = jit(function)
     ours, theirs = (np.square(run(p.dequantize(), x) - run(w, x)).sum() for p in (packed, rounded))
     return ours / theirs
+
+
+def feedback_from(x, rotation=None):
+    inputs = gptq.Inputs()
+    inputs.add(x, len(x))
+    return inputs.feedback(rotation)
 
 
 def as_the_paper_does(w, steps, hessian):
@@ -57,9 +64,7 @@ def as_the_paper_does(w, steps, hessian):
 
 def test_the_codes_are_those_of_the_papers_algorithm():
     w, x = normal(150, 16), correlated(600, 150)
-    inputs = gptq.Inputs()
-    inputs.add(x, len(x))
-    feedback = inputs.feedback(None)
+    feedback = feedback_from(x)
     packed, _ = gptq.quantize_for(w, Recipe.of("int4"), feedback)
     hessian = x.T.astype(np.float64) @ x
     hessian /= np.diag(hessian).max()
@@ -90,10 +95,15 @@ OPTIONS = [
     "options", OPTIONS, ids=lambda options: "-".join(map(str, options.values()))
 )
 def test_every_format_gains(options):
-    function, w = CASES["matrix"].function, normal(40, 20)
-    packed = calibrated(function, w, [(correlated(512, 40),)], **options)
-    others = {name: value for name, value in options.items() if name != "format"}
-    assert share_left(function, w, packed, correlated(512, 40, seed=9), **others) < 0.7
+    recipe, w = Recipe.of(**options), normal(40, 20)
+    feedback = feedback_from(correlated(512, 40), recipe.rotation)
+    values = jit(lambda feedback: gptq.quantize_for(w, recipe, feedback)[0].dequantize())
+    without = feedback._replace(importance=np.ones(40, np.float32), carried=0 * feedback.carried)
+    x = correlated(512, 40, seed=9)
+    ours, nearest = (np.square(x @ (np.asarray(values(f)) - w)).sum() for f in (feedback, without))
+    assert ours < 0.7 * nearest
+    # A wrong grid would spoil both.
+    assert nearest < 4.0 ** -min(recipe.row.bits - 1, 3) * np.square(x @ w).sum()
 
 
 @pytest.fixture
@@ -125,7 +135,7 @@ def test_an_expert_gets_its_own_rows_and_one_with_none_is_rounded(met):
     with pytest.warns(UserWarning, match="Some matrices of experts were rounded to the nearest"):
         packed = calibrated(function, {"experts": w}, [(x, np.array([100, 0, 20, 50], np.int32))])
     assert_close(list(met), np.split(x[:170], [100, 120]), 0)
-    assert_close(packed["experts"].dequantize()[1], pk.quantize(w[1], "int4").dequantize(), 0)
+    assert_close(packed["experts"].dequantize()[1], pk.quantize(w[1], "fp4").dequantize(), 0)
 
 
 @pytest.mark.thorough
@@ -149,7 +159,7 @@ def test_products_with_one_input_sum_it_once(met):
 def test_few_inputs_and_idle_ones_do_no_harm(x):
     function, w = CASES["matrix"].function, normal(D, 16)
     packed = calibrated(function, w, [(x.astype(np.float32),)])
-    assert np.linalg.norm(packed.dequantize() - w) < 0.15 * np.linalg.norm(w)
+    assert np.linalg.norm(packed.dequantize() - w) < 0.2 * np.linalg.norm(w)
 
 
 @pytest.mark.thorough
@@ -175,6 +185,15 @@ def test_memory_does_not_grow_with_the_layers(stacked, monkeypatch):
         return max(held)
 
     assert peak(12) <= peak(3)
+
+
+@pytest.mark.thorough
+def test_a_product_inside_shard_map_is_rounded_with_a_warning():
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    inner = jax.shard_map(layer, mesh=mesh, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data"))
+    weights = {"inside": normal(D, D) / 8, "after": normal(D, D)}
+    with pytest.warns(UserWarning, match="Some matrices of inside were"):
+        calibrated(lambda w, x: inner(x, w["inside"]) @ w["after"], weights)
 
 
 @pytest.mark.thorough

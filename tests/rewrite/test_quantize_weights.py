@@ -128,6 +128,20 @@ def test_orbax_restores_it_into_a_target_made_from_types(tmp_path):
         assert_close(checkpointer.restore(tmp_path / "weights", target), packed, 0)
 
 
+@pytest.mark.thorough
+def test_orbax_restores_an_nnx_model(tmp_path):
+    make = lambda rngs: nnx.LinearGeneral(D, (2, 8), rngs=rngs)  # noqa: E731
+    packed, target = (
+        pk.quantize_weights(lambda model, x: model(x), model, X, format="int8")
+        for model in (build(make), nnx.eval_shape(lambda: make(nnx.Rngs(0))))
+    )
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", nnx.state(packed))
+        checkpointer.wait_until_finished()
+        state = checkpointer.restore(tmp_path / "model", nnx.state(target))
+    assert_close(pk.accelerate(nnx.merge(nnx.graphdef(target), state))(X), pk.accelerate(packed)(X), 0)
+
+
 def test_an_nnx_model_is_copied_with_its_ties_and_its_cache_stays_floats():
     class Model(nnx.Module):
         def __init__(self):
@@ -256,7 +270,13 @@ def test_a_jitted_function_takes_them_too():
 def test_without_accelerate_the_error_names_it():
     function = lambda w, x: x @ w.T  # noqa: E731
     packed = pk.quantize_weights(function, types(normal(D, D)), X, format="int8")
-    for misuse in (function, lambda w, x: pk.matmul(x, w)):
+
+    def in_our_layer(w, x):
+        embed = pk.nnx.Embed(D, D, rngs=nnx.Rngs(0))
+        embed.embedding.set_value(w)
+        return embed(TOKENS)
+
+    for misuse in (function, lambda w, x: pk.matmul(x, w), in_our_layer):
         with pytest.raises((AttributeError, ValueError), match=r"through pk\.accelerate"):
             jax.eval_shape(misuse, packed, X)
 

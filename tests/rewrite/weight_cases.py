@@ -71,6 +71,11 @@ def carried(w, x):
     return jax.lax.while_loop(lambda c: c[0] < 2, step, (0, x, w))[1]
 
 
+def patches(w, x):
+    image = x.reshape(-1, 3, 8, 4)
+    return jax.lax.conv_general_dilated(image, w, (1, 4), "VALID", None, None, ("NHWC", "OIHW", "NCHW"))
+
+
 def with_loss(w, x):
     labels = jnp.zeros(x.shape[:-1], jnp.int32)
     return pk.linear_cross_entropy(x, w.T, labels, reduction="none")
@@ -110,6 +115,7 @@ CASES = {
         lambda w, x: jnp.einsum("btd,btkdf->btkf", x, w[choices(x)]), (4, D, 16), (1,), RAGGED
     ),
     "scanned experts": Case(scanned_experts, (2, 4, D, D), (2,), RAGGED),
+    "patches": Case(patches, (24, 4, 1, 4), (1, 2, 3), MATMUL),
     "our matmul": Case(lambda w, x: pk.matmul(x, w), (D, 24), (0,), MATMUL),
     "our gated_mlp": Case(
         lambda w, x: pk.gated_mlp(x, w[0], w[1], w[2]), (3, D, D), (1,), {"gated_mlp": 1}
@@ -119,7 +125,7 @@ CASES = {
     ),
     "our loss": Case(with_loss, (48, D), (1,), {"linear_cross_entropy": 1}),
 }
-QUICK = ("into heads", "scanned", "ragged", "tied")
+QUICK = ("into heads", "scanned", "ragged")
 
 
 def names():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ _WEIGHTED_OPS = ("matmul", "gated_mlp", "ragged_dot", "linear_cross_entropy")
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """A `dot_general` or a `ragged_dot` of `x` with a weight.
+    """A `dot_general`, a `ragged_dot` or a convolution by patches, of `x` with a weight.
 
     Attributes:
       free: the dimensions of `x` that the weight lacks.
@@ -43,6 +44,8 @@ class Product:
         """If both operands are weights, the right one counts, and `x` is `Tracked` too."""
         if node.name == "ragged_dot_general":
             return cls._ragged(node, *operands)
+        if node.name == "conv_general_dilated":
+            return cls._by_patches(node, *operands)
         if node.name != "dot_general":
             raise Mismatch
         side = int(isinstance(operands[1], Tracked))
@@ -79,6 +82,28 @@ class Product:
         labels = axes.flat(rows), axes.flat(groups)
         return cls(weight, x, (*free, rows), free, *labels, (*free, columns), sizes)
 
+    @classmethod
+    def _by_patches(cls, node: Node, x: Any, weight: Any) -> "Product":
+        """A convolution whose windows tile its input, as a vision transformer's first does."""
+        params, (image, kernel) = node.params, (value.shape for value in node.inputs)
+        x_order, weight_order, result_order = params["dimension_numbers"]
+        window = tuple(kernel[d] for d in weight_order[2:])
+        counts = [node.outputs[0].shape[d] for d in result_order[2:]]
+        ones = (params["feature_group_count"], params["batch_group_count"])
+        if not (
+            isinstance(weight, Tracked)
+            and {*ones, *params["lhs_dilation"], *params["rhs_dilation"]} == {1}
+            and not any(map(any, params["padding"]))
+            and tuple(params["window_strides"]) == window
+            and [image[d] for d in x_order[2:]] == list(map(operator.mul, counts, window))
+        ):
+            raise Mismatch
+        columns, channels, *within = (weight.layout[d] for d in weight_order)
+        examples, *patches = free = axes.fresh([image[x_order[0]], *counts])
+        x_layout = _placed(x_order, [examples, channels, *map(operator.add, patches, within)])
+        result = _placed(result_order, [examples, columns, *patches])
+        return cls(weight, x, x_layout, free, axes.flat(channels, *within), [], result)
+
     def check_folding(self) -> None:
         """A `Mismatch` unless it contracts exactly the rows of the stored matrices."""
         stack = axes.flat(self.weight.stack)
@@ -90,6 +115,10 @@ class Product:
     def inputs(self, x: Any, *leading: Sequence[Axis]) -> Any:
         """`x` as [*leading, K], in the order of the stored rows."""
         return axes.arrange(x, self.x_layout, (*leading, self.weight.rows))
+
+
+def _placed(dimensions: Sequence[int], groups: Sequence[tuple[Axis, ...]]) -> Layout:
+    return tuple(groups[dimensions.index(dimension)] for dimension in range(len(groups)))
 
 
 def weighted_op(node: Node) -> Computation:
