@@ -105,6 +105,26 @@ def test_a_softmax_with_where_gives_zeros():
     check(function, Q, K, V, PADDING, ops=ONE, gradients=False)
 
 
+def joined(logits, sinks):
+    column = jnp.broadcast_to(sinks[:, None, None], (*logits.shape[:3], 1))
+    return jax.nn.softmax(jnp.concatenate([logits, column], -1))[..., :-1]
+
+
+def added(logits, sinks):
+    peak = jnp.maximum(logits.max(-1, keepdims=True), sinks[:, None, None])
+    powers = jnp.exp(logits - peak)
+    return powers / (powers.sum(-1, keepdims=True) + jnp.exp(sinks[:, None, None] - peak))
+
+
+@pytest.mark.parametrize("softmax", [joined, added])
+def test_sinks(softmax):
+    def function(q, k, v, seen, sinks):
+        hide = functools.partial(jnp.where, seen)
+        return attend(lambda x: hide(x, -1e9), lambda x: softmax(x, sinks))(q, k, v)
+
+    check(function, Q, K, V, PADDING, normal(4), ops=ONE)
+
+
 def test_the_sum_may_divide_after_the_second_product():
     def function(q, k, v, temperature):
         logits = q @ k.T / temperature

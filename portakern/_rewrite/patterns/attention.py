@@ -94,16 +94,16 @@ def _softmaxes(
 
 def _is_attention(reading: _Reading) -> bool:
     """A router's weights mix values of each token's own, so it is not."""
-    key, value = reading.key.source, reading.value.source
+    key, value, sink = reading.key.source, reading.value.source, reading.softmax.sink
     return not (
         not reading.depth
-        or axes.among(reading.query.source.axes, reading.keys)
+        or axes.among(reading.query.source.axes + (sink.axes if sink else []), reading.keys)
         or axes.without(axes.among(value.axes, reading.weights.axes), reading.key.axes)
         or Role.QUANTIZED in (key.value.role, value.value.role)
     )
 
 
-def _match(result: Term, reading: _Reading) -> Match:
+def _logits(reading: _Reading) -> Logits:
     if reading.softmax.flaw:
         raise Leave(reading.softmax.flaw)
     logits = Logits.after(reading.before)
@@ -111,24 +111,26 @@ def _match(result: Term, reading: _Reading) -> Match:
         if step.node.name == "slice" or axes.among(step.other.source.axes, reading.keys):
             raise in_the_way(step)
     if logits.capped:
-        raise Leave(
-            "the tanh comes after a bias or a mask, and the op caps the logits before those"
-        )
+        raise Leave("the tanh comes after a bias or a mask, and the op caps the logits first")
     if not math.isfinite(logits.scale):
         raise Mismatch
+    return logits
+
+
+def _match(result: Term, reading: _Reading) -> Match:
+    logits, sink = _logits(reading), reading.softmax.sink
     gain, is_zeroed = _after_softmax(reading, logits)
     query, key, value = (term.source for term in (reading.query, reading.key, reading.value))
     dtype = float_type(query, key, value, reading.mixed)
     precision = precision_of(reading.scores.node, reading.mixed.node)
     batch, key_heads, groups, queries = _labels(reading, logits)
     columns = axes.without(reading.value.axes, reading.weights.axes)
-    per_query = (batch, queries, key_heads + groups)
-    hiding = Hiding.of(
-        logits.changes, (batch, key_heads + groups, queries, reading.keys), is_zeroed
-    )
+    heads = key_heads + groups
+    per_query, per_logit = (batch, queries, heads), (batch, heads, queries, reading.keys)
+    hiding = Hiding.of(logits.changes, per_logit, is_zeroed=is_zeroed, has_sink=sink is not None)
     scalings = [(step.other.source, step.node.name) for step in logits.scalings]
     inputs = [term.value for term in (query, key, value, *(term for term, _ in scalings))]
-    inputs += hiding.inputs
+    inputs += hiding.inputs + ([] if sink is None else [sink.value])
     check_private([reading.scores.core.value], result.value, inputs, "the logits or weights")
 
     def compute(operands: Operands) -> Any:
@@ -139,7 +141,10 @@ def _match(result: Term, reading: _Reading) -> Match:
         k = operands.arranged(key, batch, reading.keys, key_heads, reading.depth)
         v = operands.arranged(value, batch, reading.keys, key_heads, columns)
         attend = functools.partial(
-            dot_product_attention, scale=logits.scale, logits_soft_cap=logits.cap
+            dot_product_attention,
+            scale=logits.scale,
+            logits_soft_cap=logits.cap,
+            sinks=None if sink is None else operands.arranged(sink, heads),
         )
         with precision():
             out = hiding.call(attend, operands, *(array.astype(dtype) for array in (q, k, v)))
@@ -148,7 +153,8 @@ def _match(result: Term, reading: _Reading) -> Match:
 
     shapes = ((*per_query, reading.depth), (batch, reading.keys, key_heads, reading.depth))
     sizes = [type_name(dtype, *map(axes.size_of, shape)) for shape in shapes]
-    words = [f"{sizes[0]} by {sizes[1]}", *hiding.words, *(["soft cap"] if logits.cap else [])]
+    words = [f"{sizes[0]} by {sizes[1]}", *hiding.words]
+    words += [word for word, option in (("soft cap", logits.cap), ("sinks", sink)) if option]
     return Match(result.value, inputs, compute, ", ".join(words))
 
 
@@ -203,8 +209,9 @@ def _labels(reading: _Reading, logits: Logits) -> tuple[list[Axis], ...]:
         size = axes.size_of(labels)
         return bool(axes.among(labels, masked)), size if isinstance(size, int) else math.inf
 
-    # A label along which the keys were repeated is one of the heads.
-    unrepeated = axes.without(own, reading.key.axes)
+    # A label along which the keys were repeated, or the sinks vary, is one of the heads.
+    sinks = reading.softmax.sink.axes if reading.softmax.sink else []
+    unrepeated = axes.without(own, reading.key.axes + sinks)
     queries = max((axes.among(g, unrepeated) for g in (*reading.query.layout, ())), key=rank)
 
     stored = key.axes
@@ -214,6 +221,7 @@ def _labels(reading: _Reading, logits: Logits) -> tuple[list[Axis], ...]:
     is_decoding = at_most(axes.size_of(queries), _FEW_QUERIES) and not is_on_mesh(key.value)
     if len(batch) == len(shared) > 1 and not is_decoding:
         batch = batch[:-1]
+    batch = axes.without(batch, sinks)
     return batch, axes.without(shared, batch), axes.without(own, queries), queries
 
 

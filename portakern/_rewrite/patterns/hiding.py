@@ -32,11 +32,14 @@ Attend = Callable[..., Any]  # the op, with the options that hide nothing
 
 @dataclasses.dataclass(frozen=True)
 class Hiding:
-    """Attributes:
-    layout: the labels of the logits as [batch, heads, queries, keys].
-    masks: the conditions that are not part of `band`.
-    empty_rows: what a query that sees no key gives: "zeros", "nan" or "mean". It is "changes" if
-      that depends on the sizes of the fills and biases, which are then in `changes`.
+    """Which keys each query sees, and what is added to their logits.
+
+    Attributes:
+      layout: the labels of the logits as [batch, heads, queries, keys].
+      masks: the conditions that are not part of `band`.
+      changes: the biases, in order.
+      empty_rows: what a query that sees no key gives: "zeros", "nan" or "mean". It is "changes" if
+        that depends on the sizes of fills and biases. The selects are then among `changes`.
     """
 
     layout: Sequence[Sequence[Axis]]
@@ -47,7 +50,12 @@ class Hiding:
 
     @classmethod
     def of(
-        cls, changes: Sequence[Bias | Select], layout: Sequence[Sequence[Axis]], is_zeroed: bool
+        cls,
+        changes: Sequence[Bias | Select],
+        layout: Sequence[Sequence[Axis]],
+        *,
+        is_zeroed: bool,
+        has_sink: bool,
     ) -> "Hiding":
         """`is_zeroed` says that the code sets the weights of the hidden keys to 0."""
         band, masks, fills = Band(), [], set()
@@ -65,6 +73,8 @@ class Hiding:
         biases = [change for change in changes if isinstance(change, Bias)]
         if not masks and (certain := _never_empty(band, biases, fills, layout)):
             return cls(layout, certain[0], [], certain[1], "zeros")
+        if has_sink:  # It takes all the weight of a row that sees nothing.
+            return cls(layout, band, masks, biases, "zeros")
         if fills <= {-math.inf}:
             return cls(layout, band, masks, biases, "zeros" if is_zeroed else "nan")
         if len(fills) == 1 and not biases:

@@ -81,14 +81,23 @@ def _is_peak(term: Term) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Softmax:
-    """`guard` is the `where=` of its sum. `flaw` says how it is not a softmax over the keys."""
+    """A softmax of `logits`.
+
+    Attributes:
+      guard: the `where=` of its sum.
+      sink: one more logit, whose weight is dropped.
+      flaw: how it is not a softmax over the keys.
+    """
 
     logits: Term
     guard: Term | None = None
+    sink: Term | None = None
     flaw: str | None = None
 
     @classmethod
     def read(cls, term: Term, keys: Sequence[Axis]) -> "Softmax":
+        if term.op == "slice":
+            return cls._without_last_column(term.core, keys)
         if term.op == "exp":
             logits, offset = shifted(term.operands()[0], keys)
             if offset.log_sums != -1 or offset.has_peaks:
@@ -98,7 +107,15 @@ class Softmax:
 
     @classmethod
     def of_quotient(cls, powers: Term, total: Term, keys: Sequence[Axis]) -> "Softmax":
-        logits, _ = shifted(powers.operands("exp")[0], keys)
+        (exponent,) = powers.operands("exp")
+        for rest, extra in either_order(total, "add"):
+            if extra.op == "exp" and exponent.op == extra.operands()[0].op == "sub":
+                (logits, peak), (sink, again) = exponent.operands(), extra.operands()[0].operands()
+                if peak.same(again) and peak.op in ("max", "stop_gradient", "reduce_max"):
+                    found = cls.of_quotient(powers, rest, keys)
+                    if found.sink is None and not axes.among(peak.core.axes, keys):
+                        return dataclasses.replace(found, logits=logits, sink=sink.source)
+        logits, _ = shifted(exponent, keys)
         if total.op != "reduce_sum":
             cause = f"`{total.op}` at {total.node.source}"
             return cls(logits, flaw=f"the softmax's denominator comes from {cause}, not a sum")
@@ -109,6 +126,30 @@ class Softmax:
             flaw = "the softmax is not over the axis that the product with the values contracts"
             return cls(logits, flaw=flaw)
         return cls(logits, guard)
+
+    @classmethod
+    def _without_last_column(cls, term: Term, keys: Sequence[Axis]) -> "Softmax":
+        """`softmax(concatenate([logits, sink]))[..., :-1]`."""
+        whole, size = term.node.inputs[0], axes.size_of(keys)
+        is_keys = [axes.flat(group) == axes.flat(keys) for group in term.layout]
+        shape = tuple(n + flag for n, flag in zip(term.value.shape, is_keys, strict=True))
+        if not any(is_keys) or whole.shape != shape or any(term.node.params["start_indices"]):
+            raise Mismatch
+        wide = (Axis(size + 1),)
+        layout = (wide if flag else group for group, flag in zip(term.layout, is_keys, strict=True))
+        found = cls.read(term.with_(whole, layout), wide)
+        joined = found.logits.core
+        if joined.op != "concatenate" or found.sink or found.guard:
+            raise Mismatch
+        dimension = joined.node.params["dimension"]
+        sizes = [value.shape[dimension] for value in joined.node.inputs]
+        if joined.layout[dimension] != wide or sizes != [size, 1]:
+            raise Mismatch
+        logits, sink = (
+            joined.with_(value, (group if g == wide else g for g in joined.layout))
+            for value, group in zip(joined.node.inputs, (tuple(keys), ()), strict=True)
+        )
+        return dataclasses.replace(found, logits=logits, sink=sink.source)
 
 
 def quotient(term: Term) -> tuple[Term, Term]:
