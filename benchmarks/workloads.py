@@ -236,6 +236,25 @@ def cross_entropy(tokens: int = 2048, depth: int = 576, vocabulary: int = 49152)
     return Workload(rivals, PYTORCH, 6 * tokens * depth * vocabulary, arrays[1].nbytes)
 
 
+def mapped_loss(examples: int = 48, tokens: int = 64, vocabulary: int = 30_000) -> Workload:
+    """The loss under `vmap`, beside the same work as one call."""
+    labels = _random.integers(0, vocabulary, (examples, tokens))
+    x, w = normal(examples, tokens, 256), normal(256, vocabulary, scale=0.05)
+
+    def plain(x: Any, w: Any, labels: Any) -> Any:
+        return optax.softmax_cross_entropy_with_integer_labels(x @ w, labels).mean()
+
+    def mapped(*arrays: Any) -> Any:
+        return jax.vmap(pk.linear_cross_entropy, (0, None, 0))(*arrays).mean()
+
+    def rivals(ours: Any) -> dict[str, Any]:
+        inputs = [(x, w, labels, np.float32(1))]
+        return _jax_rivals(_with_gradients(ours, 2), _with_gradients(plain, 2), inputs)
+
+    found = rivals(mapped) | {"unmapped": rivals(pk.linear_cross_entropy)[OURS]}
+    return Workload(found, "unmapped", 6 * x.size * vocabulary, w.nbytes)
+
+
 def ragged_dot(
     rows: int = 2048, depth: int = 1024, columns: int = 512, experts: int = 32
 ) -> Workload:
@@ -310,6 +329,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "int4 matmul, 256 rows": functools.partial(int4_matmul, 256),
     "bfloat16 matmul, 1 row": bfloat16_matmul,
     "loss and gradients": cross_entropy,
+    "vmapped loss and gradients": mapped_loss,
     "ragged_dot": ragged_dot,
     "RMSNorm and gradients": rms_norm,
     "gated_delta_rule, 2,048 tokens": gated_delta_rule,

@@ -144,7 +144,7 @@ def outside_vmap(axis_data: Any) -> AbstractContextManager[Any]:
 
 def unchecked_variance() -> AbstractContextManager[Any]:
     """Lets a lowering rule use collectives on types that do not say where they vary."""
-    return private("_check_vma")(False)
+    return private_or("_check_vma", contextlib.nullcontext)(False)
 
 
 class _Extension(ctypes.Structure):

@@ -55,11 +55,13 @@ class Mapped(Computation):
     Attributes:
       saves: whether the forward pass keeps each example's residuals. It does not for an op that
         folds itself, since the loss's residual is as large as its weight.
+      differentiated: whether a backward pass follows, which can share this one's copies.
     """
 
     of: Computation
     mapped: Flags
     saves: bool = True
+    differentiated: bool = False
 
     def define(self, args: Arrays) -> Arrays:
         return self._vmap(self.of.define, args)
@@ -82,11 +84,15 @@ class Mapped(Computation):
 
     def saving(self) -> Computation | None:
         saving = self.of.saving()
-        return saving and (Mapped(saving, self.mapped) if self.saves else self)
+        if saving and self.saves:
+            return Mapped(saving, self.mapped)
+        return saving and dataclasses.replace(self, differentiated=True)
 
     def decide(self, site: Site, types: Types) -> Decision:
         if rewritten := self._rewritten(types):
-            return rewritten.decide(site, types)
+            count, pairs = self._own_count(site, types), zip(types, self.mapped, strict=True)
+            seen = [bare(t).update(shape=(count, *t.shape[1:])) if m else t for t, m in pairs]
+            return rewritten.decide(site, seen)
         if together := self._as_one_backward(types):
             return together.decide(site, types)
         return self.of.decide(site, self._seen(self._plan(site, types), types))
@@ -94,11 +100,13 @@ class Mapped(Computation):
     def decide_backward(self, site: Site, types: Types) -> Decision:
         if rewritten := self._rewritten(types):
             return rewritten.decide_backward(site, types)
-        return self.of.decide_backward(site, self._seen(self._plan(site, types), types))
+        plan = self._plan(site, types, backward=True)
+        return self.of.decide_backward(site, self._seen(plan, types))
 
     def run(self, site: Site, args: Arrays) -> Arrays:
         if rewritten := self._rewritten(args):
-            return rewritten.run(site, args)
+            count, run = self._own_count(site, args), functools.partial(rewritten.run, site)
+            return _in_steps(lambda args: ([], run(args)), args, self.mapped, count, [])[1]
         if together := self._as_one_backward(args):
             return together.run(site, args)
         if (folding := (plan := self._plan(site, args)).folding) is None:
@@ -120,7 +128,7 @@ class Mapped(Computation):
             return autodiff(self, wrt, args, cotangents)
         if rewritten := self._rewritten(args):
             return rewritten.pull_back(site, wrt, args, saved, cotangents)
-        plan, example = self._plan(site, args), self._example(args)
+        plan, example = self._plan(site, args, backward=True), self._example(args)
         saved = saved if self.saves else []
         backward = Backward(self.of, wrt, len(args), len(saved))
         operands = [*args, *saved, *cotangents]
@@ -170,6 +178,21 @@ class Mapped(Computation):
         folds = on_types(lambda args: _by_own_fold(self, args) is not None, types)
         return Rewritten(self, _by_own_fold) if folds else None
 
+    def _own_count(self, site: Site, types: Types) -> Any:
+        """How many examples the op's own `fold` gets at once, since it may copy them all."""
+        size = self._size(types)
+        if self.differentiated or site.auto_sharded:
+            return size
+        shared, each = self._bytes(types)
+        allowed = max(shared, _COPIED_SHARE * nominal(size) * each, _FREE_BYTES)
+        return next((n for n in _divisors(size) if nominal(n) * each <= allowed), size)
+
+    def _bytes(self, types: Types) -> tuple[int, int]:
+        """Those of the shared operands, and of one example's other operands and results."""
+        example = self._example(types)
+        shared = sum(bytes_of(t) for t, flag in zip(example, self.mapped, strict=True) if not flag)
+        return shared, sum(map(bytes_of, [*example, *self.of.result_types(example)])) - shared
+
     def _as_one_backward(self, types: Types) -> Computation | None:
         """Each example's gradients in mapped operands are the gradients of the mapped call."""
         if not isinstance(backward := self.of, Backward) or not backward.saved_count:
@@ -180,14 +203,15 @@ class Mapped(Computation):
         rewritten = Mapped(backward.of, tuple(primals))._rewritten(backward.split(types)[0])
         return rewritten and dataclasses.replace(backward, of=rewritten)
 
-    def _plan(self, site: Site, types: Types) -> _Plan:
+    def _plan(self, site: Site, types: Types, *, backward: bool = False) -> _Plan:
         size, example = self._size(types), self._example(types)
         arrays = [*example, *self.of.result_types(example)]
         every_axes = [axes for group in self.of.axes(example) for axes in group]
         mapped = self.mapped + (True,) * (len(arrays) - len(example))
-        shared = sum(bytes_of(t) for t, flag in zip(arrays, mapped, strict=True) if not flag)
-        each = sum(map(bytes_of, arrays)) - shared
+        shared, each = self._bytes(types)
         allowed = max(_COPIED_SHARE * (shared + nominal(size) * each), _FREE_BYTES)
+        if backward:  # Several calls would hold a second gradient of what is shared.
+            allowed = max(allowed, shared)
         kernel = self.of.decide(site, example).choice.kernel
 
         def copied(folding: Folding) -> int:

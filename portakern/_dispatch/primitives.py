@@ -4,6 +4,7 @@
 last operands: it evaluates as the portable form's JVP and transposes to the backward kernel.
 """
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from portakern._compat import Primitive, outside_vmap
+from portakern._compat import Primitive, outside_vmap, unchecked_variance
 from portakern._dispatch import partitioning, registry
 from portakern._dispatch.computation import (
     Arrays,
@@ -128,7 +129,8 @@ def _lower(ctx: Any, *args: Any, computation: Computation) -> Any:
 
     def run(*operands: Any) -> Arrays:
         def run_at(site: Site) -> Arrays:
-            with sized_for(site.platform):
+            variance = unchecked_variance() if manual_axes else contextlib.nullcontext()
+            with sized_for(site.platform), variance:
                 return list(computation.run(site, operands))
 
         branches = {platform: functools.partial(run_at, site) for platform, site in sites.items()}

@@ -1,16 +1,21 @@
 """Attention over a sharded sequence: one device's numbers, from keys that are never gathered."""
 
 import functools
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from device.support import run_python
 from dispatch.helpers import assert_close, compiled, native_calls
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import portakern as pk
+from portakern._dispatch.splits import Split
+from portakern._ops.attention.schedule import Schedule
 
 KINDS = {"explicit": AxisType.Explicit, "automatic": AxisType.Auto}
 RNG = np.random.default_rng(0)
@@ -86,7 +91,7 @@ CASES = {
     "axes_reversed": (tensors(), CAUSAL, dict.fromkeys(tensors(), P(None, ("b", "a")))),
     "dropout": (tensors(), CAUSAL | {"dropout_rate": 0.3, "dropout_key": np.uint32([1, 2])}, {}),
 }
-USUAL = {("causal", "native"), ("decode", "native"), ("lengths", "xla"), ("bias", "native")}
+USUAL = ("causal", "decode")
 
 
 def mesh_of(kind, shape=(2, 2)):
@@ -124,11 +129,11 @@ def on_one_device(case):
 
 
 def combinations():
+    """Both kinds of mesh run the same ring, so the cases take turns."""
+    yield "causal", "automatic", "native"
     for i, case in enumerate(CASES):
-        for j, kind in enumerate(KINDS):
-            kernel = "native" if case == "causal" or (i + j) % 2 == 0 else "xla"
-            marks = [] if (case, kernel) in USUAL else [pytest.mark.thorough]
-            yield pytest.param(case, kind, kernel, marks=marks)
+        marks = [] if case in USUAL else [pytest.mark.thorough]
+        yield pytest.param(case, list(KINDS)[i % 2], "xla" if i % 7 == 2 else "native", marks=marks)
 
 
 @pytest.mark.parametrize(("case", "kind", "kernel"), list(combinations()))
@@ -143,3 +148,71 @@ def test_a_sharded_sequence_matches_one_device(case, kind, kernel):
     assert "all-gather" not in text
     ran = {"portakern_attention", "portakern_attention_backward"} <= set(native_calls(text))
     assert ran == (kernel == "native" and case != "dropout")
+
+
+def test_memory_on_a_device_falls_as_devices_are_added():
+    def footprint(shape):
+        sharding = NamedSharding(mesh_of("explicit", shape), SEQUENCE)
+        array = jax.ShapeDtypeStruct((1, 16_384, 4, 64), jnp.float32, sharding=sharding)
+        attend = functools.partial(with_gradients, **CAUSAL)
+        memory = compiled(attend, dict.fromkeys(tensors(), array)).memory_analysis()
+        return (
+            memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
+        )
+
+    one, two, four = map(footprint, [(1, 1), (2, 1), (2, 2)])
+    assert four < 0.65 * min(one, two)
+
+
+@pytest.mark.parametrize("shards", [2, 3, 4, 8])
+def test_every_shard_has_the_same_causal_work_and_every_visible_pair_is_met_once(shards):
+    split, length = Split(("a",), (("a", shards),)), 4
+    array = np.zeros((1, length))
+    options = {"is_causal": True, "local_window_size": None, "query_offset": 0}
+    schedule = Schedule.of(split, split, {"query": array, "key": array, **options})
+    causal = np.tri(shards * length, dtype=int)
+    met = np.zeros_like(causal)
+    for hop in schedule.hops:
+        work = set()
+        for shard in range(shards):
+            blocks = [
+                tuple(slice(int(c.start), int(c.start) + c.size) for c in (pair.rows, pair.columns))
+                for pair in schedule.pairs(np.int32(hop) if hop else 0, shard, shard)
+            ]
+            work.add((len(blocks), sum(causal[block].sum() for block in blocks)))
+            for block in blocks:
+                met[block] += causal[block]
+        assert len(work) == 1
+    np.testing.assert_array_equal(met, causal)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        lambda f: lambda a: jax.jvp(f, (a,), (a,)),
+        lambda f: jax.grad(lambda a: jnp.sin(jax.grad(lambda a: jnp.sin(f(a)).sum())(a)).sum()),
+        lambda f: jax.grad(lambda a: jnp.sin(jax.vmap(f)(jnp.stack([a, -a]))).sum()),
+    ],
+    ids=["jvp", "second_derivative", "vmap"],
+)
+def test_the_ring_under_other_transformations(transformed):
+    def of(attention):
+        return transformed(lambda x: attention(x, x * 2, -x, is_causal=True))
+
+    x, mesh = floats(1, 8, 1, 4), mesh_of("explicit")
+    got, _ = run(of(pk.dot_product_attention), placed({"query": x}, mesh)["query"], mesh)
+    assert_close(got, compiled(of(jax.nn.dot_product_attention), x)(x))
+
+
+@pytest.mark.thorough
+def test_the_ring_runs_across_two_processes():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+
+    def start(process):
+        arguments = "-m", "dispatch.ring_process", address, str(process)
+        return run_python(*arguments, timeout=300, JAX_NUM_CPU_DEVICES="2")
+
+    with ThreadPoolExecutor(2) as pool:
+        assert [out.splitlines()[-1] for out in pool.map(start, range(2))] == ["equal"] * 2

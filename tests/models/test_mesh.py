@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from dispatch.helpers import compiled
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from models.checkpoints import FIXTURES, expected, loaded, relative_error
 
@@ -64,8 +65,23 @@ def test_gradients_on_a_mesh_gather_no_weight(kind):
     model = pk.models.load(FIXTURES / "mistral", device=mesh, dtype="float32")
     tokens = expected("mistral")["tokens"]
     gradient = jax.jit(jax.grad(lambda model, tokens: model.loss(tokens)))
-    compiled = gradient.lower(model, tokens).compile()
+    program = gradient.lower(model, tokens).compile()
     wanted = gradient(loaded("mistral", dtype="float32"), tokens)
-    for got, leaf in zip(*map(jax.tree.leaves, (compiled(model, tokens), wanted)), strict=True):
+    for got, leaf in zip(*map(jax.tree.leaves, (program(model, tokens), wanted)), strict=True):
         assert relative_error(got, np.asarray(leaf)) < 1e-4
-    assert "all-gather" not in compiled.as_text()
+    assert "all-gather" not in program.as_text()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_experts_of_a_model_on_a_mesh_stay_apart(kind):
+    mesh = jax.make_mesh((4,), ("x",), (kind,))
+    model = pk.models.load(FIXTURES / "mixtral", device=mesh, dtype="float32")
+    assert not model.layers[0].mlp.down.sharding.is_fully_replicated
+    tokens = expected("mixtral")["tokens"]
+    gradient = jax.grad(lambda model: model.loss(tokens))
+    program, whole = compiled(gradient, model), loaded("mixtral", dtype="float32")
+    pairs = map(jax.tree.leaves, (program(model), compiled(gradient, whole)(whole)))
+    for got, leaf in zip(*pairs, strict=True):
+        assert relative_error(got, np.asarray(leaf)) < 1e-4
+    assert "all-gather" not in program.as_text()

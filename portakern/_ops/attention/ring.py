@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import partial_eval
 
-from portakern import _compat
 from portakern._dispatch.computation import Arrays, Computation, Decision, Indices, Types, bare
 from portakern._dispatch.forward import Forward
 from portakern._dispatch.names import Name
@@ -55,8 +54,7 @@ class Ring(Computation):
     along: tuple[tuple[str, tuple[int | None, int | None]], ...]
 
     def define(self, args: Arrays) -> Arrays:
-        with _compat.unchecked_variance():
-            return self._gathered.define(args)
+        return self._gathered.define(args)
 
     def result_types(self, types: Types) -> Types:
         return self.of.result_types(types)
@@ -87,10 +85,9 @@ class Ring(Computation):
         return dataclasses.replace(decision, choice=choice)
 
     def run(self, site: Site, args: Arrays) -> Arrays:
-        with _compat.unchecked_variance():
-            if self._gathers(site, args):
-                return self._gathered.run(site, args)
-            results = self._shard(args).forward(self._forward_site(site, args))
+        if self._gathers(site, args):
+            return self._gathered.run(site, args)
+        results = self._shard(args).forward(self._forward_site(site, args))
         return results[: len(self.result_types(args))]
 
     def pull_back(
@@ -99,14 +96,13 @@ class Ring(Computation):
         indices = self.of.tree.unflatten(range(len(args)))
         names = {index: name for name, index in indices.items() if isinstance(index, int)}
         shard = self._shard(args)
-        with _compat.unchecked_variance():
-            if self._gathers(site, args):
-                return self._gathered.pull_back(site, wrt, args, saved, cotangents)
-            if shard.schedule.is_partial and not site.is_auto_shard:  # XLA has summed them.
-                saved = [jax.lax.psum(a.astype(saved[1].dtype), self.keys.axes) for a in saved]
-                saved[0] = saved[0].astype(cotangents[0].dtype)
-            sites = self._forward_site(site, args), self._backward_site(site, args)
-            found = shard.backward(*sites, [names[i] for i in wrt], saved, cotangents[0])
+        if self._gathers(site, args):
+            return self._gathered.pull_back(site, wrt, args, saved, cotangents)
+        if shard.schedule.is_partial and not site.is_auto_shard:  # XLA has summed them.
+            saved = [jax.lax.psum(a.astype(saved[1].dtype), self.keys.axes) for a in saved]
+            saved[0] = saved[0].astype(cotangents[0].dtype)
+        sites = self._forward_site(site, args), self._backward_site(site, args)
+        found = shard.backward(*sites, [names[i] for i in wrt], saved, cotangents[0])
         return [found[names[i]] for i in wrt]
 
     def _shard(self, args: Arrays) -> Shard:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from portakern._dispatch.computation import Arrays, Computation
-from portakern._dispatch.folding import bytes_of
 from portakern._dispatch.forward import Forward
 from portakern._dispatch.rewritten import Rewrite, Rewritten, by_hook
 from portakern._dispatch.splits import Splits
@@ -55,22 +54,27 @@ def fold(
     if "rhs" in mapped:
         return None
     examples, rows = (lhs if "lhs" in mapped else group_sizes).shape[0], row_numbers.shape[0]
-    moved = jax.ShapeDtypeStruct((examples, rows, sum(rhs.shape[1:])), lhs.dtype)
-    # A loop holds a second gradient of the weights, which may be less than a copy of the rows.
-    if bytes_of(moved) > sum(map(bytes_of, jax.tree.leaves(rhs))):
-        return None
     sizes = jnp.broadcast_to(_within_rows(group_sizes, row_numbers), (examples, rhs.shape[0]))
     ends, positions = jnp.cumsum(sizes, 1, jnp.int32), jnp.arange(rows, dtype=jnp.int32)
     order = jnp.argsort((ends[:, None] <= positions[:, None]).sum(-1).ravel())
+    inverse = jnp.argsort(order)
     lhs = jnp.broadcast_to(lhs, (examples, *lhs.shape[-2:])).reshape(order.size, lhs.shape[-1])
     changes = {
-        "lhs": _permuted(lhs, order),
+        "lhs": _permuted(lhs, order, inverse),
         "group_sizes": sizes.sum(0, dtype=jnp.int32),
         "row_numbers": jnp.arange(order.size, dtype=jnp.int32),
     }
     shape = examples, rows, rhs.shape[2]
-    return changes, lambda out: _permuted(out, jnp.argsort(order)).reshape(shape)
+    return changes, lambda out: _permuted(out, inverse, order).reshape(shape)
 
 
-def _permuted(rows: jax.Array, order: jax.Array) -> jax.Array:
+@jax.custom_vjp
+def _permuted(rows: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:
+    """Its gradient is a gather too. Autodiff's scatter would not fuse with what surrounds it."""
     return rows.at[order].get(unique_indices=True, mode="promise_in_bounds")
+
+
+_permuted.defvjp(
+    lambda rows, order, inverse: (_permuted(rows, order, inverse), (inverse, order)),
+    lambda orders, cotangent: (_permuted(cotangent, *orders), None, None),
+)
