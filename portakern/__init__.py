@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from portakern import device
 from portakern._dispatch import Call, Op, assume_chips, explain, register, use
+from portakern._ops import decoding as _decoding  # noqa: F401  (it declares the model layer's ops)
 from portakern._ops.attention import ATTENTION as dot_product_attention
 from portakern._ops.cross_entropy import CROSS_ENTROPY as linear_cross_entropy
 from portakern._ops.define import op

@@ -20,6 +20,7 @@ from portakern._ops.cross_entropy import loss
 from portakern._ops.gated_mlp import ACTIVATIONS
 from portakern._ops.matmul import rounded_for, weight_gradient
 from portakern._ops.matmul.inner import InnerProduct
+from portakern._ops.rope_scaling import frequencies as rope_frequencies
 from portakern._plugins import Backend, Kernel
 from portakern._quant import QuantizedArray
 from portakern._quant.formats import FORMATS, Integers, Minifloats, Table
@@ -44,6 +45,7 @@ __all__ = [
     "expand_rows",
     "gated_mlp_backward",
     "key_range",
+    "rope_frequencies",
     "rounded_for",
     "unpack",
     "untile",

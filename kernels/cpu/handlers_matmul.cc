@@ -1,6 +1,7 @@
 // The handlers of the kernels that multiply by weights.
 
 #include "cross_entropy.h"
+#include "decoding.h"
 #include "handlers.h"
 #include "matmul.h"
 #include "ragged_dot.h"
@@ -34,6 +35,25 @@ class OperandReader {
   }
 
   ffi::AnyBuffer Next() { return OperandOf(operands_, operand_++); }
+
+  // As a matrix whose rows are all the same. Its data is null if the operand is empty.
+  Matrix NextVector(int64_t size) {
+    const ffi::AnyBuffer buffer = Next();
+    if (buffer.element_count() == 0) return {};
+    Require(HasShape(buffer, {size}), "a scale or a bias has the wrong shape");
+    return {FloatsOf(buffer), 0};
+  }
+
+  // x after an RMS norm with the next operand as its scale, or x itself if that is empty.
+  Matrix NextNormed(const Workers& workers, Scratch<float>& scratch) {
+    const Floats scale = NextVector(Depth()).floats;
+    if (!scale.data) return X();
+    return Normed(workers, X(), rows_, scale, AttributeOf<float>(attributes_, "epsilon"), scratch);
+  }
+
+  void AddNextBias(Matrix out) {
+    if (const Matrix bias = NextVector(out.stride); bias.floats.data) AddRows(out, rows_, bias);
+  }
 
   std::vector<Range> NextGroups() {
     const ffi::AnyBuffer sizes = Next();
@@ -131,6 +151,8 @@ Activation ActivationOf(std::string_view name) {
   return Activation::kRelu;
 }
 
+// x, the weights and, if `kIsResidual`, the scale of the norm before them.
+template <bool kIsResidual>
 ffi::Error GatedMlpHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                            ffi::Dictionary attributes, Result out) {
   return RunKernel(pool, [&](const Workers& workers) {
@@ -138,9 +160,44 @@ ffi::Error GatedMlpHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
     const Weight gate = reader.NextWeight(reader.Depth()), up = reader.NextWeight(reader.Depth());
     Require(gate.columns == up.columns, "gate and up must have one shape");
     const Weight down = reader.NextWeight(gate.columns);
+    Require(!kIsResidual || down.columns == reader.Depth(), "down must be as wide as x");
     const auto activation = ActivationOf(AttributeOf<std::string_view>(attributes, "activation"));
-    GatedMlp(workers, reader.X(), reader.Rows(), {gate, up, down, activation},
-             reader.WantsInt8({gate, up, down}), reader.PerRow(*out, down.columns));
+    const Matrix result = reader.PerRow(*out, down.columns);
+    Scratch<float> scratch;
+    GatedMlp(workers, kIsResidual ? reader.NextNormed(workers, scratch) : reader.X(), reader.Rows(),
+             {gate, up, down, activation}, reader.WantsInt8({gate, up, down}), result);
+    if (kIsResidual) AddRows(result, reader.Rows(), reader.X());
+  });
+}
+
+// x, three weights, the norm's scale and three biases.
+ffi::Error QkvProjectionHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                                ffi::Dictionary attributes, Result query, Result key,
+                                Result value) {
+  return RunKernel(pool, [&](const Workers& workers) {
+    OperandReader reader(operands, attributes);
+    const auto next = [&](Result& out) -> Projection {
+      const Weight weight = reader.NextWeight(reader.Depth());
+      return {weight, reader.PerRow(*out, weight.columns)};
+    };
+    const Projections parts{next(query), next(key), next(value)};
+    const bool as_int8 = reader.WantsInt8({parts[0].weight, parts[1].weight, parts[2].weight});
+    Scratch<float> scratch;
+    Project(workers, reader.NextNormed(workers, scratch), reader.Rows(), parts, as_int8);
+    for (const Projection& part : parts) reader.AddNextBias(part.out);
+  });
+}
+
+// x, the weight, the bias and the residual.
+ffi::Error ResidualMatmulHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                                 ffi::Dictionary attributes, Result out) {
+  return RunKernel(pool, [&](const Workers& workers) {
+    OperandReader reader(operands, attributes);
+    const Weight weight = reader.NextWeight(reader.Depth());
+    const Matrix result = reader.PerRow(*out, weight.columns);
+    Matmul(workers, reader.X(), reader.Rows(), weight, reader.WantsInt8({weight}), result);
+    reader.AddNextBias(result);
+    AddRows(result, reader.Rows(), reader.PerRow(reader.Next(), weight.columns));
   });
 }
 
@@ -194,7 +251,11 @@ ffi::Error CrossEntropyHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands
 }  // namespace
 
 PK_HANDLER(portakern_matmul, MatmulHandler, Binding().Ret<ffi::AnyBuffer>())
-PK_HANDLER(portakern_gated_mlp, GatedMlpHandler, Binding().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_gated_mlp, GatedMlpHandler<false>, Binding().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_residual_gated_mlp, GatedMlpHandler<true>, Binding().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_residual_matmul, ResidualMatmulHandler, Binding().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_qkv_projection, QkvProjectionHandler,
+           Binding().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>())
 PK_HANDLER(portakern_ragged_dot, RaggedDotHandler, Binding().Ret<ffi::AnyBuffer>())
 PK_HANDLER(portakern_ragged_weight_gradient, RaggedWeightGradientHandler,
            Binding().Ret<ffi::AnyBuffer>())

@@ -78,20 +78,25 @@ Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Ran
   return out;
 }
 
+void MultiplyShare(const Inputs& inputs, Range rows, const Weight& weight, Range columns,
+                   Matrix out, Into into) {
+  thread_local Scratch<float> scratch;
+  const Rows<float> share = Multiply(inputs, rows, weight, columns, scratch);
+  for (int64_t r = 0; r < rows.size(); ++r) {
+    const Floats to = out.FromRow(rows.begin + r).floats.From(columns.begin);
+    if (into == Into::kAdd) {
+      auto* sums = static_cast<float*>(to.data);
+      for (int64_t n = 0; n < columns.size(); ++n) sums[n] += share[r][n];
+    } else {
+      to.Write(0, columns.size(), share[r]);
+    }
+  }
+}
+
 void MultiplyBatch(const Workers& workers, const Inputs& inputs, int64_t height,
                    const Weight& weight, Matrix out, Into into) {
   ForEachShare(workers, height, weight, [&](Range rows, Range columns) {
-    thread_local Scratch<float> scratch;
-    const Rows<float> share = Multiply(inputs, rows, weight, columns, scratch);
-    for (int64_t r = 0; r < rows.size(); ++r) {
-      const Floats to = out.FromRow(rows.begin + r).floats.From(columns.begin);
-      if (into == Into::kAdd) {
-        auto* sums = static_cast<float*>(to.data);
-        for (int64_t n = 0; n < columns.size(); ++n) sums[n] += share[r][n];
-      } else {
-        to.Write(0, columns.size(), share[r]);
-      }
-    }
+    MultiplyShare(inputs, rows, weight, columns, out, into);
   });
 }
 
@@ -132,6 +137,37 @@ void Matmul(const Workers& workers, Matrix x, int64_t rows, const Weight& weight
   }
   Inputs inputs;
   ForEachBatch(rows, [&](Range batch) { multiply(workers, inputs, batch); });
+}
+
+void Project(const Workers& workers, Matrix x, int64_t rows, const Projections& parts,
+             bool as_int8) {
+  // Shares are cut as if the weights stood side by side, each from a whole unit of columns.
+  Weight all = parts[0].weight;
+  for (const auto& part : parts) all.tile_width = std::max(all.tile_width, part.weight.tile_width);
+  const auto width = [&](const Weight& own) { return RoundUp(own.columns, ColumnUnitOf(all)); };
+  all.columns = 0;
+  for (const auto& part : parts) all.columns += width(part.weight);
+
+  std::array<Inputs, std::tuple_size_v<Projections>> inputs;
+  const auto inputs_of = [&](size_t i) -> Inputs& {
+    return inputs[Inputs::Serves(parts[0].weight, parts[i].weight, as_int8) ? 0 : i];
+  };
+  ForEachBatch(rows, [&](Range batch) {
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (&inputs_of(i) != &inputs[i]) continue;
+      inputs[i].Prepare(workers, x.FromRow(batch.begin), batch.size(), parts[i].weight, as_int8);
+    }
+    ForEachShare(workers, batch.size(), all, [&](Range some, Range columns) {
+      for (size_t i = 0; i < parts.size(); ++i) {
+        const auto& [weight, out] = parts[i];
+        if (const Range own = columns.Within({0, weight.columns}); !own.empty()) {
+          MultiplyShare(inputs_of(i), some, weight, own, out.FromRow(batch.begin),
+                        Into::kOverwrite);
+        }
+        columns = {columns.begin - width(weight), columns.end - width(weight)};
+      }
+    });
+  });
 }
 
 void GatedMlp(const Workers& workers, Matrix x, int64_t rows, const GatedWeights& weights,

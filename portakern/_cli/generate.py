@@ -16,6 +16,8 @@ from portakern._checkpoints.tokenizer import Tokenizer, read_tokenizer
 from portakern._cli import progress
 from portakern._cli.program_cache import keep_compiled_programs as _keep_compiled_programs
 from portakern._dispatch import explain
+from portakern._dispatch.registry import PORTABLE
+from portakern._ops.decoding import MAIN_PARTS
 from portakern._quant import QuantizedArray
 from portakern._quant.formats import FORMATS, lookup
 from portakern.device import DeviceInfo
@@ -108,7 +110,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     signature = _session.signature_of(model, batch=1, positions=len(prompt))
     kernels = dict.fromkeys(
-        (r.op, r.kernel) for r in explain(signature.step, *signature.examples(1))
+        (MAIN_PARTS.get(record.op, record.op), record.kernel)
+        for record in explain(signature.step, *signature.examples(1))
+        if record.op not in MAIN_PARTS or record.kernel != PORTABLE  # or else its parts follow
     )
     isa = f", {device.kernel_isa}" if device.kernel_isa else ""
     report = {

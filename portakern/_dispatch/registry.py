@@ -227,6 +227,12 @@ def use(name: str | None) -> AbstractContextManager[Any]:
     return preference(name)
 
 
+def is_customised(names: Sequence[str]) -> bool:
+    """Whether one of these ops has a kernel that is not built in, or a kernel is preferred."""
+    known = {kernel.name for name in names for _, kernel in kernels(_ops[name])}
+    return preference.value not in (None, "native", "cuda") or not known <= {*_RESERVED_NAMES}
+
+
 def fingerprint() -> tuple[int, ...]:
     """Changes with the kernels and the tuning, for caches beyond `jax.clear_caches`."""
     return (tuned.generation(), *(id(kernel) for _, kernel in _registered))

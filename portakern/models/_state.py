@@ -6,7 +6,7 @@ Only the cache knows where the state lies, so one module serves training, a batc
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,10 @@ from flax import nnx
 
 from portakern._dispatch.sharding import per_shard
 from portakern._ops.attention import dot_product_attention
+from portakern._ops.decoding.cache import rope_write, written
+from portakern._ops.rope import rope
+from portakern._ops.rope_scaling import Scaling
+from portakern.nnx import _fused
 
 
 class Held(NamedTuple):
@@ -23,6 +27,17 @@ class Held(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any = None  # None is the model's
     axis: str | None = None  # as in `Weight.axes`, for the first dimension
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotary:
+    """`pk.rope` with its options."""
+
+    scaling: Scaling
+    interleaved: bool = False
+
+    def __call__(self, x: jax.Array, positions: Any) -> jax.Array:
+        return rope(x, positions, scaling=self.scaling, interleaved=self.interleaved)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +75,27 @@ class KeyValues:
         return self.rotate(query, positions), self.rotate(key, positions)
 
     def __call__(
-        self, query: Any, key: Any, value: Any, positions: Any, cache: Any, sinks: Any = None
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        positions: Any,
+        cache: Any,
+        sinks: Any = None,
+        norms: Sequence[Any] = (),
     ) -> tuple[jax.Array, Any]:
-        """The result [B, T, heads, head_dim] for arrays of that layout, and the cache."""
+        """The result [B, T, heads, head_dim] for arrays of that layout, and the cache.
+
+        `norms` is empty, or the layers that the query and the key go through first.
+        """
+        if (
+            (options := _fused.head_norms(norms, query))
+            and isinstance(cache, DenseCache)
+            and cache.fuses(self, query)
+        ):
+            return cache.attend(self, query, key, value, positions, sinks, **options)
+        if norms:
+            query, key = norms[0](query), norms[1](key)
         return (cache or _NOTHING).attend(self, query, key, value, positions, sinks)
 
 
@@ -179,13 +212,29 @@ class DenseCache:
     counts: jax.Array
 
     def attend(
-        self, state: KeyValues, query: Any, key: Any, value: Any, positions: Any, sinks: Any
+        self,
+        state: KeyValues,
+        query: Any,
+        key: Any,
+        value: Any,
+        positions: Any,
+        sinks: Any,
+        **norms: Any,
     ) -> tuple[jax.Array, "DenseCache"]:
-        query, key = state.rotated(query, key, positions)
-        held = self._written(state, key, value)
+        """`norms` are options of `rope_write`, and need a state that `fuses`."""
+        if self.fuses(state, query):
+            arrays = query, key, value, *self.stores.next(state), positions, self.starts
+            query, *held = rope_write(*arrays, **vars(state.rotate), **norms)
+        else:
+            query, key = state.rotated(query, key, positions)
+            held = [*self._written(state, key, value)]
         options = {"query_offset": self.starts, "sinks": sinks, **state.options}
         out = dot_product_attention(query, *held, is_causal=True, **options)
-        return out, self._with(state, held)
+        return out, self._with(state, tuple(held))
+
+    def fuses(self, state: KeyValues, query: Any) -> bool:
+        """Whether one op can rotate the new heads and write them."""
+        return type(state.rotate) is Rotary and _fused.may_fuse(query, self.stores.next(state))
 
     def attend_latent(self, state: Latent, query: Any, latent: Any) -> tuple[Any, "DenseCache"]:
         (held,) = self._written(state, latent)
@@ -209,11 +258,6 @@ class DenseCache:
 
 @functools.partial(jax.jit, inline=True)
 def _write(cache: jax.Array, new: jax.Array, starts: jax.Array) -> jax.Array:
-    def write(cache: jax.Array, new: jax.Array, starts: jax.Array) -> list[jax.Array]:
-        if len(starts) == 1:
-            return [jax.lax.dynamic_update_slice_in_dim(cache, new, starts[0], 1)]
-        per_row = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
-        return [jax.vmap(per_row)(cache, new, starts)]
-
     axes = ("batch", None, "heads", None)
-    return per_shard(write, [cache, new, starts], lambda: ([axes, axes, axes[:1]], [axes]))[0]
+    arrays, names = [cache, new, starts], ([axes, axes, axes[:1]], [axes])
+    return per_shard(lambda *shards: [written(*shards)], arrays, lambda: names)[0]

@@ -1,4 +1,4 @@
-"""Compiles for an H100 with the real CUDA compilers, on a machine that has no GPU."""
+"""Compiles for an A100 or an H100 with the real CUDA compilers, on a machine that has no GPU."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ import tempfile
 from unittest import mock
 
 import jax
+from cuda import decoders
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -25,8 +26,8 @@ def prepare():
 
 
 @functools.cache
-def _h100():
-    text = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
+def _topology(chip):
+    text = pathlib.Path(__file__).with_name(f"{chip}.txtpb").read_text()
     return topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x1")
 
 
@@ -71,18 +72,27 @@ def compile_as_chosen(call):
     return compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
 
 
+def compile_step(chip, layers, settings):
+    """The work that XLA gives the GPU for a decoding step, as it prints it."""
+    with tempfile.TemporaryDirectory() as folder:
+        lowered = _lowered_for(chip, *decoders.step(layers, **settings), donate_argnums=0)
+        lowered.compile({"xla_dump_to": folder})
+        (thunks,) = pathlib.Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
+        return thunks.read_text()
+
+
 def _lowered(call, kernel):
-    (device,) = _h100().devices
+    with jax.enable_x64(call.x64):
+        return _lowered_for("h100", *call.build(kernel))
+
+
+def _lowered_for(chip, function, *types, **options):
+    (device,) = _topology(chip).devices
     mesh = Mesh([device], ("x",))
     whole = NamedSharding(mesh, PartitionSpec())
-    function, types = call.build(kernel)
     types = jax.tree.map(lambda t: jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=whole), types)
-    with (
-        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
-        jax.default_device(device),
-        jax.enable_x64(call.x64),
-    ):
-        return jax.jit(function).lower(types)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(device):
+        return jax.jit(function, **options).lower(*types)
 
 
 def _compile(call, candidate, counts):

@@ -1,4 +1,7 @@
-"""Every program, with every setting that `portakern tune` may try, compiles for the H100."""
+"""Every program, with every setting that `portakern tune` may try, compiles for the H100.
+
+So does a whole decoder, and for the A100 too.
+"""
 
 import contextlib
 import dataclasses
@@ -64,3 +67,27 @@ def test_many_rows_reach_cublas_with_about_one_slab_in_memory(worker, call, prod
     found = re.findall(r'= \((\w+)\[.*custom_call_target="__cublas\$lt\$matmul(\$f8)?"', text)
     assert ["".join(parts) for parts in found] == products
     assert temporaries < 56 << 20  # half of one weight in 16 bits
+
+
+def launches(thunks):
+    """Each is a line of the one command buffer, which XLA records as a CUDA graph."""
+    outer, *inner = filter(str.strip, thunks.splitlines())
+    assert "kCommandBuffer" in outer, thunks
+    assert all(re.match(r" +\d+: k(CustomCall|CustomKernel|Kernel) ", line) for line in inner), (
+        thunks
+    )
+    return len(inner)
+
+
+@pytest.mark.parametrize(
+    ("chip", "settings", "expected"),
+    [
+        ("a100", {}, 7),
+        ("h100", {}, 7),
+        ("h100", {"family": "qwen3", "batch": 4}, 7),
+        ("a100", {"family": "qwen2", "dtype": "float16"}, 9),
+    ],
+)
+def test_an_int4_decoders_layer_is_a_few_launches_in_one_graph(worker, chip, settings, expected):
+    two, three = (launches(worker(compiler.compile_step, chip, n, settings)) for n in (2, 3))
+    assert three - two == expected <= 10

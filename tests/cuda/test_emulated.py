@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import zlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,16 @@ import numpy as np
 import pytest
 from cuda import emulator, few_rows
 from dispatch.helpers import QUICK as QUICK_COMPILE
+from models import steps
+from models.checkpoints import loaded, relative_error
 
+import portakern as pk
 from portakern._backends.cuda import nvrtc
 from portakern._backends.cuda.nvrtc import decode, files
+from portakern._dispatch import registry
 from portakern._ops.attention import oracle
 from portakern._trials.run import run_case
+from portakern.testing import _spread
 from portakern.testing._cases import CASES
 
 SHARED = {repr(case): case for kernel in nvrtc.KERNELS for case in CASES[kernel.op]}
@@ -28,6 +34,7 @@ DECLINES = (
     "it takes no empty array",
     "it takes a constant scale",
 )
+PROGRAMS = {"dot_product_attention": "decode", "rope_write": "rope_write"}
 PRODUCT = "matmul_2x200x523_int4_by_64_float_input_bfloat16"
 ATTENTION = "dot_product_attention_few_queries_causal_offsets_float16"
 QUICK = {PRODUCT, ATTENTION, "gated_mlp_int4_float16", "ragged_dot_int4_bfloat16"}
@@ -50,7 +57,18 @@ def test_conforms(name):
         assert re.match("|".join(DECLINES), outcome.declined), outcome
         return
     assert outcome.passed, outcome
-    assert ("decode" if "attention" in outcome.case.op else "product") in launched
+    assert PROGRAMS.get(outcome.case.op, "product") in launched
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("op", [kernel.op for kernel in nvrtc.KERNELS])
+def test_every_option_is_reached_and_right(op):
+    """These are the cases that a GPU must pass before the kernel's first use there."""
+    tally = _spread.Tally(op, emulator.NAME, "bfloat16")
+    with emulator.emulating():
+        _spread.check_options(tally, jax.devices()[0])
+    assert tally.ran
+    assert (tally.failures, tally.unreached) == ([], [])
 
 
 def planted(file, right, wrong):
@@ -123,3 +141,20 @@ def test_decodes_from_pages(dtype, stored, largest):
         query.astype(np.float64), keys[2], values[2], is_causal=True, query_offset=lengths - 2
     )
     assert abs(got - want.value).max() <= jnp.finfo(dtype).eps * abs(want.value).max()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("family", "dtype"), [("qwen2", "float16"), ("qwen3", "bfloat16")])
+def test_a_decoder_gives_the_portable_forms_logits(family, dtype):
+    model = loaded(family, quantize="int4", dtype=dtype)
+    with pk.use("xla"):
+        want = steps.two_steps(model)
+    with (
+        emulator.emulating() as running,
+        mock.patch.object(registry, "is_customised", return_value=False),
+        pk.use(emulator.NAME),
+    ):
+        got = steps.two_steps(model)
+    assert running.launched.count("rope_write") == 2 * len(model.layers)
+    assert running.launched.count("product") == 2 * (4 * len(model.layers) + 1)
+    assert relative_error(got, want.astype(float)) < 8 * jnp.finfo(dtype).eps

@@ -7,7 +7,7 @@ import sys
 from unittest import mock
 
 import pytest
-from cuda import calls, variants
+from cuda import calls, decoders, variants
 from cuda.chips import A100, CARDS, T4, lowered_for
 
 import portakern as pk
@@ -161,3 +161,19 @@ def test_compiles_at_awkward_shapes(name, capability):
     reports = [report_of(*pair) for pair in variants.programs(call, CARDS[capability], 0)]
     assert reports
     assert all(f"for 'sm_{capability}'" in report for report in reports)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("capability", CARDS)
+def test_a_decoders_step_compiles_with_no_spills(capability):
+    dtype = "float16" if capability < chips.AMPERE else "bfloat16"
+    with variants.collecting() as asked:
+        lowered_for(CARDS[capability], *decoders.step(1, dtype=dtype))
+    assert_no_spills(asked, capability)
+
+
+def test_a_decoders_layer_is_seven_calls():
+    with variants.collecting() as asked:
+        lowered_for(A100, *decoders.step(1))
+    layer = ["product", "rope_write", "decode", "merge", "product", "product", "product"]
+    assert [each.name for each, _ in asked] == [*layer, "product"]

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from device.support import report_checks
-from dispatch import paged_table
+from dispatch import decoding_table, paged_table
 from dispatch.helpers import assert_close, compiled, native_calls
 from dispatch.op_table import ROWS
 from jax.sharding import Mesh, NamedSharding
@@ -66,7 +66,7 @@ def check_a_platform_named_in_capitals_gets_its_kernels():
 
 
 def check_every_op_runs_on_the_plugin():
-    for row in (*ROWS, *paged_table.ROWS):
+    for row in (*ROWS, *paged_table.ROWS, *decoding_table.ROWS):
         args = jax.device_put(row.arguments(), jax.devices("acme")[0])
         program = compiled(row.op, *args)
         assert not native_calls(program.as_text())

@@ -81,4 +81,8 @@ def test_all_runs_every_case():
 def test_the_native_kernels_of_every_op_pass():
     status, text = command("check", "--kernel=native")
     assert status == 0, text
-    assert {row[0] for row in rows(text) if row[6] == "ok"} >= CASES.keys() - {"rope", "hadamard"}
+    assert {row[0] for row in rows(text) if row[6] == "ok"} >= CASES.keys() - {
+        "rope",
+        "rope_write",
+        "hadamard",
+    }

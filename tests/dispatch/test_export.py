@@ -80,7 +80,7 @@ def test_other_chips_get_plain_jax_and_no_custom_call(platform, chip):
         records = pk.explain(step, *args, platform=platform)
         text = step.trace(*args).lower(lowering_platforms=(platform,)).as_text()
     plain = dict.fromkeys(("matmul", "gated_mlp"), "cublas") if platform == "cuda" else {}
-    expected = {(op, plain.get(op, "xla")) for op in registry._ops}
+    expected = {(op, plain.get(op, "xla")) for op in registry._ops if op in pk.__all__}
     assert {(r.op, r.kernel) for r in records if not r.inside} == expected
     assert not custom_calls(text)
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from dispatch import paged_table
+from dispatch import decoding_table, paged_table
 from dispatch.helpers import assert_close, compiled
 from dispatch.op_table import ROWS
 
@@ -37,7 +37,9 @@ def integers(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.int32)
 
 
-@pytest.mark.parametrize("row", [*ROWS, *paged_table.ROWS], ids=lambda row: row.name)
+@pytest.mark.parametrize(
+    "row", [*ROWS, *paged_table.ROWS, *decoding_table.ROWS], ids=lambda row: row.name
+)
 def test_no_op_or_gradient_needs_a_custom_call(row):
     # One module for all of them holds each one's own branch.
     text = lowered(with_gradients(row.op), *row.arguments(), platforms=PLATFORMS)

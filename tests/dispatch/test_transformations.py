@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from dispatch import paged_table
+from dispatch import decoding_table, paged_table
 from dispatch.helpers import assert_close, compiled, native_calls
 from dispatch.op_table import ROWS
 from jax.sharding import AxisType, NamedSharding
@@ -276,7 +276,7 @@ def combinations():
         for i, name in enumerate(CHECKS, ROWS.index(row)):
             marks = [pytest.mark.thorough] if i % stride and name != "grad" else []
             yield pytest.param(row, kernel, name, id=f"{row.name}-{kernel}-{name}", marks=marks)
-    for row in paged_table.ROWS:
+    for row in (*paged_table.ROWS, *decoding_table.ROWS):
         for name in paged_table.CHECKS:
             kernel, marks = "native" if row.native else "xla", pytest.mark.thorough
             yield pytest.param(row, kernel, name, id=f"{row.name}-{kernel}-{name}", marks=marks)
@@ -289,9 +289,10 @@ def test_transformation(row, kernel, transformation):
 
 def test_the_table_has_every_op_and_every_cpu_kernel():
     def records(row):
-        return [(r.op, r.kernel) for r in pk.explain(row.op, *row.arguments(), platform="cpu")]
+        explained = pk.explain(row.op, *row.arguments(), platform="cpu")
+        return [(r.op, r.kernel) for r in explained if not r.inside]
 
-    chosen = {row: records(row) for row in (*ROWS, *paged_table.ROWS)}
+    chosen = {row: records(row) for row in (*ROWS, *paged_table.ROWS, *decoding_table.ROWS)}
     assert {op for ((op, _),) in chosen.values()} == set(registry._ops)
     assert all((kernel == "native") == bool(row.native) for row, ((_, kernel),) in chosen.items())
 

@@ -1,27 +1,15 @@
 """A decoder's attention."""
 
-import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 
-from portakern._ops.rope import rope
-from portakern._ops.rope_scaling import Scaling
 from portakern.models._blocks.settings import DecoderSettings, Layer
 from portakern.models._model import Parts
-from portakern.models._state import KeyValues
-
-
-@dataclasses.dataclass(frozen=True)
-class Rotary:
-    """`pk.rope` with its options."""
-
-    scaling: Scaling
-    interleaved: bool = False
-
-    def __call__(self, x: jax.Array, positions: Any) -> jax.Array:
-        return rope(x, positions, scaling=self.scaling, interleaved=self.interleaved)
+from portakern.models._state import KeyValues, Rotary
+from portakern.nnx import _fused
 
 
 class Attention(nnx.Module):
@@ -63,12 +51,20 @@ class Attention(nnx.Module):
 
     def attend(self, x: jax.Array, positions: Any, cache: Any) -> tuple[jax.Array, Any]:
         """All but the last projection: the heads' results side by side, and the cache."""
+        return self._attend((self.query(x), self.key(x), self.value(x)), positions, cache)
+
+    def _added(self, norm: Any, x: jax.Array, positions: Any, cache: Any) -> tuple[jax.Array, Any]:
+        """`x` plus this layer's result for `norm(x)`, in few launches, and the cache."""
+        projected = _fused.qkv_projection(norm, (self.query, self.key, self.value), x)
+        out, cache = self._attend(projected, positions, cache)
+        return _fused.residual_linear(self.out, out, x), cache
+
+    def _attend(self, projected: Sequence[Any], positions: Any, cache: Any) -> tuple[Any, Any]:
         query, key, value = (
-            y.reshape(*y.shape[:2], y.shape[2] // self.head_dim, self.head_dim)
-            for y in (self.query(x), self.key(x), self.value(x))
+            y.reshape(*y.shape[:2], y.shape[2] // self.head_dim, self.head_dim) for y in projected
         )
-        if self.query_norm is not None and self.key_norm is not None:
-            query, key = self.query_norm(query), self.key_norm(key)
+        is_normed = self.query_norm is not None and self.key_norm is not None
+        norms = (self.query_norm, self.key_norm) if is_normed else ()
         sinks = None if self.sinks is None else self.sinks.get_value()
-        out, cache = self.state(query, key, value, positions, cache, sinks)
-        return out.reshape(*x.shape[:2], query.shape[2] * self.head_dim), cache
+        out, cache = self.state(query, key, value, positions, cache, sinks, norms)
+        return out.reshape(*query.shape[:2], query.shape[2] * self.head_dim), cache

@@ -16,8 +16,8 @@ from portakern._quant import QuantizedArray
 from portakern.models._blocks.attention import Attention
 from portakern.models._blocks.settings import DecoderSettings, Layer
 from portakern.models._model import Model, Parts
-from portakern.models._state import State, states_in
-from portakern.nnx import Linear
+from portakern.models._state import NoCache, State, states_in
+from portakern.nnx import Linear, _fused
 
 _Maker = Callable[[Any, Any, Parts], Any]  # from the settings and one of their layers
 
@@ -47,6 +47,10 @@ class Block(nnx.Module):
         self.mlp = mlp(settings, layer, make)
 
     def __call__(self, x: jax.Array, positions: Any, cache: Any = None) -> tuple[jax.Array, Any]:
+        # Training and calibration want the separate ops, with their own gradients and inputs.
+        if type(self.attention) is Attention and not isinstance(cache, NoCache | None):
+            x, cache = self.attention._added(self.attention_norm, x, positions, cache)
+            return _fused.residual_mlp(self.mlp_norm, self.mlp, x), cache
         attended, cache = self.attention(self.attention_norm(x), positions, cache)
         x = x + attended
         return x + self.mlp(self.mlp_norm(x)), cache

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -24,6 +25,7 @@ from portakern._dispatch import registry
 NAME = "emulated"
 _HERE = Path(__file__).parent
 _SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+_LINKER = ["-fuse-ld=gold"] if shutil.which("ld.gold") else []  # it takes a third of the time
 # A fiber's stack is never freed, and the sanitizer's stand-in frames know only one stack.
 _ENVIRONMENT = {"ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
 
@@ -56,7 +58,13 @@ def _executable(program, sources):
     for name, text in (*sources, ("constants.h", program.header), ("main.cc", main)):
         (folder / name).write_text(text)
     # The emulator's folder comes first, so that its instructions.cuh is the one found.
-    flags = ("-std=c++20", "-fno-strict-aliasing", f"-DKERNEL={program.name}", *_SANITIZERS)
+    flags = (
+        "-std=c++20",
+        "-fno-strict-aliasing",
+        f"-DKERNEL={program.name}",
+        *_SANITIZERS,
+        *_LINKER,
+    )
     _run("c++", *flags, "-I", _HERE, "-I", folder, folder / "main.cc", shared, "-o", folder / "run")
     return folder / "run"
 

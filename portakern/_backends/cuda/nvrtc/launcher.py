@@ -27,6 +27,7 @@ CALL_NAMES = {
     "product": "portakern_matmul",
     "decode": "portakern_attention",
     "merge": "portakern_attention",
+    "rope_write": "portakern_rope_write",
 }
 
 

@@ -160,10 +160,9 @@ def _tiles(rows: int, experts: int) -> tuple[int, int]:
 
 
 def _within_float16(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """float32 rows scaled to lie just below 2^15, and the power of two that restores each."""
-    largest = jnp.abs(x).max(-1)
-    exponents = jnp.maximum((largest.view(jnp.int32) >> 23) - 14, 1)
-    scales = (exponents << 23).view(jnp.float32)
+    """float32 rows scaled to reach 2^15, and the factor that restores each."""
+    # With nothing after the reduction, the factors take one launch.
+    scales = jnp.max(jnp.abs(x) * 2.0**-15, -1, initial=2.0**-126)
     return x / scales[:, None], scales
 
 

@@ -1,0 +1,93 @@
+"""Plans and launches `rope_write.cu`: RoPE, and the write of new keys and values into a cache."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from portakern._backends.cuda import limits
+from portakern._backends.cuda.nvrtc import launcher
+from portakern._backends.cuda.nvrtc.program import program, stored
+from portakern.extend import Call, Kernel, rope_frequencies
+
+
+def _supports(call: Call) -> str | None:
+    if reason := launcher.objection(call):
+        return reason
+    query, key, value, keys, values, positions, _ = call.arrays
+    if any(array.dtype != query.dtype for array in (key, value, keys, values)):
+        return "it takes heads and caches of one dtype"
+    if query.shape[3] != key.shape[3] or query.shape[2] + key.shape[2] > launcher.LONGEST_SIDE:
+        return f"it takes heads of one size, and at most {launcher.LONGEST_SIDE}"
+    if key.shape[1] > keys.shape[1]:
+        return "it needs room in the cache for the new tokens"
+    if (positions.dtype, positions.shape) != (np.int32, query.shape[:2]):
+        return "it takes an int32 position for each token"
+    dtypes = {scale.dtype.name for scale in call.options["norm_scales"] or ()}
+    if len(dtypes) > 1 or not dtypes <= {*limits.HALVES, "float32"}:
+        return "it takes norms of one dtype, of 16 or 32 bits"
+    return None
+
+
+def _frequencies(radians: np.ndarray) -> np.ndarray:
+    """The words of a `Frequency` for each pair."""
+    fraction, whole = np.modf(radians / math.tau % 1 * 2.0**32)
+    return np.stack([whole.astype(np.uint32), fraction.astype(np.float32).view(np.uint32)], 1)
+
+
+def _forward(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    positions: jax.Array,
+    starts: jax.Array,
+    *,
+    scaling: Any,
+    interleaved: bool,
+    norm_scales: Any,
+    epsilon: float,
+    target: str,
+) -> Sequence[jax.Array]:
+    (batch, length, heads, size), (_, capacity, key_heads, _) = query.shape, keys.shape
+    rotated = int(size * scaling.get("partial_rotary_factor", 1))
+    radians, magnitude = rope_frequencies(scaling["rope_theta"], rotated, scaling)
+    compiled = program(
+        "rope_write",
+        is_float16=query.dtype == np.float16,
+        length=length,
+        capacity=capacity,
+        heads=heads,
+        key_heads=key_heads,
+        head_size=size,
+        pairs=len(radians),
+        is_interleaved=interleaved,
+        magnitude=float(magnitude),
+        norm_scales=stored(norm_scales[0].dtype if norm_scales else query.dtype),
+        epsilon=epsilon,
+    )
+    frequencies = _frequencies(radians) if len(radians) else None
+    return launcher.launch(
+        compiled,
+        target,
+        [query, key, value, positions, starts, frequencies, *(norm_scales or (None, None))],
+        [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (query, keys, values)],
+        grid=(batch * length, heads + key_heads),
+        threads=launcher.LANES,
+        in_place={1: keys, 2: values},
+    )
+
+
+KERNEL = Kernel(
+    "rope_write",
+    name=launcher.NAME,
+    forward=_forward,
+    options=("scaling", "interleaved", "norm_scales", "epsilon"),
+    supports=_supports,
+    priority=launcher.PRIORITY,
+    configure=lambda call: [{"target": launcher.target_of(call)}],
+    verify=True,
+)
