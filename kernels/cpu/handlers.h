@@ -30,6 +30,12 @@ inline bool HasShape(const ffi::AnyBuffer& buffer, std::initializer_list<int64_t
   return std::equal(dimensions.begin(), dimensions.end(), shape.begin(), shape.end());
 }
 
+template <class T>
+T* Typed(const ffi::AnyBuffer& buffer, ffi::DataType type, std::initializer_list<int64_t> shape) {
+  Require(buffer.element_type() == type && HasShape(buffer, shape), "a buffer has the wrong type");
+  return static_cast<T*>(buffer.untyped_data());
+}
+
 inline Floats FloatsOf(const ffi::AnyBuffer& buffer) {
   const ffi::DataType type = buffer.element_type();
   Require(type == ffi::F32 || type == ffi::BF16 || type == ffi::F16, "expected a buffer of floats");

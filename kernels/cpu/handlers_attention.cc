@@ -27,6 +27,7 @@ class CallReader {
     c.query = FloatsOf(query);
     c.key = PerKey(key, c.key_size);
     c.value = PerKey(value, c.value_size);
+    Require(c.key.type == c.value.type, "the keys and the values must have one type");
 
     c.bias = OptionalLogits<float>(ffi::F32);
     c.mask = OptionalLogits<uint8_t>(ffi::PRED);
@@ -76,14 +77,6 @@ class CallReader {
   Attention call;
 
  private:
-  template <class T>
-  static T* Typed(const ffi::AnyBuffer& buffer, ffi::DataType type,
-                  std::initializer_list<int64_t> shape) {
-    Require(buffer.element_type() == type && HasShape(buffer, shape),
-            "a buffer has the wrong type");
-    return static_cast<T*>(buffer.untyped_data());
-  }
-
   bool NextIsPresent() { return (std::exchange(present_, present_ >> 1) & 1) != 0; }
 
   template <class T>

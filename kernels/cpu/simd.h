@@ -89,6 +89,20 @@ PK_INLINE Vector Min(Vector a, Vector b) {
   return a < b ? a : b;
 }
 
+// Fused wherever the instruction set can, and not only where the compiler thinks it best.
+PK_INLINE F32 MultiplyAdd(F32 a, F32 b, F32 c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return BitCast<F32>(
+      vfmaq_f32(BitCast<float32x4_t>(c), BitCast<float32x4_t>(a), BitCast<float32x4_t>(b)));
+#else
+  return a * b + c;
+#endif
+}
+
 // To the nearest integer, ties to even, for magnitudes below 2^22.
 constexpr float kRoundingShift = 12582912.0F;
 PK_INLINE I32 RoundToInt(F32 value) {
@@ -129,6 +143,16 @@ PK_INLINE I32 LoadBytes(const void* from) {
   return BitCast<I32>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(Read<int64_t>(from))));
 #else
   return __builtin_convertvector(Read<Bytes>(from), I32);
+#endif
+}
+
+PK_INLINE Halves LoadBytesAsHalves(const void* from) {
+#if defined(__AVX512F__)
+  return BitCast<Halves>(_mm256_cvtepi8_epi16(Read<__m128i>(from)));
+#elif defined(__AVX2__)
+  return BitCast<Halves>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(Read<int64_t>(from))));
+#else
+  return __builtin_convertvector(Read<Bytes>(from), Halves);
 #endif
 }
 

@@ -41,9 +41,9 @@ def plain_write(new, pool, table, lengths):
 ROWS = [
     Row("paged_attention", attend, plain_attend,
         (floats(BATCH, 4, 8), POOL, POOL, table, integers(1, 5, BATCH)),
-        (0, N, N, 0, 0), (1, 2, 2, N, N), (2, 3, N, N, N)),
+        (0, N, N, 0, 0), (1, 2, 2, N, N), (2, 3, N, N, N), native=1),
     Row("write_cache", write, plain_write,
         (floats(BATCH, 2, 8), POOL, table, integers(1, 5, BATCH)),
-        (0, N, 0, 0), (1, 2, N, N), (2, 3, N, N)),
+        (0, N, 0, 0), (1, 2, N, N), (2, 3, N, N), native=1),
 ]
 # fmt: on

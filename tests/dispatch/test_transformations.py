@@ -278,8 +278,8 @@ def combinations():
             yield pytest.param(row, kernel, name, id=f"{row.name}-{kernel}-{name}", marks=marks)
     for row in (*paged_table.ROWS, *decoding_table.ROWS):
         for name in paged_table.CHECKS:
-            kernel, marks = "native" if row.native else "xla", pytest.mark.thorough
-            yield pytest.param(row, kernel, name, id=f"{row.name}-{kernel}-{name}", marks=marks)
+            marks = pytest.mark.thorough
+            yield pytest.param(row, "native", name, id=f"{row.name}-native-{name}", marks=marks)
 
 
 @pytest.mark.parametrize(("row", "kernel", "transformation"), list(combinations()))

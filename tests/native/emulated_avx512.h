@@ -25,11 +25,20 @@ Half Part(Whole whole, int index) {
   return halves[index];
 }
 
+inline __m512 MultiplyAdd(__m512 a, __m512 b, __m512 c) {
+  const auto half = [&](int i) {
+    return _mm256_fmadd_ps(Part<__m256>(a, i), Part<__m256>(b, i), Part<__m256>(c, i));
+  };
+  return Join<__m512>(half(0), half(1));
+}
+
 }  // namespace emulated
 
 #define PK_BY_HALVES(Whole, Half, function, x, ...)                                      \
   emulated::Join<Whole>(function(emulated::Part<Half>(x, 0) __VA_OPT__(, ) __VA_ARGS__), \
                         function(emulated::Part<Half>(x, 1) __VA_OPT__(, ) __VA_ARGS__))
+#undef _mm512_fmadd_ps
+#define _mm512_fmadd_ps emulated::MultiplyAdd
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepu16_epi32

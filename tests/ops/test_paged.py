@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import portakern as pk
 
-KERNELS = ["xla"]
+KERNELS = [pytest.param("xla", marks=pytest.mark.thorough), "native"]
 TABLE, LENGTHS, NEW = np.int32([[4, 1], [0, 3]]), np.int32([7, 1]), np.int32([7, 1])
 QUERY, KEY, VALUE = (
     np.random.default_rng(seed).normal(size=(8, *shape)).astype(np.float32)

@@ -8,6 +8,7 @@ from portakern._backends.cpu import (
     library,
     matmul,
     norms,
+    paged,
     ragged_dot,
 )
 from portakern.extend import Backend
@@ -18,6 +19,6 @@ def load() -> Backend:
     ops = (attention, cross_entropy, delta_rule, gated_mlp, matmul, ragged_dot)
     return Backend(
         "cpu",
-        kernels=[*(op.KERNEL for op in ops), *norms.KERNELS],
+        kernels=[*(op.KERNEL for op in ops), *norms.KERNELS, *paged.KERNELS],
         properties=lambda device: {"kernel_isa": library.load().instruction_set},
     )

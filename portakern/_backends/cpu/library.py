@@ -29,8 +29,10 @@ _HANDLERS = (
     "delta_rule_backward",
     "norm",
     "norm_backward",
+    "paged_attention",
     "ragged_dot",
     "ragged_weight_gradient",
+    "write_cache",
 )
 _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 # These allow float32 products; the others name an algorithm that rounds in a given way.

@@ -1,0 +1,94 @@
+// The softmax of some queries over one block of a cache.
+//
+// Blocks are cut at fixed positions of the sequence, and each starts its softmax afresh. A query's
+// result is its blocks merged in order. That, and the tiles' order of sums, makes it the same to
+// the bit whatever shares its batch, wherever its pages lie, and however the work is shared out.
+#pragma once
+
+#include "attention.h"
+#include "cached_tiles.h"
+
+namespace portakern {
+
+constexpr int64_t kBlockKeys = 256;
+
+// Attention whose keys and values are `cache`'s. Without `rows`, the queries are not packed.
+struct CachedAttention {
+  const Attention& call;
+  const Cache& cache;
+  const Range* rows = nullptr;
+
+  Range RowsOf(int64_t b) const {
+    return rows ? rows[b] : Range{b * call.queries, (b + 1) * call.queries};
+  }
+  int64_t IndexOf(Query q) const { return (RowsOf(q.batch).begin + q.index) * call.heads + q.head; }
+
+  // A partial softmax is its sums of exp(logit - peak) * value, then the peak, then the total.
+  int64_t PeakIndex() const { return RoundUp(call.value_size, kLanes); }
+  int64_t PartialSize() const { return PeakIndex() + kCacheLine / int64_t{sizeof(float)}; }
+};
+
+void AttendCached(const Workers& workers, const CachedAttention& problem, AttentionResults results);
+
+// The same rows of some key heads of one sequence, and the keys to take them through.
+struct Work {
+  int64_t batch = 0;
+  Range heads, rows, keys;
+
+  int64_t size() const { return heads.size() * rows.size(); }
+  Query QueryAt(const Attention& call, int64_t i) const {
+    return call.QueryAt(batch, heads.begin + i / rows.size(), rows.begin + i % rows.size());
+  }
+  Range Blocks() const { return {keys.begin / kBlockKeys, CeilDiv(keys.end, kBlockKeys)}; }
+  Work InBlock(int64_t block) const {
+    return {batch, heads, rows, keys.Within({block * kBlockKeys, (block + 1) * kBlockKeys})};
+  }
+};
+
+class BlockAttender {
+ public:
+  // Reads the queries.
+  void Begin(const CachedAttention& problem, const Work& work);
+
+  // Leaves each query's partial softmax over `keys`, which lie in one block. It fetches the start
+  // of `next` meanwhile.
+  void Attend(Range keys, const Work& next, Rows<float> partials);
+
+ private:
+  struct Row {
+    Query query;
+    Range keys;
+  };
+
+  template <class T>
+  void Logits(const T* keys, Range step, const Work& next, CacheSide next_side);
+  void Softmax(int64_t row, float* partial) const;
+  template <class T>
+  void Weigh(const T* values, Range step, const Work& next, CacheSide next_side,
+             Rows<float> partials);
+  template <class T>
+  void WeighTile(Vectors<T> values, Range step, Range tile, Rows<float> partials);
+
+  // Looks ahead to the first step of `next`, over this many ticks.
+  void Aim(const Work& next, CacheSide side, int64_t ticks);
+  void GatherScales(CacheSide side, Range step, Rows<float> to) const;
+  bool Sees(Range tile, Range keys) const;
+
+  // The queries of the `head`th key head, a tile at a time, if they see any of the step's keys.
+  template <class Function>
+  void ForEachTile(int64_t head, Range step, Function function) const;
+
+  const CachedAttention* problem_ = nullptr;
+  Work work_;
+  int64_t base_ = 0;  // the block's first position
+  int64_t tiles_ = 0, tile_rows_ = 0;
+  std::vector<Row> rows_;
+  int64_t indices_[kBlockKeys];  // of each key's first head in the cache
+  Rows<float> queries_{}, logits_{}, key_scales_{}, value_scales_{};
+  float* staged_ = nullptr;
+  Scratch<float> scratch_;
+  Lookahead ahead_;
+  Lookahead::Run runs_[3 * kStepKeys];
+};
+
+}  // namespace portakern
