@@ -56,7 +56,7 @@ def _config(model: Model) -> dict[str, Any]:
     if config.get("architectures") not in [[name] for name in known]:
         config["architectures"] = [known[0]]
     # Transformers casts every weight to this, so it must hold them all.
-    dtypes = {_dtype(slot, model) for slot in slots(model)}
+    dtypes = {_dtype(slot, model) for slot in slots(model) if slot.row.cast}
     dtype = (dtypes.pop() if len(dtypes) == 1 else np.dtype("float32")).name
     return config | {"dtype": dtype}
 

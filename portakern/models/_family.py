@@ -38,14 +38,17 @@ class Stored:
     Attributes:
       name: the tensor's. `*` stands for a layer's number and `#` for an expert's.
       rows: from the settings, which of the tensor's outputs are this weight's, in its order.
+      inputs: likewise for a matrix's inputs, all of which it must name. `export` does not read it.
       transposed: whether a float tensor is [inputs, outputs].
-      read: turns a float tensor, given with the settings, into the usual one. A bias is left alone.
-      write: the inverse of `read`.
+      read: turns a float tensor, given with the settings, into the usual one. A quantized
+        tensor is first made floats, and a bias is left alone.
+      write: the inverse of `read`, for `export` and for a `read` that changes the shape.
     """
 
     name: str
     _: dataclasses.KW_ONLY
     rows: Callable[[Any], slice | np.ndarray] | None = None
+    inputs: Callable[[Any], np.ndarray] | None = None
     transposed: bool = False
     read: _Conversion | None = None
     write: _Conversion | None = None
@@ -67,6 +70,7 @@ class Weight:
         If a setting has that name, the mesh must divide it. A matrix over "vocabulary" keeps 8
         bits. A bare parameter is a matrix only if it has axes, and just this many.
       quantize: False keeps a matrix or an embedding in floats.
+      cast: False keeps its stored dtype, whatever `load` is given.
       tied_to: the path of the embedding that stands for this head under `tied_embeddings`.
     """
 
@@ -76,6 +80,7 @@ class Weight:
     axes: tuple[str | None, ...] = ()
     _: dataclasses.KW_ONLY
     quantize: bool = True
+    cast: bool = True
     tied_to: str | None = None
 
     def forms(self, column: str) -> list[Stored]:
@@ -96,7 +101,8 @@ class Family:
       weights: the table. Of two rows for one parameter, the first counts.
       gguf: for each GGUF architecture, what gives the config.json of a `GgufFile`.
       prefixes: wrappers' names, which may or may not stand before a tensor's.
-      ignored: a pattern that is found in the names of tensors that the model does without.
+      ignored: a pattern that is found in the names of tensors that the model does without, or
+        a function that gives one from the settings.
       files: the files beside config.json that `settings` reads, or that `export` must pass on.
       unwrap: gives the config.json to use in place of the checkpoint's. It may name another
         family with the same paths, as may a GGUF file's.
@@ -113,6 +119,6 @@ class Family:
     )
     prefixes: Sequence[str] = ("model",)
     # Older writers saved these, which follow from the config.
-    ignored: str = r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
+    ignored: str | Callable[[Any], str] = r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
     files: Sequence[str] = ("generation_config.json",)
     unwrap: Callable[[Config], dict[str, Any]] | None = None

@@ -150,14 +150,33 @@ class _Request:
         session = Session(self.model, batch, int(self.lengths.max()) + self.steps)
         picker = jax.device_put(Picker.start(self.sampling, self.is_stop, batch), session.home)
         picker, first = picker.advance(session.prefill(self.tokens, self.lengths))
-        yield np.asarray(first)
-        step = 1
-        while step < self.steps and not np.asarray(picker.stopped).all():
-            # The second token waits for a program to compile, so no other waits with it.
-            count = 1 if step == 1 else min(burst, self.steps - step)
-            picker, shown = session.decode(picker, self.lengths + (step - 1), count)
+        new = [np.asarray(first)]
+        yield new[0]
+        while (step := len(new)) < self.steps and not np.asarray(picker.stopped).all():
+            if (cached := self._steps_on_the_cache(step)) == 0:
+                picker, latest = picker.advance(session.prefill(*self._with(new)))
+                shown = np.asarray(latest)[None]
+            else:
+                # The second token waits for a program to compile, so no other waits with it.
+                count = 1 if step == 1 else min(burst, cached)
+                picker, shown = session.decode(picker, self.lengths + (step - 1), count)
+            new.extend(shown)
             yield from shown
-            step += count
+
+    def _steps_on_the_cache(self, step: int) -> int:
+        """How many are left before a row passes the length at which its cache goes stale."""
+        left, limit = self.steps - step, self.model._config.recomputed_past
+        if limit is None:
+            return left
+        room = limit + 1 - step - self.lengths.astype(np.int64)
+        return int(room.min(initial=left, where=room >= 0))
+
+    def _with(self, new: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """The prompts and their lengths, with the new tokens added."""
+        tokens = np.pad(self.tokens, ((0, 0), (0, len(new))))
+        places = self.lengths[:, None] + np.arange(len(new))
+        np.put_along_axis(tokens, places, np.stack(new, 1).clip(min=0), 1)
+        return tokens, self.lengths + len(new)
 
 
 def _cause_of_nan(model: Decoder) -> str:

@@ -54,6 +54,8 @@ class Parts:
         self._weighted: dict[str, Any] = self._common | {"input_format": input_format}
         initializers = {"kernel_init": _type_only, "bias_init": _type_only}
         self._dense: dict[str, Any] = self._weighted | initializers
+        initializers = {"router_init": _type_only, "expert_init": _type_only}
+        self.expert_options: dict[str, Any] = self._weighted | initializers  # for `pk.nnx.MoE`
 
     def parameter(self, *shape: int) -> nnx.Param:
         return nnx.Param(_type_only(None, shape, "float32"))
@@ -81,8 +83,7 @@ class Parts:
 
     def experts(self, *sizes: int, kind: type[MoE] = MoE, **options: Any) -> Any:
         """Takes the arguments of `pk.nnx.MoE`, or of `kind`, a subclass of it."""
-        initializers: dict[str, Any] = {"router_init": _type_only, "expert_init": _type_only}
-        return kind(*sizes, **initializers, **self._weighted, **options)
+        return kind(*sizes, **self.expert_options, **options)
 
 
 class Model(nnx.Module):

@@ -89,7 +89,7 @@ def _open_saved(folder: Source, files: contextlib.ExitStack) -> Opened:
         )
         table, column = origin.family.weights, None
     entries = weights.open_weights(path, saved.weights, open_tensors(folder, files))
-    formats = {name: entry.input_format for name, entry in entries.items()}
+    formats = {name: entry.input_format for name, entry in entries.items() if entry.input_format}
     return Opened(folder.name, origin, settings, table, column, entries, (), saved.dtype, formats)
 
 
@@ -102,7 +102,7 @@ def _open_transformers(folder: Source, files: contextlib.ExitStack) -> Opened:
     if family.unwrap is not None:
         config = dataclasses.replace(config, values=family.unwrap(config))
     origin, settings = _read(config)
-    tensors = _by_bare_name(import_tensors(folder, open_tensors(folder, files)), family)
+    tensors = _by_bare_name(import_tensors(folder, open_tensors(folder, files)), family, settings)
     if getattr(settings, "tied_embeddings", False) and not _tie(tensors, family):
         config = config.under({}, {"tie_word_embeddings": False})
         origin = Origin.of(origin.family, config)
@@ -132,10 +132,11 @@ def _bare(name: str, prefixes: Sequence[str]) -> str:
     return name
 
 
-def _by_bare_name(tensors: Mapping[str, Entry], family: Family) -> dict[str, Entry]:
+def _by_bare_name(tensors: Mapping[str, Entry], family: Family, settings: Any) -> dict[str, Entry]:
+    ignored = family.ignored if isinstance(family.ignored, str) else family.ignored(settings)
     renamed: dict[str, Entry] = {}
     for name, entry in tensors.items():
-        if family.ignored and re.search(family.ignored, name):
+        if ignored and re.search(ignored, name):
             continue
         if (other := renamed.setdefault(_bare(name, family.prefixes), entry)) is not entry:
             raise ValueError(f"{entry.path}: tensor {entry.name} takes the place of {other.name}.")

@@ -38,13 +38,30 @@ class Item(Slot):
     def _part(self, value: np.ndarray | QuantizedArray) -> np.ndarray | QuantizedArray:
         form = self.form
         rows = None if form.rows is None else form.rows(self.settings)
+        if form.inputs is not None:
+            value = _with_inputs(value, form.inputs(self.settings))
         if isinstance(value, QuantizedArray):
-            return value if rows is None else take_columns(value, rows)
+            if form.read is None:
+                return value if rows is None else take_columns(value, rows)
+            value = np.asarray(value.dequantize()).mT
         value = value.mT if form.transposed else value
         value = value if form.read is None else form.read(value, self.settings)
         if rows is None:
             return value
         return value[..., rows] if self.output_axis == -1 else value[..., rows, :]
+
+
+def _with_inputs(value: Any, order: np.ndarray) -> np.ndarray | QuantizedArray:
+    """A quantized weight's groups run along its inputs, so it keeps them and notes their order."""
+    if np.array_equal(order, np.arange(len(order))):
+        return value
+    if not isinstance(value, QuantizedArray):
+        return value[..., order]
+    places = np.argsort(order).astype(np.int32)
+    stored = np.broadcast_to(np.arange(len(order)), value.shape[:-1])
+    return dataclasses.replace(
+        value, row_order=places[stored if value.row_order is None else value.row_order]
+    )
 
 
 def plan(model: Model, opened: Opened) -> list[Item]:
@@ -125,11 +142,11 @@ def _item(slot: Slot, forms: list[Stored], outputs: dict[str, int], opened: Open
 def _entry(name: str, shape: tuple[int, ...], slot: Slot, form: Stored, opened: Opened) -> Entry:
     if (entry := opened.find(name)) is None:
         raise ValueError(f"{opened.name}: the weights lack tensor {name}.")
-    if entry.format and (slot.role is Role.VECTOR or form.read):
+    if entry.format and slot.role is Role.VECTOR:
         raise ValueError(f"{entry.path}: tensor {entry.name} must be floats.")
     if form.write:
         shape = form.write(np.broadcast_to(np.int8(0), shape), opened.settings).shape
-    if form.transposed and not entry.format:
+    if form.transposed and (form.read or not entry.format):
         shape = (*shape[:-2], shape[-1], shape[-2])
     if entry.shape != shape:
         raise ValueError(

@@ -36,6 +36,12 @@ def _type_of(array: jax.Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Batch(DenseCache):
+    sequence_lengths: jax.Array  # [B, 1], with the chunks of a prompt that are yet to come
+
+
 @dataclasses.dataclass(frozen=True)
 class _Signature:
     """All that a program depends on. It holds no weights, so caching it keeps no model alive."""
@@ -54,7 +60,8 @@ class _Signature:
         `tokens` is [length, batch], so that the length is what `precompile` varies.
         """
         model, indices = self.structure.unflatten(weights), jnp.arange(len(tokens), dtype=jnp.int32)
-        cache = DenseCache(Stores(caches, self.states), starts, jnp.clip(last + 1, 0, len(tokens)))
+        counts, lengths = jnp.clip(last + 1, 0, len(tokens)), starts + last + 1
+        cache = _Batch(Stores(caches, self.states), starts, counts, lengths[:, None])
         x, cache = model._hidden(tokens.T, starts[:, None] + indices, cache)
         x = jnp.where((indices == last[:, None])[..., None], x, 0).sum(1)
         logits = model._logits(model.after_layers(x))

@@ -2,6 +2,7 @@
 
 from portakern.models._blocks.attention import Attention
 from portakern.models._blocks.decoder import Block, Decoder
+from portakern.models._blocks.experts import RoutedExperts
 from portakern.models._blocks.gguf import config_from_gguf
 from portakern.models._blocks.settings import (
     DecoderSettings,
@@ -30,6 +31,7 @@ __all__ = [
     "Model",
     "Parts",
     "Recurrent",
+    "RoutedExperts",
     "Stored",
     "Weight",
     "config_from_gguf",

@@ -1,7 +1,7 @@
 """Runs a mixture of experts on each shard of a mesh, so that the experts stay where they are."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -16,25 +16,34 @@ _EXPERTS = Name("experts", stays=True)
 _HIDDEN = "hidden"
 
 
+class Place(NamedTuple):
+    """The numbers of a shard's first expert and first hidden feature."""
+
+    expert: Any
+    hidden: Any
+
+
 def over_shards(
     mix: Callable[..., jax.Array],
     by_token: Sequence[jax.Array],
     experts: Sequence[Any],
+    whole: Any,
     input_format: str | None,
 ) -> jax.Array:
-    """The sum over the shards of `mix(first, *by_token, experts)`.
+    """The sum over the shards of `mix(place, *by_token, experts, whole)`.
 
-    A shard has some of the tokens, and the experts from number `first` on, or some of their hidden
-    features. Tokens that want the same mesh axis as the experts go to them, and come back.
-    `experts` is gate, up and down.
+    A shard has some of the tokens, and some of the experts or of their hidden features. Tokens that
+    want the same mesh axis as the experts go to them, and come back. `experts` is gate, up and
+    down, and `whole` a tree of small arrays that every shard gets.
     """
-    leaves, structure = jax.tree.flatten(experts)
-    count, given = experts[0].shape[0], len(by_token)
+    leaves, structure = jax.tree.flatten((experts, whole))
+    given = len(by_token)
 
     def on_shard(splits: Splits, *arrays: jax.Array) -> list[jax.Array]:
-        split = splits.get(_EXPERTS, Split())
-        first = split.index() * (count // split.count)
-        return [mix(first, *arrays[:given], jax.tree.unflatten(structure, arrays[given:]))]
+        own, small = jax.tree.unflatten(structure, arrays[given:])
+        expert, hidden = (splits.get(name, Split()).index() for name in (_EXPERTS, _HIDDEN))
+        place = Place(expert * own[0].shape[0], hidden * own[0].shape[-1])
+        return [mix(place, *arrays[:given], own, small)]
 
     def axes() -> tuple[list[Axes], list[Axes]]:
         tokens = (*leading_axes(by_token[0].ndim - 1), None)
@@ -43,6 +52,7 @@ def over_shards(
         if not all(_HIDDEN in each[0] for each in _weight_axes(experts, hidden)):
             hidden = None
         weights = [names for each in _weight_axes(experts, hidden) for names in each]
+        weights += [(None,) * leaf.ndim for leaf in jax.tree.leaves(whole)]
         return [tokens] * given + weights, [tokens]
 
     return per_split(on_shard, [*by_token, *leaves], axes)[0]

@@ -11,7 +11,7 @@ from portakern._ops.arguments import accumulator
 from portakern._ops.gated_mlp import ACTIVATIONS, check_activation
 from portakern._ops.ragged_dot import ragged_dot
 from portakern.nnx import _arguments
-from portakern.nnx._expert_shards import over_shards
+from portakern.nnx._expert_shards import Place, over_shards
 from portakern.nnx._functional import Numerics, narrowed
 
 # Without the batch axis, the experts would count towards each one's fan-in.
@@ -25,7 +25,9 @@ def check_routing(num_experts: Any, top_k: Any, activation: Any) -> None:
     check_activation(activation)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=True)
+@functools.partial(
+    jax.jit, static_argnums=(0, 1, 2, 3), static_argnames=("route", "gating"), inline=True
+)
 def mix(
     numerics: Numerics,
     activation: str,
@@ -34,27 +36,54 @@ def mix(
     x: Any,
     logits: jax.Array,
     experts: tuple[Any, Any, Any],
+    *,
+    biases: Any = None,
+    route: Any = None,
+    for_routing: tuple[jax.Array, ...] = (),
+    gating: Any = None,
 ) -> jax.Array:
-    """The weighted sum of each token's `top_k` experts. `experts` is gate, up and down."""
+    """The weighted sum of each token's `top_k` experts. `experts` is gate, up and down.
+
+    `biases` are theirs, [experts, outputs]. `route(logits, *for_routing)` gives each token's
+    weights and experts, and `gating(gate, up)` an expert's hidden features.
+    """
     check_routing(logits.shape[-1], top_k, activation)
     _check_experts(experts, logits.shape[-1], x.shape[-1])
     dtype = numerics.result_dtype(x, *experts)
     narrow = [narrowed(weight, dtype) for weight in experts]
 
-    def on_shard(first: Any, x: jax.Array, logits: jax.Array, own: Any) -> jax.Array:
+    route = route or functools.partial(_largest, top_k, normalize)
+    gating = gating or (lambda gate, up: ACTIVATIONS[activation](gate) * up)
+
+    def on_shard(place: Place, x: jax.Array, logits: jax.Array, own: Any, whole: Any) -> jax.Array:
+        (biases, for_routing), count = whole, logits.shape[-1]
         tokens = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        scores = _probabilities(logits).reshape(tokens.shape[0], logits.shape[-1])
-        weights, chosen = jax.lax.top_k(scores, top_k)
-        if normalize:
-            weights = weights / weights.sum(-1, keepdims=True)
+        logits = logits.astype(accumulator(logits)).reshape(len(tokens), count)
+        weights, chosen = route(logits, *for_routing)
+        inner = None
+        if biases is not None:
+            size = own[0].shape[-1]
+            parts = (jax.lax.dynamic_slice_in_dim(b, place.hidden, size, 1) for b in biases[:2])
+            inner = [part[chosen.ravel()] for part in parts]
         # Counted from this shard's first expert, those of other shards sort last and give zeros.
-        outputs = _run(tokens, (chosen - first) % logits.shape[-1], own, activation, numerics)
+        outputs = _run(tokens, (chosen - place.expert) % count, own, inner, gating, numerics)
+        if biases is not None:  # The shards' results are summed, so only one adds it.
+            outputs += jnp.where((place.expert == 0) & (place.hidden == 0), biases[2][chosen], 0)
         return (outputs * weights[..., None]).sum(1).reshape(x.shape)
 
     with _arguments.precision_scope(numerics.precision):
         return over_shards(
-            on_shard, [x.astype(dtype), logits], narrow, numerics.input_format
+            on_shard,
+            [x.astype(dtype), logits],
+            narrow,
+            (biases, for_routing),
+            numerics.input_format,
         ).astype(dtype)
+
+
+def _largest(top_k: int, normalize: bool, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    weights, chosen = jax.lax.top_k(jax.nn.softmax(logits), top_k)
+    return weights / weights.sum(-1, keepdims=True) if normalize else weights, chosen
 
 
 def _check_experts(experts: tuple[Any, Any, Any], count: int, features: int) -> None:
@@ -67,9 +96,12 @@ def _check_experts(experts: tuple[Any, Any, Any], count: int, features: int) -> 
 
 
 def _run(
-    tokens: jax.Array, chosen: jax.Array, experts: Any, activation: str, numerics: Numerics
+    tokens: jax.Array, chosen: jax.Array, experts: Any, biases: Any, gating: Any, numerics: Numerics
 ) -> jax.Array:
-    """Each chosen expert's output for its token, [tokens, top_k, features]."""
+    """Each chosen expert's output for its token, [tokens, top_k, features].
+
+    `biases` are None, or those of gate and up for each choice.
+    """
     gate, up, down = experts
     order = jnp.argsort(chosen.ravel())
     sizes = jax.nn.one_hot(chosen.ravel(), gate.shape[0], dtype=jnp.int32).sum(0, dtype=jnp.int32)
@@ -78,8 +110,10 @@ def _run(
         return ragged_dot(rows, weight, sizes, input_format=numerics.input_format)
 
     rows, wide = tokens[order // chosen.shape[1]], accumulator(tokens)
-    hidden = ACTIVATIONS[activation](product(rows, gate).astype(wide)) * product(rows, up)
-    outputs = product(hidden.astype(tokens.dtype), down)
+    inner = [product(rows, weight).astype(wide) for weight in (gate, up)]
+    if biases is not None:
+        inner = [y + bias[order].astype(wide) for y, bias in zip(inner, biases, strict=True)]
+    outputs = product(gating(*inner).astype(tokens.dtype), down)
     return outputs[jnp.argsort(order)].reshape(*chosen.shape, tokens.shape[1])
 
 

@@ -72,6 +72,11 @@ def _q6_k(blocks: np.ndarray) -> _Parts:
     return codes, _half(blocks, 208).astype(np.float32) * blocks[:, 192:208].view(np.int8), None
 
 
+def _mxfp4(blocks: np.ndarray) -> _Parts:
+    """A power of two, and 32 nibbles."""
+    return _fields(blocks[:, 1:], 4, 16), blocks[:, :1].copy(), None
+
+
 class _Type(NamedTuple):
     format: str
     block_bytes: int
@@ -88,6 +93,7 @@ _TYPES = {
     "Q4_K": _Type("int4", 144, functools.partial(_large, bits=4)),
     "Q5_K": _Type("int5", 176, functools.partial(_large, bits=5)),
     "Q6_K": _Type("int6", 210, _q6_k),
+    "MXFP4": _Type("mxfp4", 17, _mxfp4),
 }
 
 
@@ -129,7 +135,8 @@ class Tensor:
         with np.errstate(invalid="ignore"):
             codes, scales, offsets = kind.decode(blocks)
         del blocks
-        if not np.isfinite(scales if offsets is None else offsets).all():
+        numbers = scales.view(jnp.float8_e8m0fnu) if scales.dtype == np.uint8 else scales
+        if not np.isfinite(numbers if offsets is None else offsets).all():
             raise ValueError(f"{self.path}: tensor {self.name} has a scale that is not finite.")
 
         def by_column(part: np.ndarray) -> np.ndarray:

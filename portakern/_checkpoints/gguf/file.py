@@ -1,5 +1,7 @@
 """A GGUF file as a model's loader sees it."""
 
+import numpy as np
+
 from portakern._checkpoints.gguf.blocks import Tensor
 from portakern._checkpoints.gguf.container import Container
 from portakern._checkpoints.gguf.metadata import Metadata
@@ -20,6 +22,14 @@ class GgufFile:
         if name not in self.tensors:
             raise ValueError(f"{self.path} lacks tensor {name}.")
         return self.tensors[name]
+
+    def take_numbers(self, name: str) -> list[float]:
+        """A short vector that is only a setting."""
+        tensor = self.require(name)
+        if len(tensor.shape) != 1 or tensor.shape[0] > 1 << 16:
+            raise ValueError(f"{self.path}: tensor {name} must be a short vector.")
+        tensor.check_type()
+        return [float(number) for number in np.asarray(self.tensors.pop(name).read())]
 
     def stop_tokens(self) -> tuple[int, ...]:
         return read_vocabulary(Metadata(self._container, "tokenizer.ggml")).stops

@@ -13,7 +13,7 @@ _CONTEXT = "original_max_position_embeddings"
 _HONOURED = (
     *("freq_base", "dimension_count", "scale_linear", "scaling.type", "scaling.factor"),
     *("scaling.original_context_length", "scaling.finetuned"),
-    *("scaling.yarn_beta_fast", "scaling.yarn_beta_slow"),
+    *("scaling.yarn_beta_fast", "scaling.yarn_beta_slow", "scaling.yarn_truncate"),
 )
 _NEUTRAL = {
     "scaling.attn_factor": 1,
@@ -45,6 +45,8 @@ def read_rope(settings: Metadata, head_dim: int, divisors: Tensor | None) -> Sca
             parameters[_CONTEXT] = settings.count("rope.scaling.original_context_length", context)
             for name, usual in (("beta_fast", 32), ("beta_slow", 1)):
                 parameters[name] = settings.number(f"rope.scaling.yarn_{name}", usual, above=0)
+            if "rope.scaling.yarn_truncate" in settings:
+                parameters["truncate"] = settings.flag("rope.scaling.yarn_truncate")
     elif divisors is not None:
         parameters = _from_divisors(divisors, base, head_dim)
     return Scaling(parameters | {"rope_theta": base})

@@ -23,9 +23,24 @@ _WORDS = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
 _REST = rf"{_SIGNS}[\r\n]*|\s*[\r\n]+|{_BLANKS}"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LLAMA3 = rf"{_WORDS}|\p{{N}}{{1,3}}|{_REST}"
+_QWEN35 = (
+    rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}|"
+    rf" ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_BLANKS}"
+)
 _TEKKEN = (
     rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_SIGNS}[\r\n/]*|\s*[\r\n]+|"
     + _BLANKS
+)
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_GPT_4O = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}|\p{{N}}{{1,3}}|"
+    rf"{_SIGNS}[\r\n/]*|\s*[\r\n]+|{_BLANKS}"
+)
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+    rf"\s*[\r\n]+|{_BLANKS}",
 )
 
 
@@ -43,8 +58,11 @@ _SPLITTERS = {
         (("llama-bpe", "llama3", "llama-v3", "falcon3"), _Splitter((_LLAMA3,), True, True)),
         (("smaug-bpe", "dbrx"), _Splitter((_LLAMA3,))),
         (("qwen2", "deepseek-r1-qwen"), _Splitter((rf"{_WORDS}|\p{{N}}|{_REST}",))),
+        (("qwen35",), _Splitter((_QWEN35,))),
         (("smollm", "starcoder", "refact"), _Splitter((r"\p{N}", _GPT2))),
         (("gpt-2", "olmo"), _Splitter((_GPT2,))),
+        (("gpt-4o",), _Splitter((_GPT_4O,))),
+        (("deepseek-v3",), _Splitter(_DEEPSEEK_V3)),
         (("tekken",), _Splitter((_TEKKEN,), True, True)),
     )
     for name in names

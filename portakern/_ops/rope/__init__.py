@@ -126,8 +126,14 @@ def _portable(
     rotary_dim: Any = None,
     scaling: Scaling | None = None,
 ) -> jax.Array:
-    dtype = check.accumulator(x)
-    radians, magnitude = frequencies(base, rotary_dim, scaling)
+    return rotate_pairs(x, positions, *frequencies(base, rotary_dim, scaling), interleaved)
+
+
+def rotate_pairs(
+    x: jax.Array, positions: Any, radians: np.ndarray, magnitude: float, interleaved: bool = False
+) -> jax.Array:
+    """Turns each of the leading pairs by its `radians` a position, and scales it."""
+    dtype, rotary_dim = check.accumulator(x), 2 * len(radians)
     angles = _angles(positions[..., None, None], radians, dtype)
     # XLA takes sines for cheap, and would compute them again for each head and layer. It keeps a
     # quotient, provided that it cannot see that the divisor is 1.

@@ -70,6 +70,8 @@ class DecoderSettings:
     attention_soft_cap: float | None = None
     logits_soft_cap: float | None = None
     sinks: bool = False
+    # When a sequence grows past this length, all that was cached for it must be computed again.
+    recomputed_past: int | None = None
 
     def norm(self, make: Parts, features: int) -> Any:
         return make.rms_norm(features, self.epsilon)
@@ -94,8 +96,9 @@ def read_decoder(config: Config, kind: type[DecoderSettings] = DecoderSettings, 
         )
     head_dim = config.count("head_dim", features // heads)
     rope = own["rope"] if "rope" in own else read_rope(config)
-    if rope is not None and "partial_rotary_factor" not in rope and head_dim % 2:
-        raise config.error(f"head_dim must be even for RoPE; got {head_dim}.")
+    if rope is not None and (size := int(head_dim * rope.get("partial_rotary_factor", 1))) % 2:
+        share = "" if size == head_dim else " times partial_rotary_factor"
+        raise config.error(f"head_dim{share} must be even for RoPE; got {size}.")
     generation = config.file("generation_config.json")
     usual = {
         "vocabulary_size": config.count("vocab_size"),

@@ -44,7 +44,10 @@ def expert_rows(prefix: str, *names: str) -> list[Weight]:
             if ours != "down":
                 forms.append(Stored(f"{stack}.gate_up_proj", rows=part(index, _expert_sizes)))
         axes = (None, *(FROM_HIDDEN if ours == "down" else INTO_HIDDEN))
-        rows.append(in_layer(f"mlp.{ours}", forms, f"ffn_{ours}_exps.weight", axes))
+        gguf: list[str | Stored] = [f"ffn_{ours}_exps.weight"]
+        if ours != "down":
+            gguf.append(Stored("ffn_gate_up_exps.weight", rows=part(index, _expert_sizes)))
+        rows.append(in_layer(f"mlp.{ours}", forms, gguf, axes))
     router = f"{prefix}.gate", "mlp.gate"
     return [in_layer("mlp.router", router, "ffn_gate_inp", quantize=False), *rows]
 

@@ -1,0 +1,138 @@
+"""GPT-2: learned positions, layer norms and an MLP with no gate."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from portakern.models._blocks.decoder import look_up
+from portakern.models._blocks.mlp import MLP
+from portakern.models._blocks.settings import count_layers, read_activation
+from portakern.models._blocks.weights import FROM_HEADS, FROM_HIDDEN, INTO_HEADS, INTO_HIDDEN, part
+from portakern.models.extend import (
+    Block,
+    Config,
+    Decoder,
+    DecoderSettings,
+    Family,
+    GgufFile,
+    Layer,
+    Parts,
+    Stored,
+    Weight,
+    config_from_gguf,
+    read_decoder,
+)
+
+# Each key's usual name, which wins if a file has both, and its default.
+_SIZES = {
+    "n_embd": ("hidden_size", 768),
+    "n_head": ("num_attention_heads", 12),
+    "n_layer": ("num_hidden_layers", 12),
+    "n_positions": ("max_position_embeddings", 1024),
+}
+_DEFAULTS = {"vocab_size": 50257, "eos_token_id": 50256, "tie_word_embeddings": True}
+_NOT_READ = ("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings(DecoderSettings):
+    def norm(self, make: Parts, features: int) -> Any:
+        return make.layer_norm(features, self.epsilon)
+
+
+def read(config: Config) -> Settings:
+    config.refuse("add_cross_attention")
+    sizes = {usual: config.count(key, default) for key, (usual, default) in _SIZES.items()}
+    config = config.under(_DEFAULTS | sizes, dict.fromkeys(_NOT_READ))
+    features, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    if features % heads:
+        raise config.error(f"n_head, {heads}, must divide n_embd, {features}.")
+    scale = (features // heads) ** -0.5 if config.flag("scale_attn_weights", True) else 1.0
+    fades = config.flag("scale_attn_by_inverse_layer_idx")
+    return read_decoder(
+        config.under({}, {"intermediate_size": config.count("n_inner", 4 * features)}),
+        Settings,
+        layers=tuple(
+            Layer(None, None, scale=scale / (index + 1) if fades else scale)
+            for index in range(count_layers(config))
+        ),
+        activation=read_activation(config, "activation_function", "gelu_new"),
+        epsilon=config.number("layer_norm_epsilon", 1e-5, above=0),
+        rope=None,
+        query_key_value_bias=True,
+        out_bias=True,
+        mlp_bias=True,
+    )
+
+
+def from_gguf(file: GgufFile) -> dict[str, Any]:
+    own = ("rope", "attention.layer_norm_rms_epsilon")
+    config = config_from_gguf(file, own=own, in_each_layer="attn_qkv")
+    epsilon = file.settings.number("attention.layer_norm_epsilon", 0, above=0)
+    sizes = {key: config.pop(usual) for key, (usual, _) in _SIZES.items()}
+    # The converter's keys for these two need not agree with the tensors.
+    sizes["n_inner"] = file.require("blk.0.ffn_up.weight").shape[0]
+    sizes["n_positions"] = file.require("position_embd.weight").shape[0]
+    return config | sizes | {"layer_norm_epsilon": epsilon}
+
+
+def _mlp(settings: Settings, layer: Layer, make: Parts) -> MLP:
+    return MLP(settings.features, settings.hidden_features, settings.activation, make)
+
+
+class GPT2(Decoder):
+    def __init__(self, settings: Settings, make: Parts) -> None:
+        super().__init__(settings, make, functools.partial(Block, mlp=_mlp))
+        self.positions = make.embed(settings.context_length, settings.features)
+
+    def before_layers(self, embedded: jax.Array, positions: Any) -> jax.Array:
+        # A chunk's padding may reach past the table.
+        inside = positions.clip(max=self._config.context_length - 1)
+        return embedded + look_up(self.positions, inside.reshape(-1, inside.shape[-1]))
+
+    def _checked(self, tokens: Any) -> Any:
+        tokens = super()._checked(tokens)
+        if tokens.shape[1] > (context := self._config.context_length):
+            raise ValueError(
+                f"tokens has rows of {tokens.shape[1]}, but the model has only {context} positions."
+            )
+        return tokens
+
+
+def _product(path: str, theirs: str, gguf: str, axes: Any, rows: Any = None) -> Weight:
+    stored = Stored(f"transformer.h.*.{theirs}", rows=rows, transposed=True)
+    return Weight(f"layers.*.{path}", stored, Stored(f"blk.*.{gguf}", rows=rows), axes)
+
+
+def _thirds(settings: Settings) -> list[int]:
+    return [settings.features] * 3
+
+
+WEIGHTS = (
+    Weight("embed", "transformer.wte", "token_embd", ("vocabulary", None)),
+    Weight("positions", "transformer.wpe", "position_embd", quantize=False),
+    Weight("layers.*.attention_norm", "transformer.h.*.ln_1", "blk.*.attn_norm"),
+    *(
+        _product(f"attention.{name}", "attn.c_attn", "attn_qkv", INTO_HEADS, part(index, _thirds))
+        for index, name in enumerate(("query", "key", "value"))
+    ),
+    _product("attention.out", "attn.c_proj", "attn_output", FROM_HEADS),
+    Weight("layers.*.mlp_norm", "transformer.h.*.ln_2", "blk.*.ffn_norm"),
+    _product("mlp.up", "mlp.c_fc", "ffn_up", INTO_HIDDEN),
+    _product("mlp.down", "mlp.c_proj", "ffn_down", FROM_HIDDEN),
+    Weight("norm", "transformer.ln_f", "output_norm"),
+    Weight("head", "lm_head", "output", (None, "vocabulary"), tied_to="embed"),
+)
+
+FAMILY = Family(
+    "gpt2",
+    ["GPT2LMHeadModel"],
+    read,
+    GPT2,
+    WEIGHTS,
+    gguf={"gpt2": from_gguf},
+    prefixes=("transformer",),
+    ignored=r"\.attn\.(masked_)?bias$",  # Older writers saved the causal mask.
+)
