@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from portakern._dispatch import Call
 from portakern._dispatch.choice import Slower
+from portakern._dispatch.site import batch_invariant
 from portakern._ops import gated_mlp
 from portakern._ops.attention import ATTENTION, blocks
 from portakern._ops.attention.dropout import kept as dropout_kept
@@ -44,6 +45,7 @@ __all__ = [
     "dropout_threshold",
     "expand_rows",
     "gated_mlp_backward",
+    "is_batch_invariant",
     "key_range",
     "rope_frequencies",
     "rounded_for",
@@ -60,6 +62,14 @@ def expand_rows(w: QuantizedArray, start: Any, count: int) -> jax.Array:
     `w.padding[0]` more, whose values mean nothing.
     """
     return w._rows(start, count)
+
+
+def is_batch_invariant() -> bool:
+    """Whether a row's result should be the same to the bit, however many rows come with it.
+
+    It is True while `pk.models.Engine` lowers a program. A kernel may ignore it.
+    """
+    return bool(batch_invariant.value)
 
 
 def key_range(query: Any, key: Any, **options: Any) -> tuple[jax.Array, jax.Array]:

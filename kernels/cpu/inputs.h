@@ -26,9 +26,14 @@ inline int64_t SpanOf(const Weight& weight) {
 // With no more rows than this, the time goes in reading the weight, so it is decoded in registers.
 constexpr int kFewRows = 4;
 
+// Few rows of floats are summed in another order than many. int8 ones are summed in the same.
+inline bool AreFew(int64_t rows, const Weight& weight) {
+  return rows <= kFewRows && !weight.batch_invariant;
+}
+
 // Whether a product is of bfloat16s that the processor multiplies as they are.
 inline bool MultipliesPairs(FloatType inputs, int64_t rows, const Weight& weight) {
-  return inputs == FloatType::kBFloat16 && rows > kFewRows && weight.TakesPairs();
+  return inputs == FloatType::kBFloat16 && !AreFew(rows, weight) && weight.TakesPairs();
 }
 
 // Int8 rows are interleaved in panels of this many, which one pass over the weight serves.

@@ -58,21 +58,17 @@ class Strip {
   int64_t stride_, ahead_;
 };
 
-template <int kRows, int kVectors>
-PK_INLINE void AddTo(Rows<float> out, const F32 (&totals)[kRows][kVectors]) {
-  PK_UNROLL for (int r = 0; r < kRows; ++r) {
-    PK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      Store(out[r] + v * kLanes, Load(out[r] + v * kLanes) + totals[r][v]);
-    }
-  }
-}
-
 // `panel` is [blocks][rows].
 template <class Codes, int kRows, int kVectors>
 [[gnu::noinline]] void AddStrip(Rows<const Int8Block> panel, const Slab& slab, int64_t column,
                                 Rows<float> out) {
   Strip<Codes::kBits, kVectors> strip(slab, slab.columns.begin + column);
-  F32 totals[kRows][kVectors] = {};
+  // One chain of additions runs through all the slabs, so that their size changes no result.
+  F32 totals[kRows][kVectors];
+  out = out.From(0, column);
+  PK_UNROLL for (int r = 0; r < kRows; ++r) {
+    PK_UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] = Load(out[r] + v * kLanes);
+  }
   const int64_t span = slab.span_rows / kRowBlock;
   const Int8Block* x = panel[slab.blocks.begin];
   const float* scales = slab.scales[0] + column;
@@ -105,7 +101,9 @@ template <class Codes, int kRows, int kVectors>
       }
     }
   }
-  AddTo(out.From(0, column), totals);
+  PK_UNROLL for (int r = 0; r < kRows; ++r) {
+    PK_UNROLL for (int v = 0; v < kVectors; ++v) Store(out[r] + v * kLanes, totals[r][v]);
+  }
 }
 
 template <class Codes, int kRows, int kVectors>
@@ -133,7 +131,12 @@ template <class Codes, int kRows, int kVectors>
       }
     }
   }
-  AddTo(out.From(0, column), totals);
+  PK_UNROLL for (int r = 0; r < kRows; ++r) {
+    PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+      float* to = out[r] + column + v * kLanes;
+      Store(to, Load(to) + totals[r][v]);
+    }
+  }
 }
 
 template <class Codes, int kRows, int kAccumulators, class Panel>
@@ -193,7 +196,9 @@ void AddPackedProduct(const Inputs& inputs, Range rows, const Weight& weight, Ra
   const int64_t ahead = slab_blocks * weight.bits * 4 * weight.tile_width;
   const int64_t most_spans = slab_blocks * kRowBlock / span;
   thread_local Scratch<float> scratch;
-  const Rows<float> scales{scratch.Reserve(2 * most_spans * band), band};
+  const int64_t all_spans =
+      weight.HasShifts() ? CeilDiv(BlocksOf(depth).size() * kRowBlock, span) : 0;
+  const Rows<float> scales{scratch.Reserve((most_spans + all_spans) * band), band};
   const Rows<float> offsets = scales.From(most_spans, 0);
 
   ForEachPiece(columns, band, [&](Range part) {
@@ -202,17 +207,17 @@ void AddPackedProduct(const Inputs& inputs, Range rows, const Weight& weight, Ra
     if (part.size() < band) std::fill(scales[0], scales[most_spans], 0.0F);
     ForEachPiece(BlocksOf(depth), slab_blocks, [&](Range blocks) {
       const Range down{blocks.begin * kRowBlock, blocks.end * kRowBlock};
-      weight.DecodeGroups(down, span, part, scales, offsets);
+      weight.DecodeGroups(down, span, part, scales,
+                          offsets.From(all_spans ? (down.begin - depth.begin) / span : 0, 0));
       const Slab slab{weight, blocks, part, span, scales, ahead};
       ForEachPiece(rows, kPanelRows, [&](Range panel) {
         add_panel(inputs, panel, slab, to.From(panel.begin - rows.begin, 0));
       });
-      if (!weight.HasShifts()) return;
-      // A span's offset meets the sum of the span's inputs.
-      const Rows<const float> sums = inputs.SpanSums().From(rows.begin, down.begin / span);
-      Gemm({sums.data, sums.stride}, offsets, to, rows.size(), CeilDiv(down.size(), span),
-           part.size(), Into::kAdd);
     });
+    if (!weight.HasShifts()) return;
+    // A span's offset meets the sum of the span's inputs.
+    const Rows<const float> sums = inputs.SpanSums().From(rows.begin, depth.begin / span);
+    Gemm({sums.data, sums.stride}, offsets, to, rows.size(), all_spans, part.size(), Into::kAdd);
   });
 }
 

@@ -34,7 +34,8 @@ struct Weight {
   GroupValues scales{};
   GroupValues shifts{};                 // none, zero points if they are int8, or else offsets
   const float* outer_scales = nullptr;  // none, or one a column
-  int64_t first_column = 0;             // in a stack of weights, which share the arrays above
+  bool batch_invariant = false;  // a row's result must not depend on how many rows come with it
+  int64_t first_column = 0;      // in a stack of weights, which share the arrays above
 
   static Weight Of(Matrix matrix, int64_t rows, int64_t columns) {
     return {rows, columns, matrix.transposed, matrix.floats, matrix.stride};

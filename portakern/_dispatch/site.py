@@ -12,6 +12,8 @@ from portakern._dispatch.registry import members
 
 # Part of jit's cache key, so that a program lowered for one chip is not reused for another.
 _assumed = jax.make_user_context(())
+# Set by the engine, whose requests must not affect each other's results.
+batch_invariant = jax.make_user_context(False)
 
 
 def assume_chips(**chips: str) -> contextlib.AbstractContextManager[Any]:

@@ -45,7 +45,8 @@ def test_native(case):
     calls = native_calls(outcome.compiled.as_text())
     assert calls
     if case.op == "matmul":
-        assert len(calls) == 1 + ("x" in case.wrt)
+        has_native_weight_gradient = "w" in case.wrt and case.dtype == "bfloat16"
+        assert len(calls) == 1 + ("x" in case.wrt) + has_native_weight_gradient
     if case.op == "dot_product_attention" and case.wrt:
         assert "portakern_attention_backward" in calls
         assert ("portakern_attention_bias_backward" in calls) == ("bias" in case.wrt)

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from portakern._backends.cpu import weights
-from portakern.extend import Call, Kernel, QuantizedArray, Slower, weight_gradient
+from portakern.extend import Call, Kernel, QuantizedArray, Slower
 
 _MANY_ROWS, _TINY_WEIGHT = 4096, 4096
 
@@ -19,7 +19,7 @@ def _backward(
     d_x = weights.product(cotangent, w, None, dtype=x.dtype, transposed=not transposed)
     if isinstance(w, QuantizedArray):
         return d_x, None
-    return d_x, weight_gradient(x, cotangent, w, input_format, transposed)
+    return d_x, weights.weight_gradient(x, cotangent, w, input_format, transposed)
 
 
 def _objection(call: Call) -> str | None:

@@ -1,5 +1,6 @@
 """How weights reach the native kernels, and which ones those take."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._backends.cpu import library
+from portakern import extend
 from portakern.extend import FORMATS, ROW_BLOCK, Call, QuantizedArray, rounded_for
 
 # As `Format` in codes.h numbers them; 0 is a float weight.
@@ -44,7 +46,7 @@ def columns(w: Any, transposed: bool) -> int:
 
 def pack(weights: Sequence[Any], transposed: bool = False) -> tuple[list[Any], np.ndarray]:
     """The operands and the attribute that `OperandReader` in the C++ reads."""
-    operands, numbers = [], []
+    operands, numbers, invariant = [], [], 8 * extend.is_batch_invariant()
     for w in weights:
         numbers += [columns(w, transposed), transposed]
         if isinstance(w, QuantizedArray):
@@ -54,10 +56,10 @@ def pack(weights: Sequence[Any], transposed: bool = False) -> tuple[list[Any], n
             )
             operands += [v for v in (w.codes, w.scales, shifts, w.outer_scales) if v is not None]
             parts = (shifts is not None) + 2 * (w.outer_scales is not None) + 4 * row.power_scales
-            numbers += [_DECODER_NUMBERS[row.numbers], _group_size(w), parts]
+            numbers += [_DECODER_NUMBERS[row.numbers], _group_size(w), parts + invariant]
         else:
             operands.append(w)
-            numbers += [0, 0, 0]
+            numbers += [0, 0, invariant]
     return operands, np.array(numbers, np.int64)
 
 
@@ -95,3 +97,15 @@ def product(
     return library.call(
         handler, out, x, *sizes, *operands, *after, weights=numbers, as_int8=as_int8
     )
+
+
+def weight_gradient(
+    x: Any, cotangent: Any, w: Any, input_format: str | None, transposed: bool = False
+) -> jax.Array:
+    """As `extend.weight_gradient`, whose product XLA would widen if it is of bfloat16s."""
+    if input_format or not x.dtype == cotangent.dtype == w.dtype == jnp.bfloat16:
+        return extend.weight_gradient(x, cotangent, w, input_format, transposed)
+    left, right = (cotangent, x) if transposed else (x, cotangent)
+    one_group = jnp.full(1, math.prod(x.shape[:-1]), jnp.int32)
+    out = jax.ShapeDtypeStruct((1, *w.shape), w.dtype)
+    return library.call("ragged_weight_gradient", out, left, one_group, right, weights=pack([w])[1])[0]

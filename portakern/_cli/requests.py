@@ -1,0 +1,138 @@
+"""Answers a file of requests, one JSON object to a line, as `portakern generate --input` does."""
+
+import argparse
+import contextlib
+import io
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+import numpy as np
+
+from portakern._checkpoints.source import one_line, parse_json
+from portakern._checkpoints.tokenizer import Tokenizer
+from portakern._cli import progress
+from portakern._ops.arguments import is_integer
+
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_KEYS = ("id", "prompt", "messages", "max_tokens", "seed", *SAMPLING)
+_LONGEST_LINE = 4 << 20
+# More than run at once, so that the engine never waits for the file.
+_MOST_QUEUED = 64
+
+Result = dict[str, Any]
+
+
+def open_text(path: str) -> TextIO:
+    """Bytes that are not text spoil only their own line."""
+    file: Any = sys.stdin.buffer if path == "-" else open(path, "rb")  # noqa: SIM115
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
+
+
+def answer(
+    file: TextIO, model: Any, tokenizer: Tokenizer, arguments: argparse.Namespace, seed: int
+) -> int:
+    """Prints each result as it finishes. The exit status is 1 if any line had an error."""
+    total = None
+    if file.seekable():
+        total = sum(1 for _ in _lines(file))
+        file.seek(0)
+    results = _Job(model, tokenizer, arguments, seed).results(_lines(file))
+    errors = 0
+    for result in progress.track(results, "Answering", unit="requests", total=total):
+        errors += "error" in result
+        with _interrupts_held():
+            print(json.dumps(result), flush=True)
+    if errors:
+        print(f"portakern: {errors} of the results are errors.", file=sys.stderr)
+    return int(errors > 0)
+
+
+def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers. One past the limit is cut just after it."""
+    for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), 1):
+        rest = line
+        while rest and not rest.endswith("\n"):
+            rest = file.readline(_LONGEST_LINE)
+        if not line.isspace():
+            yield number, line.removesuffix("\n")
+
+
+class _Job:
+    def __init__(
+        self, model: Any, tokenizer: Tokenizer, arguments: argparse.Namespace, seed: int
+    ) -> None:
+        from portakern.models import Engine
+
+        self._engine = Engine(
+            model, cache_tokens=arguments.cache_tokens, cache_format=arguments.cache_format
+        )
+        self._config, self._tokenizer, self._seed = model._config, tokenizer, seed
+        self._defaults = {name: getattr(arguments, name) for name in ("max_tokens", *SAMPLING)}
+        self._queued: dict[int, tuple[Result, list[int]]] = {}
+
+    def results(self, lines: Iterator[tuple[int, str]]) -> Iterator[Result]:
+        for number, line in lines:
+            result: Result = {"line": number}
+            try:
+                self._queued[self._add(line, result)] = result, []
+            except ValueError as error:
+                yield result | {"error": f"{one_line(error):.500}"}
+            while len(self._queued) >= _MOST_QUEUED:
+                yield from self._step()
+        while self._queued:
+            yield from self._step()
+
+    def _add(self, line: str, result: Result) -> int:
+        if len(line) > _LONGEST_LINE:
+            raise ValueError(f"The line is longer than {_LONGEST_LINE:,} characters, the limit.")
+        given = parse_json(line.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}"), "The line")
+        if "id" in given:
+            json.dumps(given["id"], allow_nan=False)
+            result["id"] = given["id"]
+        if unknown := [key for key in given if key not in _KEYS]:
+            raise ValueError(f"{unknown[0]!r} is not a request's key. Those are {', '.join(_KEYS)}.")
+        given = self._defaults | {key: value for key, value in given.items() if value is not None}
+        if ("prompt" in given) == ("messages" in given):
+            raise ValueError("A request must have either a prompt or messages.")
+        if not isinstance(given.get("prompt", ""), str):
+            raise ValueError(f"prompt must be text, got {given['prompt']!r}.")
+        for name in ("max_tokens", "seed"):
+            if not is_integer(given.get(name, 0)):
+                raise ValueError(f"{name} must be an integer, got {given[name]!r}.")
+        if given["max_tokens"] < 1:
+            raise ValueError(f"max_tokens must be at least 1, got {given['max_tokens']}.")
+        prompt = self._tokenizer.encode_chat(given.get("prompt", given.get("messages")))
+        result["prompt_tokens"] = len(prompt)
+        words = (0, given["seed"]) if "seed" in given else (result["line"], self._seed)
+        return self._engine.add(
+            prompt,
+            max_new_tokens=min(given["max_tokens"], max(self._config.context_length - len(prompt), 1)),
+            key=np.array([word % 2**32 for word in words], np.uint32),
+            stop_tokens=(*self._config.stop_tokens, *self._tokenizer._end_tokens),
+            **{name: given[name] for name in SAMPLING},
+        )
+
+    def _step(self) -> Iterator[Result]:
+        for event in self._engine.step():
+            result, tokens = self._queued[event.request]
+            tokens.append(event.token)
+            if event.finished:
+                del self._queued[event.request]
+                text = self._tokenizer.decode(tokens)
+                yield result | {"new_tokens": len(tokens), "reason": event.reason, "text": text}
+
+
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Ctrl-C waits for the block's end, so that no line is left half written."""
+    held: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if held:
+        signal.raise_signal(signal.SIGINT)
