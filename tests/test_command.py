@@ -30,7 +30,7 @@ LLAMA = str(FIXTURES / "llama")
 @pytest.fixture
 def command(capsys, monkeypatch):
     # In this process it would turn on the persistent cache for every later test.
-    monkeypatch.setattr(generate, "_keep_compiled_programs", lambda: None)
+    monkeypatch.setattr(generate, "keep_compiled_programs", lambda: None)
 
     def run(*arguments):
         try:

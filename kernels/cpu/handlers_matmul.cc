@@ -71,6 +71,7 @@ class OperandReader {
     Require(format >= 0 && format <= static_cast<int64_t>(Format::kE5M2), "unknown format");
     weight.group_size = numbers_[number_++];
     const int64_t parts = numbers_[number_++];
+    weight.batch_invariant = (parts & kBatchInvariant) != 0;
     Require(weight.columns >= 0, "a weight's columns must not be negative");
     const ffi::AnyBuffer data = Next();
     if (format == 0) {
@@ -111,7 +112,7 @@ class OperandReader {
   }
 
  private:
-  enum Parts : uint8_t { kShifts = 1, kOuterScales = 2, kPowerScales = 4 };
+  enum Parts : uint8_t { kShifts = 1, kOuterScales = 2, kPowerScales = 4, kBatchInvariant = 8 };
 
   GroupValues NextGroupValues(int64_t count, int64_t parts) {
     using Type = GroupValues::Type;

@@ -56,7 +56,7 @@ void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, co
 
 Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Range columns,
                      Scratch<float>& scratch) {
-  const bool few = rows.size() <= kFewRows;
+  const bool few = AreFew(rows.size(), weight);
   const int64_t unit = few || inputs.IsInt8() ? ColumnUnitOf(weight) : kLanes;
   const int64_t stride = PaddedStride(RoundUp(columns.size(), unit));
   const Rows<float> out{scratch.ReserveZeros(rows.size() * stride), stride};

@@ -1,4 +1,4 @@
-"""Answer a prompt with a pretrained model."""
+"""Answer a prompt, or a file of requests, with a pretrained model."""
 
 import argparse
 import contextlib
@@ -13,8 +13,8 @@ import jax
 
 from portakern._checkpoints.source import printable
 from portakern._checkpoints.tokenizer import Tokenizer, read_tokenizer
-from portakern._cli import progress
-from portakern._cli.program_cache import keep_compiled_programs as _keep_compiled_programs
+from portakern._cli import progress, requests
+from portakern._cli.program_cache import keep_compiled_programs
 from portakern._dispatch import explain
 from portakern._dispatch.registry import PORTABLE
 from portakern._ops.decoding import MAIN_PARTS
@@ -28,7 +28,9 @@ _NONE = "none"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("prompt", help="the user's message")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("prompt", nargs="?", help="the user's message")
+    source.add_argument("--input", metavar="FILE", help="requests as JSON Lines; - is stdin")
     add(
         "--model",
         default=DEFAULT_MODEL,
@@ -45,39 +47,67 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, default=0.0, help="0, the default, picks the likeliest token")
     add("--top-k", type=int, help="sample among this many tokens")
     add("--top-p", type=float, help="sample among the tokens that hold this probability")
+    add("--min-p", type=float, help="sample among tokens with this share of the top probability")
+    add("--repetition-penalty", type=float, default=1.0, help="above 1, it discourages repeats")
     add("--seed", type=int, help="for sampling (default: a new one, which is reported)")
+    add(
+        "--cache-tokens",
+        type=int,
+        default=8192,
+        help="with --input, the tokens that all running requests share (default: %(default)s)",
+    )
+    add("--cache-format", choices=["int8", "fp8"], help="with --input, keep the cache in 8 bits")
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> int:
     # Here, because Flax is slow to import and the other commands do without it.
-    from portakern.models import _load, _open, _sampling, _session, stream
+    from portakern.models import _open, _sampling
     from portakern.models.extend import DecoderSettings
 
     started = time.perf_counter()
-    _keep_compiled_programs()
+    keep_compiled_programs()
     device = DeviceInfo(arguments.device)
     quantize = (
         None if arguments.quantize == _NONE else lookup(arguments.quantize, "--quantize").name
     )
 
     # All that can be refused is checked before the weights are read.
-    if arguments.max_tokens < 1:
-        raise ValueError(f"--max-tokens must be at least 1, got {arguments.max_tokens}.")
+    for name in ("max_tokens", "cache_tokens"):
+        if (count := getattr(arguments, name)) < 1:
+            raise ValueError(f"--{name.replace('_', '-')} must be at least 1, got {count}.")
+    if arguments.cache_format and arguments.input is None:
+        raise ValueError("--cache-format applies only to the requests of --input.")
     seed = int.from_bytes(os.urandom(3)) if arguments.seed is None else arguments.seed
     with jax.default_device(device.jax_device):
         key = jax.random.key(seed % 2**32) if arguments.temperature else None
-    sampling = {
-        "temperature": arguments.temperature,
-        "top_k": arguments.top_k,
-        "top_p": arguments.top_p,
-        "key": key,
-    }
-    _sampling.checked_sampling(**sampling)
+    sampling = {name: getattr(arguments, name) for name in requests.SAMPLING} | {"key": key}
+    _sampling.checked_sampling(**{k: x for k, x in sampling.items() if k != "repetition_penalty"})
+    _sampling.checked_penalty(arguments.repetition_penalty)
     with contextlib.ExitStack() as files:
         config = _open.open_model(arguments.model, files).settings
     if not isinstance(config, DecoderSettings):
         raise ValueError(f"{arguments.model} is not a model that continues text.")
     tokenizer = read_tokenizer(arguments.model)
+
+    if arguments.input is None:
+        prompt = _checked_prompt(arguments, tokenizer, config)
+        model, formats = _load(arguments, device, quantize)
+        report = _answer(model, tokenizer, prompt, arguments.max_tokens, sampling, started)
+        report, status = {"formats": formats} | report, 0
+    else:
+        with requests.open_text(arguments.input) as file:
+            model, formats = _load(arguments, device, quantize)
+            status = requests.answer(file, model, tokenizer, arguments, seed)
+        report = {"formats": formats}
+    isa = f", {device.kernel_isa}" if device.kernel_isa else ""
+    report = {"device": f"{device.platform}:{device.index} ({device.kind}{isa})"} | report
+    if key is not None or arguments.input is not None:
+        report["seed"] = str(seed)
+    print(*(f"{name}: {value}" for name, value in report.items()), sep="\n", file=sys.stderr)
+    return status
+
+
+def _checked_prompt(arguments: argparse.Namespace, tokenizer: Tokenizer, config: Any) -> list[int]:
     prompt = tokenizer.encode_chat(arguments.prompt)
     if not 0 < len(prompt) < config.context_length:
         raise ValueError(
@@ -89,8 +119,13 @@ def run(arguments: argparse.Namespace) -> None:
             f"{arguments.model}: the tokenizer gave token {max(prompt)}, but the model's "
             f"vocabulary has only {config.vocabulary_size}."
         )
+    return prompt
 
-    model = _load.load_with_progress(
+
+def _load(arguments: argparse.Namespace, device: DeviceInfo, quantize: Any) -> tuple[Any, str]:
+    from portakern.models._load import load_with_progress
+
+    model = load_with_progress(
         arguments.model,
         device,
         None,
@@ -98,11 +133,25 @@ def run(arguments: argparse.Namespace) -> None:
         None,
         lambda items: progress.track(items, "Loading"),
     )
-    formats = _choose_input_formats(model, arguments.input_format, device.platform)
+    return model, _choose_input_formats(model, arguments.input_format, device.platform)
+
+
+def _answer(
+    model: Any,
+    tokenizer: Tokenizer,
+    prompt: list[int],
+    max_tokens: int,
+    sampling: dict[str, Any],
+    started: float,
+) -> dict[str, str]:
+    """Prints the answer, and returns lines for the report."""
+    from portakern.models import _session, stream
+
+    config = model._config
     steps = stream(
         model,
         [prompt],
-        max_new_tokens=min(arguments.max_tokens, config.context_length - len(prompt)),
+        max_new_tokens=min(max_tokens, config.context_length - len(prompt)),
         stop_tokens=(*config.stop_tokens, *tokenizer._end_tokens),
         **sampling,
     )
@@ -114,17 +163,11 @@ def run(arguments: argparse.Namespace) -> None:
         for record in explain(signature.step, *signature.examples(1))
         if record.op not in MAIN_PARTS or record.kernel != PORTABLE  # or else its parts follow
     )
-    isa = f", {device.kernel_isa}" if device.kernel_isa else ""
-    report = {
-        "device": f"{device.platform}:{device.index} ({device.kind}{isa})",
-        "formats": formats,
+    return {
         "kernels": ", ".join(f"{op}={kernel}" for op, kernel in kernels),
         "speed": f"{len(prompt)} prompt tokens, first new one after {times[0] - started:.1f} s; "
         f"{len(times)} new, {_rate(times, started):.1f} tokens/s",
     }
-    if key is not None:
-        report["seed"] = str(seed)
-    print(*(f"{name}: {value}" for name, value in report.items()), sep="\n", file=sys.stderr)
 
 
 def _choose_input_formats(model: Any, asked: str | None, platform: str) -> str:

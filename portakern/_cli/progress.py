@@ -19,7 +19,9 @@ def track(
 
         # What is printed meanwhile goes above the bar, unless it is bound for a file.
         shared = {"transient": True, "redirect_stdout": sys.stdout.isatty()}
-        with progress.Progress(console=console.Console(stderr=True, soft_wrap=True), **shared) as bar:
+        with progress.Progress(
+            console=console.Console(stderr=True, soft_wrap=True), **shared
+        ) as bar:
             yield from bar.track(items, total, description=verb)
         return
 

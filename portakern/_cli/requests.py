@@ -93,7 +93,7 @@ class _Job:
             json.dumps(given["id"], allow_nan=False)
             result["id"] = given["id"]
         if unknown := [key for key in given if key not in _KEYS]:
-            raise ValueError(f"{unknown[0]!r} is not a request's key. Those are {', '.join(_KEYS)}.")
+            raise ValueError(f"{unknown[0]!r} is not a key. A request has {', '.join(_KEYS)}.")
         given = self._defaults | {key: value for key, value in given.items() if value is not None}
         if ("prompt" in given) == ("messages" in given):
             raise ValueError("A request must have either a prompt or messages.")
@@ -109,7 +109,9 @@ class _Job:
         words = (0, given["seed"]) if "seed" in given else (result["line"], self._seed)
         return self._engine.add(
             prompt,
-            max_new_tokens=min(given["max_tokens"], max(self._config.context_length - len(prompt), 1)),
+            max_new_tokens=min(
+                given["max_tokens"], max(self._config.context_length - len(prompt), 1)
+            ),
             key=np.array([word % 2**32 for word in words], np.uint32),
             stop_tokens=(*self._config.stop_tokens, *self._tokenizer._end_tokens),
             **{name: given[name] for name in SAMPLING},

@@ -1,6 +1,7 @@
 """Loads pretrained decoders and generates text with them."""
 
 from portakern import _flax  # noqa: F401
+from portakern.models._engine import Engine
 from portakern.models._export import export
 from portakern.models._generate import generate, stream
 from portakern.models._gguf import load_gguf_weight
@@ -10,6 +11,7 @@ from portakern.models._registry import register_family
 from portakern.models._save import save
 
 __all__ = [
+    "Engine",
     "export",
     "generate",
     "import_weight",

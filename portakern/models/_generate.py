@@ -5,13 +5,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from portakern._ops import arguments as check
+from portakern.models import _prompts
 from portakern.models._blocks.decoder import Decoder, check_vocabulary
-from portakern.models._model import check_model
-from portakern.models._sampling import NO_TOKEN, Picker, Sampling, checked_sampling
+from portakern.models._sampling import NO_TOKEN, Picker, Sampling, checked_penalty, checked_sampling
 from portakern.models._session import LONGEST_BURST, Session, home_of
 
 # A stream makes as many steps at a time as read about this much, so that it still flows evenly.
@@ -27,6 +25,8 @@ def generate(
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
     key: Any = None,
     stop_tokens: Iterable[int] | None = None,
 ) -> jax.Array:
@@ -40,6 +40,9 @@ def generate(
       temperature: 0 picks the likeliest token. Above that, tokens are sampled, which needs `key`.
       top_k: sample among only this many of the likeliest tokens.
       top_p: then, among only the likeliest that together hold this probability.
+      min_p: then, among only those with at least this share of the likeliest one's probability.
+      repetition_penalty: first divides the positive logits of the tokens in the prompt and the
+        answer so far, and multiplies their negative ones. 1 changes nothing.
       key: a random key.
       stop_tokens: a row ends at any of these. None is the model's own, and `()` never stops early.
 
@@ -49,9 +52,8 @@ def generate(
     Raises:
       ValueError: if the logits hold NaN or infinity, naming any weight that does.
     """
-    request = _Request.of(
-        model, tokens, max_new_tokens, prompt_lengths, (temperature, top_k, top_p, key), stop_tokens
-    )
+    picking = temperature, top_k, top_p, key, min_p, repetition_penalty
+    request = _Request.of(model, tokens, max_new_tokens, prompt_lengths, picking, stop_tokens)
     new = np.full((len(request.lengths), max_new_tokens), -1, np.int32)
     for index, step in enumerate(request.run(LONGEST_BURST)):
         new[:, index] = step
@@ -67,13 +69,14 @@ def stream(
     temperature: float = 0.0,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
     key: Any = None,
     stop_tokens: Iterable[int] | None = None,
 ) -> Iterator[jax.Array]:
     """As `generate`, but yields each step's tokens [B], and ends when every row has stopped."""
-    request = _Request.of(
-        model, tokens, max_new_tokens, prompt_lengths, (temperature, top_k, top_p, key), stop_tokens
-    )
+    picking = temperature, top_k, top_p, key, min_p, repetition_penalty
+    request = _Request.of(model, tokens, max_new_tokens, prompt_lengths, picking, stop_tokens)
     step_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model)) * len(request.lengths)
     burst = int(np.clip(_STREAMED_BYTES // max(step_bytes, 1), 1, LONGEST_BURST // 4))
     home = home_of(model)
@@ -87,6 +90,7 @@ class _Request:
     lengths: np.ndarray
     steps: int
     sampling: Sampling | None
+    penalty: float
     is_stop: np.ndarray
 
     @classmethod
@@ -96,42 +100,38 @@ class _Request:
         tokens: Any,
         steps: Any,
         lengths: Any,
-        sampling: tuple[Any, ...],
+        picking: tuple[Any, ...],
         stops: Any,
     ) -> "_Request":
-        check_model(model)
-        if not isinstance(model, Decoder):
-            raise ValueError(f"model must be a decoder, and {model._origin.model_type} is not one.")
+        _prompts.check_decoder(model)
         config = model._config
-        if not check.is_integer(steps) or steps < 0:
-            raise ValueError(f"max_new_tokens must be an integer of at least 0, got {steps!r}.")
-        tokens = _integers("tokens", tokens)
+        _prompts.check_count("max_new_tokens", steps, least=0)
+        tokens = _prompts.integers("tokens", tokens)
         if tokens.ndim != 2 or tokens.shape[1] == 0:
             raise ValueError(
                 f"tokens must be [batch, length] with at least one token a row; got {tokens.shape}."
             )
         batch, width = tokens.shape
-        lengths = np.full(batch, width) if lengths is None else _integers("prompt_lengths", lengths)
+        lengths = (
+            np.full(batch, width)
+            if lengths is None
+            else _prompts.integers("prompt_lengths", lengths)
+        )
         if lengths.shape != (batch,) or ((lengths < 1) | (lengths > width)).any():
             raise ValueError(
                 f"prompt_lengths must be {batch} lengths from 1 to {width}; got {lengths.tolist()}."
             )
         tokens = np.where(np.arange(width) < lengths[:, None], tokens, 0)
         check_vocabulary(tokens, config)
-        if (longest := int(lengths.max(initial=0))) + steps > config.context_length:
-            raise ValueError(
-                f"A prompt of {longest} tokens and max_new_tokens={steps} do not fit the model's "
-                f"context of {config.context_length} tokens."
-            )
-        stops = config.stop_tokens if stops is None else stops
-        stops = _integers("stop_tokens", list(stops) if isinstance(stops, Iterable) else [stops])
+        _prompts.check_fit(int(lengths.max(initial=0)), steps, config.context_length)
         return cls(
             model,
             tokens.astype(np.int32),
             lengths.astype(np.int32),
             int(steps),
-            checked_sampling(*sampling),
-            np.isin(np.arange(config.vocabulary_size), stops),
+            checked_sampling(*picking[:-1]),
+            checked_penalty(picking[-1]),
+            np.isin(np.arange(config.vocabulary_size), _prompts.stop_tokens(stops, config)),
         )
 
     def run(self, burst: int) -> Iterator[np.ndarray]:
@@ -139,7 +139,7 @@ class _Request:
             if (step == NO_TOKEN).any():
                 raise ValueError(
                     f"The logits for new token {index} of row {np.argmax(step == NO_TOKEN)} hold "
-                    f"NaN or infinity. {_cause_of_nan(self.model)}"
+                    f"NaN or infinity. {_prompts.cause_of_nan(self.model)}"
                 )
             yield step
 
@@ -148,7 +148,9 @@ class _Request:
             return
         batch = len(self.lengths)
         session = Session(self.model, batch, int(self.lengths.max()) + self.steps)
-        picker = jax.device_put(Picker.start(self.sampling, self.is_stop, batch), session.home)
+        picker = Picker.start(self.sampling, self.is_stop, batch)
+        picker = picker.penalising(self.penalty, self.tokens, self.lengths)
+        picker = jax.device_put(picker, session.home)
         picker, first = picker.advance(session.prefill(self.tokens, self.lengths))
         new = [np.asarray(first)]
         yield new[0]
@@ -177,25 +179,3 @@ class _Request:
         places = self.lengths[:, None] + np.arange(len(new))
         np.put_along_axis(tokens, places, np.stack(new, 1).clip(min=0), 1)
         return tokens, self.lengths + len(new)
-
-
-def _cause_of_nan(model: Decoder) -> str:
-    for path, leaf in jax.tree.leaves_with_path(model):
-        if not jnp.isfinite(leaf).all():
-            name = jax.tree_util.keystr(path, simple=True, separator=".")
-            return f"So does the weight {name.removesuffix('.value')}."
-    return f"The weights are finite, so a value overflowed {jnp.dtype(model.dtype).name}."
-
-
-def _integers(name: str, value: Any) -> np.ndarray:
-    if isinstance(value, jax.core.Tracer):
-        raise ValueError(f"{name} is traced. Generation compiles itself; call it outside jax.jit.")
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise ValueError(
-            f"{name} has rows of unequal lengths. Pad them on the right, and pass prompt_lengths."
-        ) from None
-    if array.size and array.dtype.kind not in "iu":
-        raise ValueError(f"{name} must hold integers, got {check.describe(array)}.")
-    return array.astype(np.int64)

@@ -30,7 +30,9 @@ class Sampling:
     min_p: Any
 
 
-def checked_sampling(temperature: Any, top_k: Any, top_p: Any, key: Any, min_p: Any = None) -> Sampling | None:
+def checked_sampling(
+    temperature: Any, top_k: Any, top_p: Any, key: Any, min_p: Any = None
+) -> Sampling | None:
     """None stands for greedy."""
     temperature = check.as_number("temperature", temperature, minimum=0)
     if top_k is not None and not (check.is_integer(top_k) and top_k >= 1):

@@ -65,7 +65,7 @@ class _Signature:
         x, cache = model._hidden(tokens.T, starts[:, None] + indices, cache)
         x = jnp.where((indices == last[:, None])[..., None], x, 0).sum(1)
         logits = model._logits(model.after_layers(x))
-        return self._pinned(logits, self.home), self._in_place(cache.stores.values)
+        return pinned(logits, self.home), self._in_place(cache.stores.values)
 
     def burst(self, weights: Any, caches: Any, picker: Picker, starts: Any, count: Any) -> Any:
         """Up to `count` decode steps, of which the first feeds the picker's tokens at `starts`."""
@@ -83,7 +83,7 @@ class _Signature:
 
         shown = jnp.full((LONGEST_BURST, len(starts)), -1, jnp.int32)
         done, caches, *rest = jax.lax.while_loop(go_on, take_step, (0, caches, picker, shown))
-        return self._in_place(caches), self._pinned((done, *rest), self.home)
+        return self._in_place(caches), pinned((done, *rest), self.home)
 
     def examples(self, length: int) -> tuple[Any, ...]:
         def integers(*shape: int) -> jax.ShapeDtypeStruct:
@@ -93,14 +93,19 @@ class _Signature:
         return list(self.weights), self.caches, integers(length, self.batch), rows, rows
 
     def _in_place(self, caches: Any) -> Any:
-        return jax.tree.map(lambda x, kind: self._pinned(x, kind.sharding), caches, self.caches)
+        return jax.tree.map(lambda x, kind: pinned(x, kind.sharding), caches, self.caches)
 
-    @staticmethod
-    def _pinned(value: Any, sharding: Any) -> Any:
-        if not isinstance(sharding, NamedSharding):
-            return value
-        pin = jax.reshard if sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
-        return pin(value, sharding)
+
+def pinned(value: Any, sharding: Any) -> Any:
+    if not isinstance(sharding, NamedSharding):
+        return value
+    pin = jax.reshard if sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
+    return pin(value, sharding)
+
+
+def sharding_of(home: Any, axes: Any, leading: int) -> Any:
+    """That of a cache which is split along the mesh's `axes`, after `leading` dimensions."""
+    return home if axes is None else home.update(spec=PartitionSpec(*[None] * leading, axes))
 
 
 @functools.lru_cache(maxsize=16)
@@ -154,9 +159,7 @@ def signature_of(model: Decoder, batch: int, positions: int) -> _Signature:
     def arrays(state: State) -> Iterator[jax.ShapeDtypeStruct]:
         leading = (batch,) if isinstance(state, Recurrent) else (batch, capacity)
         for shape, dtype, axis in state.held:
-            sharding = home
-            if axis in split:
-                sharding = home.update(spec=PartitionSpec(*[None] * len(leading), split[axis]))
+            sharding = sharding_of(home, split.get(axis), len(leading))
             yield jax.ShapeDtypeStruct((*leading, *shape), dtype or model.dtype, sharding=sharding)
 
     types, caches = tuple(map(_type_of, weights)), tuple(tuple(arrays(x)) for x in states)

@@ -97,12 +97,17 @@ def test_a_requests_bits_are_the_same_alone_in_a_batch_set_back_and_on_a_prefix(
     model = pk.models.load(FIXTURES / family, device="cpu", **loading)
     options = SMALL | {"cache_format": cache_format}
     requests = [
-        (prompt(35, seed % 2) + prompt(seed, 9), {"temperature": seed % 3, "key": jax.random.key(seed)})
+        (
+            prompt(35, seed % 2) + prompt(seed, 9),
+            {"temperature": seed % 3, "key": jax.random.key(seed)},
+        )
         for seed in range(6)
     ]
     wanted = [alone(model, tokens, 60, options, **settings) for tokens, settings in requests]
     admitted, admit = [], Pages.admit
-    monkeypatch.setattr(Pages, "admit", lambda *a: admitted.append((a[1].new_tokens, a[1].cached)) or admit(*a))
+    monkeypatch.setattr(
+        Pages, "admit", lambda *a: admitted.append((a[1].new_tokens, a[1].cached)) or admit(*a)
+    )
     engine = pk.models.Engine(model, **options)
     ids = [add(engine, tokens, 60, **settings) for tokens, settings in requests]
     answers = drained(engine)
@@ -299,7 +304,8 @@ def test_a_soak_with_too_few_pages(total):
                 tracemalloc.start()
                 arrays = len(jax.live_arrays())
         if rng.random() < 0.03:
-            assert engine.cancel(victim := rng.choice(list(open_requests)))
+            victim = rng.choice(list(open_requests))
+            assert engine.cancel(victim)
             del open_requests[victim]
             cancelled += 1
         for event in engine.step():

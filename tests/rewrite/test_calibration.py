@@ -190,7 +190,9 @@ def test_memory_does_not_grow_with_the_layers(stacked, monkeypatch):
 @pytest.mark.thorough
 def test_a_product_inside_shard_map_is_rounded_with_a_warning():
     mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
-    inner = jax.shard_map(layer, mesh=mesh, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data"))
+    inner = jax.shard_map(
+        layer, mesh=mesh, in_specs=(jax.P("data"), jax.P()), out_specs=jax.P("data")
+    )
     weights = {"inside": normal(D, D) / 8, "after": normal(D, D)}
     with pytest.warns(UserWarning, match="Some matrices of inside were"):
         calibrated(lambda w, x: inner(x, w["inside"]) @ w["after"], weights)

@@ -139,7 +139,9 @@ def test_orbax_restores_an_nnx_model(tmp_path):
         checkpointer.save(tmp_path / "model", nnx.state(packed))
         checkpointer.wait_until_finished()
         state = checkpointer.restore(tmp_path / "model", nnx.state(target))
-    assert_close(pk.accelerate(nnx.merge(nnx.graphdef(target), state))(X), pk.accelerate(packed)(X), 0)
+    assert_close(
+        pk.accelerate(nnx.merge(nnx.graphdef(target), state))(X), pk.accelerate(packed)(X), 0
+    )
 
 
 def test_an_nnx_model_is_copied_with_its_ties_and_its_cache_stays_floats():

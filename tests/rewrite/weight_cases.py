@@ -73,7 +73,9 @@ def carried(w, x):
 
 def patches(w, x):
     image = x.reshape(-1, 3, 8, 4)
-    return jax.lax.conv_general_dilated(image, w, (1, 4), "VALID", None, None, ("NHWC", "OIHW", "NCHW"))
+    return jax.lax.conv_general_dilated(
+        image, w, (1, 4), "VALID", None, None, ("NHWC", "OIHW", "NCHW")
+    )
 
 
 def with_loss(w, x):

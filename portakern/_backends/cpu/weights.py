@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._backends.cpu import library
 from portakern import extend
+from portakern._backends.cpu import library
 from portakern.extend import FORMATS, ROW_BLOCK, Call, QuantizedArray, rounded_for
 
 # As `Format` in codes.h numbers them; 0 is a float weight.
@@ -108,4 +108,6 @@ def weight_gradient(
     left, right = (cotangent, x) if transposed else (x, cotangent)
     one_group = jnp.full(1, math.prod(x.shape[:-1]), jnp.int32)
     out = jax.ShapeDtypeStruct((1, *w.shape), w.dtype)
-    return library.call("ragged_weight_gradient", out, left, one_group, right, weights=pack([w])[1])[0]
+    return library.call(
+        "ragged_weight_gradient", out, left, one_group, right, weights=pack([w])[1]
+    )[0]

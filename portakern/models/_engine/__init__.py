@@ -143,7 +143,14 @@ class Engine:
         sampling = _sampling.checked_sampling(temperature, top_k, top_p, key, min_p)
         rule = Rule.of(sampling, _sampling.checked_penalty(repetition_penalty))
         stops = frozenset(_prompts.stop_tokens(stop_tokens, config).tolist())
-        request = Request(next(self._ids), prompt.tolist(), int(max_new_tokens), rule, stops, config.recomputed_past)
+        request = Request(
+            next(self._ids),
+            prompt.tolist(),
+            int(max_new_tokens),
+            rule,
+            stops,
+            config.recomputed_past,
+        )
         self._requests[request.id] = request
         self._scheduler.waiting.append(request)
         return request.id
