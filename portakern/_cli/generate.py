@@ -85,7 +85,7 @@ def run(arguments: argparse.Namespace) -> int:
     _sampling.checked_penalty(arguments.repetition_penalty)
     with contextlib.ExitStack() as files:
         config = _open.open_model(arguments.model, files).settings
-    if not isinstance(config, DecoderSettings):
+    if not isinstance(config, DecoderSettings) or config.needs_features:
         raise ValueError(f"{arguments.model} is not a model that continues text.")
     tokenizer = read_tokenizer(arguments.model)
 

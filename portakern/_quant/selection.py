@@ -14,7 +14,9 @@ def matches(path: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(path, pattern) for path in paths for pattern in patterns)
 
 
-def checked_patterns(name: str, given: Any, paths: Sequence[str], noun: str) -> list[str]:
+def checked_patterns(
+    name: str, given: Any, paths: Sequence[str], noun: str, action: str = "quantized"
+) -> list[str]:
     """One that matches none of the paths is taken for a mistake."""
     several = isinstance(given, Iterable) and not isinstance(given, str)
     patterns = list(given) if several else [given]
@@ -24,7 +26,7 @@ def checked_patterns(name: str, given: Any, paths: Sequence[str], noun: str) -> 
         if not any(matches(path, [pattern]) for path in paths):
             shown = ", ".join(map(repr, paths[:_MOST_SHOWN])) or "none"
             raise ValueError(
-                f"{name} pattern {pattern!r} matches no {noun} that can be quantized. Patterns are "
+                f"{name} pattern {pattern!r} matches no {noun} that can be {action}. Patterns are "
                 f"shell-style, as in '*.mlp', and the {noun}s are {shown}"
                 + (", ..." if len(paths) > _MOST_SHOWN else ".")
             )

@@ -1,6 +1,7 @@
-"""Loads pretrained decoders and generates text with them."""
+"""Loads pretrained models, and runs, serves and stores them."""
 
 from portakern import _flax  # noqa: F401
+from portakern.models._embed import embed
 from portakern.models._engine import Engine
 from portakern.models._export import export
 from portakern.models._generate import generate, stream
@@ -9,9 +10,11 @@ from portakern.models._import import import_weight
 from portakern.models._load import load, load_tokenizer
 from portakern.models._registry import register_family
 from portakern.models._save import save
+from portakern.models._score import score
 
 __all__ = [
     "Engine",
+    "embed",
     "export",
     "generate",
     "import_weight",
@@ -20,5 +23,6 @@ __all__ = [
     "load_tokenizer",
     "register_family",
     "save",
+    "score",
     "stream",
 ]

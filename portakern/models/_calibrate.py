@@ -13,7 +13,7 @@ from portakern._quant.quantize import Recipe
 from portakern._quant.view import Folding
 from portakern._rewrite.weights.calibrate import Progress, calibrate
 from portakern._rewrite.weights.pending import Pending
-from portakern.models._blocks.decoder import check_vocabulary
+from portakern.models._blocks.tokens import check_vocabulary
 from portakern.models._model import build
 from portakern.models._open import Opened
 from portakern.models._plan import Item, plan

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._checkpoints.saved.folder import check_destination
-from portakern._checkpoints.saved.writer import as_text, write_shards, write_texts
+from portakern._checkpoints.saved.writer import as_text, write_shards, write_tensors, write_texts
 from portakern._quant import QuantizedArray
+from portakern.models import _adapters
 from portakern.models._family import Stored
 from portakern.models._model import Model
 from portakern.models._save import as_stored, tokenizer_of, write_folder
@@ -27,27 +28,48 @@ def export(model: Model, folder: str | os.PathLike[str]) -> None:
     model's dtype, and input formats are left out. The folder appears in one step. If the model
     spans several processes, each must call this, and process 0 writes.
 
+    A model with adapters gives PEFT's folder of only those, which names the model's source as its
+    base. To write the whole model, call `pk.nnx.merge_lora` first.
+
     Args:
       model: from `load`. Its weights may since have been trained or quantized.
       folder: a new or an empty one.
 
     Raises:
-      ValueError: if layers were added, replaced or given other settings, as by LoRA.
+      ValueError: if layers were added, replaced or given other settings.
       OSError: if `folder` holds anything, or cannot be written. It is then unchanged.
     """
-    check_structure(model, "exported")
+    check_structure(model, "exported", with_adapters=True)
     if model._origin.model_type.startswith("_"):
         raise ValueError("model cannot be exported: no family of Transformers has its settings.")
+    if _adapters.has_adapters(model):
+        _export_adapters(model, folder)
+        return
     family, tensors = model._origin.family, _tensors(model)
     texts = {name: text for name, text in model._origin.texts if name in family.files}
 
     def write(draft: Path) -> None:
-        if (path := check_destination(folder)).exists() and any(path.iterdir()):
-            raise FileExistsError("it holds a saved model. Give a new or an empty folder.")
+        _check_is_new(folder)
         write_texts(draft, texts | tokenizer_of(model) | {"config.json": as_text(_config(model))})
         write_shards(draft, tensors, {"format": "pt"})
 
     write_folder(model, folder, write, tensors)
+
+
+def _export_adapters(model: Model, folder: str | os.PathLike[str]) -> None:
+    config, tensors = _adapters.adapter_files(model)
+
+    def write(draft: Path) -> None:
+        _check_is_new(folder)
+        write_texts(draft, tokenizer_of(model) | {_adapters.CONFIG: as_text(config)})
+        write_tensors(tensors, draft / _adapters.TENSORS, {"format": "pt"})
+
+    write_folder(model, folder, write, iter(()), is_whole=False)
+
+
+def _check_is_new(folder: str | os.PathLike[str]) -> None:
+    if (path := check_destination(folder)).exists() and any(path.iterdir()):
+        raise FileExistsError("it holds a saved model. Give a new or an empty folder.")
 
 
 def _config(model: Model) -> dict[str, Any]:
@@ -71,7 +93,8 @@ def _tensors(model: Model) -> Iterator[dict[str, np.ndarray]]:
     by_name: dict[str, list[tuple[Slot, Stored]]] = collections.defaultdict(list)
     for slot in slots(model):
         form = slot.forms("transformers")[0]
-        by_name[form.name].append((slot, form))
+        name = model._origin.family.name_in_transformers(form.name, model._config)
+        by_name[name].append((slot, form))
     for name, parts in by_name.items():
         whole, form = _joined(parts, model), parts[0][1]
         tensors = {}

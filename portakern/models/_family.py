@@ -1,7 +1,7 @@
 """What a family of models is. Loading, saving, export and generation know nothing else of one."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,19 @@ class Config(Settings):
 
     def file(self, name: str) -> Settings:
         """One of those files' values; none if the checkpoint lacks it."""
-        path = str(self.path).removesuffix("config.json") + name
+        path = self._beside(name)
         return Settings(path, parse_json(self.texts.get(name, "{}"), path))
+
+    def listed(self, name: str) -> list[Settings]:
+        """As `file`, for one that holds a list of objects."""
+        path = self._beside(name)
+        items = parse_json(f'{{"items": {self.texts.get(name, "[]")}}}', path)["items"]
+        if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+            raise ValueError(f"{path} must hold a list of JSON objects.")
+        return [Settings(path, item) for item in items]
+
+    def _beside(self, name: str) -> str:
+        return str(self.path).removesuffix("config.json") + name
 
     def under(
         self, defaults: Mapping[str, Any], fixed: Mapping[str, Any] | None = None
@@ -43,6 +54,7 @@ class Stored:
       read: turns a float tensor, given with the settings, into the usual one. A quantized
         tensor is first made floats, and a bias is left alone.
       write: the inverse of `read`, for `export` and for a `read` that changes the shape.
+      is_module: whether Transformers' module has this name and not the first, as PEFT sees it.
     """
 
     name: str
@@ -52,6 +64,7 @@ class Stored:
     transposed: bool = False
     read: _Conversion | None = None
     write: _Conversion | None = None
+    is_module: bool = False
 
 
 Forms = str | Stored | Sequence[str | Stored]
@@ -106,6 +119,10 @@ class Family:
       files: the files beside config.json that `settings` reads, or that `export` must pass on.
       unwrap: gives the config.json to use in place of the checkpoint's. It may name another
         family with the same paths, as may a GGUF file's.
+      fit: gives the config's keys that follow from which tensors there are. It is given their
+        names without `prefixes`.
+      is_headless: says from the settings whether Transformers' class is the bare model, in which
+        names lack the first of `prefixes`.
     """
 
     model_type: str
@@ -122,3 +139,10 @@ class Family:
     ignored: str | Callable[[Any], str] = r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
     files: Sequence[str] = ("generation_config.json",)
     unwrap: Callable[[Config], dict[str, Any]] | None = None
+    fit: Callable[[Config, Collection[str]], dict[str, Any]] | None = None
+    is_headless: Callable[[Any], bool] | None = None
+
+    def name_in_transformers(self, name: str, settings: Any) -> str:
+        """From the name in the table."""
+        is_bare = self.is_headless is not None and self.is_headless(settings)
+        return name.removeprefix(f"{self.prefixes[0]}.") if is_bare else name

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from portakern.models import _prompts
-from portakern.models._blocks.decoder import Decoder, check_vocabulary
+from portakern.models._blocks.decoder import Decoder
+from portakern.models._blocks.tokens import check_vocabulary
 from portakern.models._sampling import NO_TOKEN, Picker, Sampling, checked_penalty, checked_sampling
 from portakern.models._session import LONGEST_BURST, Session, home_of
 
@@ -29,6 +30,7 @@ def generate(
     repetition_penalty: float = 1.0,
     key: Any = None,
     stop_tokens: Iterable[int] | None = None,
+    features: Any = None,
 ) -> jax.Array:
     """Continues each prompt.
 
@@ -45,6 +47,7 @@ def generate(
         answer so far, and multiplies their negative ones. 1 changes nothing.
       key: a random key.
       stop_tokens: a row ends at any of these. None is the model's own, and `()` never stops early.
+      features: for a speech model, floats [B, frames, mels].
 
     Returns:
       The new tokens, int32 [B, max_new_tokens], on the model's device; -1 after a row's stop token.
@@ -53,7 +56,9 @@ def generate(
       ValueError: if the logits hold NaN or infinity, naming any weight that does.
     """
     picking = temperature, top_k, top_p, key, min_p, repetition_penalty
-    request = _Request.of(model, tokens, max_new_tokens, prompt_lengths, picking, stop_tokens)
+    request = _Request.of(
+        model, tokens, max_new_tokens, prompt_lengths, picking, stop_tokens, features
+    )
     new = np.full((len(request.lengths), max_new_tokens), -1, np.int32)
     for index, step in enumerate(request.run(LONGEST_BURST)):
         new[:, index] = step
@@ -73,10 +78,13 @@ def stream(
     repetition_penalty: float = 1.0,
     key: Any = None,
     stop_tokens: Iterable[int] | None = None,
+    features: Any = None,
 ) -> Iterator[jax.Array]:
     """As `generate`, but yields each step's tokens [B], and ends when every row has stopped."""
     picking = temperature, top_k, top_p, key, min_p, repetition_penalty
-    request = _Request.of(model, tokens, max_new_tokens, prompt_lengths, picking, stop_tokens)
+    request = _Request.of(
+        model, tokens, max_new_tokens, prompt_lengths, picking, stop_tokens, features
+    )
     step_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model)) * len(request.lengths)
     burst = int(np.clip(_STREAMED_BYTES // max(step_bytes, 1), 1, LONGEST_BURST // 4))
     home = home_of(model)
@@ -102,6 +110,7 @@ class _Request:
         lengths: Any,
         picking: tuple[Any, ...],
         stops: Any,
+        features: Any,
     ) -> "_Request":
         _prompts.check_decoder(model)
         config = model._config
@@ -125,7 +134,7 @@ class _Request:
         check_vocabulary(tokens, config)
         _prompts.check_fit(int(lengths.max(initial=0)), steps, config.context_length)
         return cls(
-            model,
+            model._given(features, batch),
             tokens.astype(np.int32),
             lengths.astype(np.int32),
             int(steps),
@@ -150,6 +159,7 @@ class _Request:
         session = Session(self.model, batch, int(self.lengths.max()) + self.steps)
         picker = Picker.start(self.sampling, self.is_stop, batch)
         picker = picker.penalising(self.penalty, self.tokens, self.lengths)
+        picker = picker.suppressing(self.model._config)
         picker = jax.device_put(picker, session.home)
         picker, first = picker.advance(session.prefill(self.tokens, self.lengths))
         new = [np.asarray(first)]

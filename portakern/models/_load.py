@@ -17,9 +17,10 @@ from portakern._quant.quantize import Recipe, quantize_unchecked
 from portakern._rewrite.weights.calibrate import Progress, with_bar
 from portakern.device._detection import platform_of
 from portakern.device._placement import Placement
+from portakern.models._adapters import read_adapter
 from portakern.models._calibrate import calibrated, checked_tokens
 from portakern.models._layout import Layout
-from portakern.models._model import Model, build
+from portakern.models._model import Model, Remark, build
 from portakern.models._open import open_model
 from portakern.models._plan import Item, check_layers, plan
 from portakern.models._slots import Role
@@ -37,6 +38,7 @@ def load(
     quantize: str | None = None,
     input_format: str | None = None,
     calibration: Any = None,
+    adapter: str | os.PathLike[str] | None = None,
     revision: str | None = None,
 ) -> Any:
     """Loads a checkpoint of any family in docs/models.md, or of one that was registered.
@@ -54,19 +56,20 @@ def load(
       input_format: as in `pk.matmul`, for every matrix but a router.
       calibration: integer tokens [B, T] of text like that which the model will see. `quantize`
         then chooses the codes by GPTQ, which loses less than rounding each to the nearest.
+      adapter: a folder or a hub name with a LoRA adapter of PEFT's, to add as `pk.nnx.add_lora`
+        would. The weights may be quantized.
       revision: a branch, a tag or a commit of a hub name. None is the main branch, as it was when
         it was first downloaded.
 
     Returns:
-      An `nnx.Module`. `model(tokens)` gives logits [B, T, V], and `model.loss(tokens)` the mean
-      next-token loss.
+      An `nnx.Module`. For a decoder, `model(tokens)` gives logits [B, T, V], and
+      `model.loss(tokens)` the mean next-token loss. docs/encoders.md has the other kinds' calls.
 
     Raises:
       ValueError, OSError: naming the file that is missing, damaged or not supported.
     """
-    return load_with_progress(
-        source, device, dtype, quantize, input_format, iter, revision, calibration=calibration
-    )
+    arguments = source, device, dtype, quantize, input_format, iter, revision
+    return load_with_progress(*arguments, calibration=calibration, adapter=adapter)
 
 
 def load_tokenizer(source: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
@@ -92,6 +95,7 @@ def load_with_progress(
     revision: str | None = None,
     *,
     calibration: Any = None,
+    adapter: str | os.PathLike[str] | None = None,
     track_calibration: Progress = with_bar,
 ) -> Model:
     """An item's parameter is set by the time that `track` is asked for the next."""
@@ -107,7 +111,9 @@ def load_with_progress(
         computed = next(x for x in (dtype, opened.dtype, usual) if x is not None)
         model = build(opened.origin, opened.settings, jnp.dtype(computed), input_format)
         model._tokenizer = Kept.of(source, revision)
+        model._source = Remark(_lasting_name(source))
         items = plan(model, opened)
+        additions = None if adapter is None else read_adapter(adapter, model)
         if input_format is None and opened.input_formats:
             for item in (item for item in items if item.role is not Role.VECTOR):
                 item.layer.input_format = opened.input_formats.get(item.entries[0].name)
@@ -130,7 +136,14 @@ def load_with_progress(
                 jax.block_until_ready(layout.place(value, item, model._config))
             )
             del value
+    if additions is not None:
+        additions.apply(model, layout)
     return model
+
+
+def _lasting_name(source: str | os.PathLike[str]) -> str:
+    path = os.path.expanduser(source)
+    return os.path.abspath(path) if os.path.exists(path) else path
 
 
 def _checked_recipe(quantize: str | Recipe | None) -> Recipe | None:

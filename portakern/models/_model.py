@@ -36,6 +36,13 @@ class Origin:
         return family_named(self.model_type)
 
 
+@dataclasses.dataclass(frozen=True)
+class Remark:
+    """Text that a model carries. Models that differ only in it share their compiled programs."""
+
+    text: str = dataclasses.field(default="", compare=False)
+
+
 class _NoKeys:
     def params(self) -> None:
         return None
@@ -89,9 +96,12 @@ class Parts:
 class Model(nnx.Module):
     """A model that `pk.models.load` made."""
 
+    _unadapted = ("head",)  # for `pk.nnx.add_lora`
+
     def __init__(self, settings: Any, make: Parts) -> None:
         self._config, self.dtype = settings, make.dtype
-        self._tokenizer, self._origin = Kept(), Origin()  # for `save` and `export`
+        # For `save` and `export`.
+        self._tokenizer, self._origin, self._source = Kept(), Origin(), Remark()
 
 
 def build(origin: Origin, settings: Any, dtype: Any, input_format: str | None = None) -> Model:

@@ -46,7 +46,7 @@ class Opened:
     input_formats: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
 
     def find(self, name: str) -> Entry | None:
-        return self.tensors.get(_bare(name, self.prefixes))
+        return self.tensors.get(bare_name(name, self.prefixes))
 
 
 def open_model(
@@ -102,7 +102,11 @@ def _open_transformers(folder: Source, files: contextlib.ExitStack) -> Opened:
     if family.unwrap is not None:
         config = dataclasses.replace(config, values=family.unwrap(config))
     origin, settings = _read(config)
-    tensors = _by_bare_name(import_tensors(folder, open_tensors(folder, files)), family, settings)
+    tensors = import_tensors(folder, open_tensors(folder, files))
+    if family.fit is not None:
+        names = {bare_name(name, family.prefixes) for name in tensors}
+        origin, settings = _read(config := config.under({}, family.fit(config, names)))
+    tensors = _by_bare_name(tensors, family, settings)
     if getattr(settings, "tied_embeddings", False) and not _tie(tensors, family):
         config = config.under({}, {"tie_word_embeddings": False})
         origin = Origin.of(origin.family, config)
@@ -123,7 +127,7 @@ def _check_architectures(config: Settings, family: Family) -> None:
     config.expect("architectures", [], is_this_family, " or ".join(str([x]) for x in known))
 
 
-def _bare(name: str, prefixes: Sequence[str]) -> str:
+def bare_name(name: str, prefixes: Sequence[str]) -> str:
     """A model saved without its head lacks a prefix, and a wrapped one has more."""
     while (parts := name.partition("."))[0] in prefixes and parts[2]:
         name = parts[2]
@@ -138,7 +142,7 @@ def _by_bare_name(tensors: Mapping[str, Entry], family: Family, settings: Any) -
     for name, entry in tensors.items():
         if ignored and re.search(ignored, name):
             continue
-        if (other := renamed.setdefault(_bare(name, family.prefixes), entry)) is not entry:
+        if (other := renamed.setdefault(bare_name(name, family.prefixes), entry)) is not entry:
             raise ValueError(f"{entry.path}: tensor {entry.name} takes the place of {other.name}.")
     return renamed
 
@@ -148,7 +152,7 @@ def _tie(tensors: dict[str, Entry], family: Family) -> bool:
 
     def name_at(path: str | None) -> str:
         row = next(row for row in family.weights if row.path == path)
-        return _bare(f"{row.forms('transformers')[0].name}.weight", family.prefixes)
+        return bare_name(f"{row.forms('transformers')[0].name}.weight", family.prefixes)
 
     for row in (row for row in family.weights if row.tied_to):
         head, table = name_at(row.path), name_at(row.tied_to)

@@ -53,20 +53,20 @@ def _entry_points() -> dict[str, importlib.metadata.EntryPoint]:
         for _, name, _ in files
     )
     installed = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
-    return {point.name: point for point in (*built_in, *installed)}
+    return {_as_file(point.name): point for point in (*built_in, *installed)}
 
 
-def model_types() -> list[str]:
-    return sorted(name for name in {*_entry_points(), *_registered} if not name.startswith("_"))
+def _as_file(model_type: str) -> str:
+    return model_type.replace("-", "_")
 
 
 def family_named(model_type: str) -> Family:
     if model_type in _registered:
         return _registered[model_type]
-    point = _entry_points()[model_type]
+    point = _entry_points()[_as_file(model_type)]
     try:
         family = _checked(point.load())
-        if family.model_type != model_type:
+        if _as_file(family.model_type) != _as_file(model_type):
             raise ValueError(f"its model_type is {family.model_type!r}.")
     except Exception as error:
         raise ValueError(
@@ -77,16 +77,17 @@ def family_named(model_type: str) -> Family:
 
 def family_in(settings: Settings, key: str = "model_type") -> Family:
     name = settings.get(key)
-    if not isinstance(name, str) or name not in {*_entry_points(), *_registered}:
+    if not isinstance(name, str) or not (name in _registered or _as_file(name) in _entry_points()):
         got = "it is missing" if name is None else f"got {name!r:.200}"
-        known = ", ".join(model_types())
+        known = ", ".join(sorted({family.model_type for family in families()}))
         raise settings.error(f"{key} must be one of {known}; {got}. {HOW_TO_ADD}")
     return family_named(name)
 
 
 def families() -> Iterator[Family]:
     """Those that were registered come last. One broken package does not hide the others."""
-    for name in sorted(model_types(), key=_registered.__contains__):
+    names = (name for name in sorted({*_entry_points(), *_registered}) if not name.startswith("_"))
+    for name in sorted(names, key=_registered.__contains__):
         try:
             yield family_named(name)
         except ValueError as error:

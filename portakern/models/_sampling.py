@@ -75,6 +75,7 @@ class Picker(NamedTuple):
     stopped: Any  # [batch]
     seen: Any = None  # [batch, vocabulary], under a repetition penalty
     penalty: Any = None
+    suppressed: Any = None  # [2, vocabulary]: at the first step, and at the others
 
     @classmethod
     def start(cls, sampling: Sampling | None, is_stop: np.ndarray, batch: int) -> "Picker":
@@ -88,12 +89,24 @@ class Picker(NamedTuple):
         seen[rows, prompts[rows, places]] = True
         return self._replace(seen=seen, penalty=np.float32(penalty))
 
+    def suppressing(self, settings: Any) -> "Picker":
+        always, at_first = settings.suppressed_tokens, settings.suppressed_at_first
+        if not always + at_first:
+            return self
+        tokens = np.arange(len(self.is_stop))
+        return self._replace(
+            suppressed=np.stack([np.isin(tokens, x) for x in (always + at_first, always)])
+        )
+
     @jax.jit
     def advance(self, logits: jax.Array) -> tuple["Picker", jax.Array]:
         """Also gives the tokens to show, which are -1 in the rows that had stopped."""
         is_sound, seen = (logits < jnp.inf).all(-1), self.seen
         if seen is not None:
             logits = penalised(logits.astype(jnp.float32), seen, self.penalty)
+        if self.suppressed is not None:
+            is_suppressed = jnp.where(self.step == 0, *self.suppressed)
+            logits = jnp.where(is_suppressed[None], -jnp.inf, logits)
         tokens = pick(logits, self.sampling, self.step)
         if seen is not None:
             seen |= tokens[:, None] == jnp.arange(seen.shape[1])

@@ -55,16 +55,20 @@ def save_with_dtype(model: Model, folder: str | os.PathLike[str], dtype: str | N
 
 
 def write_folder(
-    model: Model, folder: Any, write: Callable[[Path], None], gathers: Iterator[Any]
+    model: Model,
+    folder: Any,
+    write: Callable[[Path], None],
+    gathers: Iterator[Any],
+    is_whole: bool = True,
 ) -> None:
     """`write` fills a draft as it draws on `gathers`, which brings the weights to the host."""
     if all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(model)):
-        _write(model, folder, write)
+        _write(model, folder, write, is_whole)
         return
     failure = None
     try:
         if jax.process_index() == 0:
-            _write(model, folder, write)
+            _write(model, folder, write, is_whole)
     except Exception as error:
         failure = error
     for _ in gathers:  # Every process takes part in every gather, or the others would hang.
@@ -73,12 +77,14 @@ def write_folder(
         raise failure or OSError(f"Process 0 could not save {folder}.")
 
 
-def _write(model: Model, folder: Any, write: Callable[[Path], None]) -> None:
+def _write(model: Model, folder: Any, write: Callable[[Path], None], is_whole: bool) -> None:
     with replacing(folder) as draft:
         try:
             write(draft)
         except OSError as error:
             raise OSError(f"{folder} could not be written, and is unchanged: {error}") from error
+        if not is_whole:
+            return
         # What would not load again must not replace what does.
         with contextlib.ExitStack() as files, warnings.catch_warnings(action="ignore"):
             opened = open_model(draft, files)

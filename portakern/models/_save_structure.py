@@ -10,16 +10,20 @@ from flax import nnx
 from portakern._quant import QuantizedArray
 from portakern._quant.inputs import check_input_format
 from portakern.models._model import Model, build, check_model
+from portakern.nnx._lora import is_adapted
 
 # The first is saved, and the others do not change the logits.
 _FREE = ("input_format", "param_dtype", "_tokenizer")
 
 
-def check_structure(model: Any, action: str = "saved") -> None:
+def check_structure(model: Any, action: str = "saved", *, with_adapters: bool = False) -> None:
     """Compares a model with the one that its settings would build."""
     check_model(model)
     given, built = _nodes(model), _nodes(build(model._origin, model._config, model.dtype))
+    adapted = {path for path, node in given.items() if with_adapters and is_adapted(node)}
     for path in sorted(given.keys() | built.keys()):
+        if path in adapted or (path not in built and path.rpartition(".")[0] in adapted):
+            continue
         if path not in built:
             change: str | None = f"is an added {type(given[path]).__name__}"
         elif path not in given:
@@ -31,8 +35,8 @@ def check_structure(model: Any, action: str = "saved") -> None:
         if change:
             raise ValueError(
                 f"model cannot be {action}: {path or 'it'} {change}. Only weights and input "
-                "formats are kept. Merge any adapters into the weights, or save the state with "
-                "Orbax."
+                "formats are kept. Merge any adapters with pk.nnx.merge_lora, or save the state "
+                "with Orbax."
             )
 
 

@@ -126,7 +126,8 @@ class Recurrent:
 
         `arrays` are each [B, ...], and `inputs` and `outputs` trees of [B, T, ...]. Tokens past
         `lengths`, which is [B] or None, must not change the arrays. The cache chooses B and T, so
-        whatever has those axes must come through `inputs`.
+        whatever has those axes must come through `inputs`. A row may hold several texts, so a
+        token at position 0 must see nothing before it.
         """
         return (cache or _NOTHING).recur(self, advance, inputs)
 
@@ -146,6 +147,7 @@ class NoCache:
     """Whole sequences, of which nothing is kept. Every cache has these three methods."""
 
     segment_ids: Any = None
+    sequence_lengths: Any = None  # [B, T] or [B, 1], if a sequence is less than its row
 
     def attend(
         self, state: KeyValues, query: Any, key: Any, value: Any, positions: Any, sinks: Any
@@ -157,16 +159,17 @@ class NoCache:
         return self._attend(query, latent, latent, scale=state.scale)
 
     def recur(self, state: Recurrent, advance: Callable[..., Any], inputs: Any) -> tuple[Any, Any]:
-        if self.segment_ids is not None:
-            raise ValueError("segment_ids is not supported for a model with recurrent layers.")
         first = jax.tree.leaves(inputs)[0]
         zeros = (jnp.zeros((len(first), *x.shape), x.dtype or first.dtype) for x in state.held)
-        return advance(tuple(zeros), inputs, None)[0], None
+        return advance(tuple(zeros), inputs, None)[0], self._onward()
 
     def _attend(self, *arrays: Any, **options: Any) -> tuple[jax.Array, Any]:
         ids = self.segment_ids
         out = dot_product_attention(*arrays, is_causal=True, segment_ids=ids, **options)
-        return out, None if ids is None else self
+        return out, self._onward()
+
+    def _onward(self) -> "NoCache | None":
+        return None if self is _NOTHING else self
 
 
 _NOTHING = NoCache()

@@ -2,6 +2,7 @@
 
 from portakern.models._blocks.attention import Attention
 from portakern.models._blocks.decoder import Block, Decoder
+from portakern.models._blocks.encoder import EncoderBlock, EncoderSettings, block_rows, read_encoder
 from portakern.models._blocks.experts import RoutedExperts
 from portakern.models._blocks.gguf import config_from_gguf
 from portakern.models._blocks.settings import (
@@ -22,6 +23,8 @@ __all__ = [
     "Config",
     "Decoder",
     "DecoderSettings",
+    "EncoderBlock",
+    "EncoderSettings",
     "Family",
     "GgufFile",
     "Held",
@@ -34,10 +37,12 @@ __all__ = [
     "RoutedExperts",
     "Stored",
     "Weight",
+    "block_rows",
     "config_from_gguf",
     "decoder_weights",
     "in_layer",
     "read_decoder",
+    "read_encoder",
     "read_layers",
     "read_rope",
 ]

@@ -17,6 +17,15 @@ def convert(layer: Any, ours: type) -> None:
     object.__setattr__(layer, "__class__", ours if issubclass(ours, theirs) else _mix(theirs, ours))
 
 
+def revert(layer: Any, added: tuple[type, ...]) -> None:
+    """Undoes `convert` to one of these subclasses of our layers. The layer stays ours."""
+    kind = type(layer)
+    ours = next(each for each in added if issubclass(kind, each)).__base__
+    assert ours is not None
+    object.__setattr__(layer, "__class__", ours if kind in added else kind.__bases__[0])
+    convert(layer, ours)
+
+
 @functools.cache
 def _mix(subclass: type, ours: type) -> type:
     """A user's subclass with our layer put between it and Flax's."""

@@ -76,8 +76,11 @@ def _dotted(keys: tuple[Any, ...]) -> str:
 
 
 def _objection(module: Any, ours: type) -> str | None:
+    def is_ours(cls: type) -> bool:
+        return cls.__module__ == "portakern.nnx._lora"
+
     for cls in type(module).__mro__:
-        if cls not in ours.__mro__ and (methods := _behaviour(cls)):
+        if cls not in ours.__mro__ and not is_ours(cls) and (methods := _behaviour(cls)):
             return f"{cls.__name__} defines its own {', '.join(methods)}"
     for name, value in vars(module).items():
         leaves = jax.tree.leaves(value) if isinstance(value, nnx.Param) else ()

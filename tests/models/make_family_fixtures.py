@@ -72,6 +72,23 @@ DEEPSEEK = {
     "routed_scaling_factor": 1.7,
     "rope_parameters": YARN | {"mscale": 0.5, "mscale_all_dim": 1.5},
 }
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 5,
+    "linear_value_head_dim": 3,
+    "linear_conv_kernel_dim": 3,
+    "rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.5},
+}
+SECTIONS = {"rope_parameters": HYBRID["rope_parameters"] | {"mrope_section": [1, 1, 1]}}
+SPARSE = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 10,
+    "shared_expert_intermediate_size": 14,
+}
 BLOCKS = {"hidden_size": 32, "intermediate_size": 32}  # which MXFP4 and Q8_0 need
 # A name starts with its model_type. Between them they use every setting that changes the logits.
 CHECKPOINTS = {
@@ -103,6 +120,13 @@ CHECKPOINTS = {
     | {"rope_parameters": YARN | {"truncate": False}, "swiglu_limit": 0.8, "swiglu_alpha": 1.2},
     "gpt_oss-mxfp4": GPT_OSS | BLOCKS | {"num_local_experts": 4},
     "deepseek_v3": DEEPSEEK | {"attention_bias": True},
+    "qwen3_next": HYBRID
+    | SPARSE
+    | {"norm_topk_prob": False, "mlp_only_layers": [1], "attention_bias": True},
+    "qwen3_5_text": HYBRID | SECTIONS | {"tie_word_embeddings": True},
+    "qwen3_5": HYBRID | SECTIONS | {"linear_conv_kernel_dim": 4},
+    "qwen3_5_moe_text": HYBRID | SECTIONS | SPARSE,
+    "qwen3_5_moe": HYBRID | SECTIONS | SPARSE,
     "olmo2": {},  # for the example in docs/families.md
     "deepseek_v3-plain": DEEPSEEK
     | {
@@ -116,7 +140,12 @@ CHECKPOINTS = {
 }
 # These have only the settings that a GGUF file can hold.
 NARROW = BLOCKS | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 5}
+WIDE = BLOCKS | {"head_dim": 16, "linear_value_head_dim": 8, "full_attention_interval": 2}
+WIDE_SECTIONS = {"rope_parameters": HYBRID["rope_parameters"] | {"mrope_section": [2, 1, 1]}}
 CONVERTED = {
+    "qwen3_next": HYBRID | SPARSE | WIDE,
+    "qwen3_5_text": HYBRID | WIDE | WIDE_SECTIONS,
+    "qwen3_5_moe_text": HYBRID | SPARSE | WIDE | WIDE_SECTIONS,
     "gpt2": {"n_embd": 32, "n_ctx": 29},
     "phi3": BLOCKS | {"rope_parameters": LONGROPE, ORIGINAL: 23, "sliding_window": 9},
     "granite": BLOCKS | GRANITE,
@@ -139,6 +168,13 @@ def new_model(name, settings):
         vision = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
         vision |= {"num_hidden_layers": 1, "image_size": 4, "patch_size": 2}
         values = {"text_config": values, "vision_config": vision, "mm_tokens_per_image": 1}
+    if model_type in ("qwen3_5", "qwen3_5_moe"):
+        vision = {"depth": 1, "hidden_size": 4, "intermediate_size": 4, "num_heads": 1}
+        vision |= {"patch_size": 1, "out_hidden_size": 24, "num_position_embeddings": 4}
+        config = transformers.AutoConfig.for_model(
+            model_type, text_config=values, vision_config=vision
+        )
+        return transformers.AutoModelForImageTextToText.from_config(config)
     config = transformers.AutoConfig.for_model(model_type, **values)
     return transformers.AutoModelForCausalLM.from_config(config)
 
@@ -146,7 +182,9 @@ def new_model(name, settings):
 def fill(model):
     """With values that bfloat16 and Q8_0 hold exactly, along either axis."""
     for key, tensor in model.state_dict().items():
-        is_scale = ("norm" in key or "ln_" in key) and "gemma" not in model.config.model_type
+        is_scale = (
+            "norm" in key.lower() or "ln_" in key
+        ) and "gemma" not in model.config.model_type
         levels = (torch.randn(tensor.shape) * 45).round().clip(-127, 127)
         if tensor.ndim > 1:
             rows, columns = (torch.arange(size) for size in tensor.shape[-2:])
@@ -198,7 +236,9 @@ def convert(folder, path):
     vocabulary = {str(token): token for token in range(COMMON["vocab_size"])}
     definition = {"model": {"vocab": vocabulary}, "added_tokens": []}
     (folder / "tokenizer.json").write_text(json.dumps(definition))  # Gemma 3's counts its tokens.
-    writer = conversion.get_model_class(architecture)(folder, gguf.LlamaFileType.MOSTLY_Q8_0, path)
+    kind = conversion.get_model_class(architecture)
+    kind.no_mtp = architecture.startswith("Qwen3")  # Transformers writes no drafting layer.
+    writer = kind(folder, gguf.LlamaFileType.MOSTLY_Q8_0, path)
     writer.set_vocab = writer._set_vocab_none
     writer.write()
 

@@ -1,13 +1,14 @@
 """What every family must do. A new one inherits it all by adding a folder to `fixtures/`.
 
-The folder is one that Transformers wrote, with `expected.npz`: `tokens`, and for a decoder its
-`logits`, `loss` and `greedy` continuation.
+The folder is one that Transformers wrote, with `expected.npz`: the model's arguments by name, its
+`logits`, and for a decoder its `loss` and `greedy` continuation.
 """
 
 import contextlib
 import json
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType
@@ -24,8 +25,22 @@ CHECKPOINTS = sorted(path.parent.name for path in FIXTURES.glob("*/expected.npz"
 DECODERS = [name for name in CHECKPOINTS if "greedy" in expected(name)]
 CONVERTED = sorted((FOLDER / "converted").glob("*.gguf"))
 # Each of these has a state or a way of generating of its own. The rest are alike.
-QUICK = ("deepseek_v3", "gpt2", "gpt_oss-mxfp4", "phi3-longrope")
-forward = jax.jit(lambda model, tokens: (model(tokens), model.loss(tokens)))
+QUICK = ("deepseek_v3", "gpt2", "gpt_oss-mxfp4", "phi3-longrope", "qwen3_next", "whisper")
+ARGUMENTS = ("tokens", "mask", "token_type_ids", "pixels", "features")
+
+
+def arguments_in(wanted):
+    return {name: wanted[name] for name in ARGUMENTS if name in wanted}
+
+
+def loss_of(model, arguments):
+    if hasattr(model, "loss"):
+        return model.loss(**arguments)
+    return jnp.sin(model(**arguments)).mean()
+
+
+logits_of = jax.jit(lambda model, arguments: model(**arguments))
+forward = jax.jit(lambda model, arguments: (model(**arguments), loss_of(model, arguments)))
 
 
 def config_of(name):
@@ -38,13 +53,14 @@ def each(names, quick=()):
 
 
 def assert_as_transformers(model, wanted):
-    logits, loss = forward(model, wanted["tokens"])
+    logits, loss = forward(model, arguments_in(wanted))
     np.testing.assert_allclose(logits, wanted["logits"], atol=1e-4)
-    assert loss == pytest.approx(wanted["loss"], rel=1e-5)
+    if hasattr(model, "loss"):
+        assert loss == pytest.approx(wanted["loss"], rel=1e-5)
 
 
 def assert_continues_as_transformers(model, wanted):
-    new = pk.models.generate(model, wanted["tokens"], max_new_tokens=8, stop_tokens=())
+    new = pk.models.generate(model, **arguments_in(wanted), max_new_tokens=8, stop_tokens=())
     np.testing.assert_array_equal(new, wanted["greedy"])
 
 
@@ -71,7 +87,7 @@ def test_every_family_has_a_checkpoint_here():
     assert {x.model_type for x in families()} <= model_types
 
 
-@each(DECODERS, DECODERS)
+@each(CHECKPOINTS, CHECKPOINTS)
 def test_logits_and_loss_match_transformers(name):
     assert_as_transformers(loaded(name), expected(name))
 
@@ -116,7 +132,10 @@ def test_export_gives_back_what_transformers_wrote(name, tmp_path):
         np.testing.assert_array_equal(tensor, written[key], err_msg=key, strict=True)
 
 
-@each([name for name in DECODERS if "quantization_config" not in config_of(name)], ["gpt2"])
+FLOATS = [name for name in CHECKPOINTS if "quantization_config" not in config_of(name)]
+
+
+@each(FLOATS, ["gpt2", "bert-words"])
 def test_quantizing_changes_only_the_matrices(name, tmp_path):
     model, wanted = loaded(name, quantize="int8"), expected(name)
     for slot, original in zip(slots(model), slots(loaded(name)), strict=True):
@@ -126,24 +145,25 @@ def test_quantizing_changes_only_the_matrices(name, tmp_path):
     assert_same_values(pk.models.load(tmp_path / "saved", device="cpu"), model)
     pk.models.export(model, tmp_path / "floats")
     assert_same_values(floats := pk.models.load(tmp_path / "floats", device="cpu"), model)
-    logits, rounded = (jax.jit(lambda m: m(wanted["tokens"]))(x) for x in (model, floats))
+    logits, rounded = (logits_of(x, arguments_in(wanted)) for x in (model, floats))
     np.testing.assert_allclose(logits, rounded, atol=1e-4)
 
 
-@each([name for name in DECODERS if "quantization_config" not in config_of(name)], ["gpt_oss"])
+@each(FLOATS, ["gpt_oss", "vit-classes"])
 def test_a_training_step_lowers_the_loss_by_what_its_gradient_says(name):
-    model, tokens = loaded(name, dtype="float32"), expected(name)["tokens"]
-    step = jax.jit(jax.value_and_grad(lambda model: model.loss(tokens)))
+    model, arguments = loaded(name, dtype="float32"), arguments_in(expected(name))
+    step = jax.jit(jax.value_and_grad(lambda model: loss_of(model, arguments)))
     before, gradient = step(model)
     gradient = jax.tree.map(np.asarray, gradient)
-    # A bias that only sways the choice of experts has no gradient.
-    assert all(x.parameter.get_value().any() for x in slots(gradient) if x.row.cast)
+    # A bias that only sways the choice of experts has no gradient, nor has a bare model's pooler.
+    unused = [x.path for x in slots(gradient) if x.row.cast and not x.parameter.get_value().any()]
+    assert unused == (["pooler.kernel", "pooler.bias"] if name in ("bert", "vit") else [])
     rate = 1e-3 / sum(np.square(leaf).sum() for leaf in jax.tree.leaves(gradient))
     after, _ = step(jax.tree.map(lambda x, dx: np.asarray(x) - rate * dx, model, gradient))
     assert before - after == pytest.approx(1e-3, rel=0.05)
 
 
-@each(DECODERS)
+@each(CHECKPOINTS)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
 def test_a_mesh_gives_the_same(name, kind):
     model = pk.models.load(FIXTURES / name, device=jax.make_mesh((2,), ("model",), (kind,)))

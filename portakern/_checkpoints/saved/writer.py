@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -46,7 +45,7 @@ def write_shards(
     size = 0
 
     def write_pending() -> None:
-        _write_tensors(pending, folder / str(len(shards)), metadata)
+        write_tensors(pending, folder / str(len(shards)), metadata)
         shards.append(list(pending))
         pending.clear()
 
@@ -60,9 +59,6 @@ def write_shards(
     names = [f"model-{i + 1:05}-of-{len(shards):05}.safetensors" for i in range(len(shards))]
     names = names if len(shards) > 1 else ["model.safetensors"]
     for number, name in enumerate(names):
-        # safetensors makes files that only their owner can read.
-        (folder / name).touch()
-        shutil.copymode(folder / name, folder / str(number))
         (folder / str(number)).replace(folder / name)
     if len(shards) == 1:
         return names
@@ -77,11 +73,14 @@ def write_texts(folder: Path, texts: dict[str, str]) -> None:
         (folder / name).write_bytes(text.encode())
 
 
-def _write_tensors(tensors: dict[str, np.ndarray], path: Path, metadata: Any) -> None:
+def write_tensors(tensors: dict[str, np.ndarray], path: Path, metadata: Any) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # safetensors makes files that only their owner can read.
     try:
         optional_import("safetensors.numpy").save_file(tensors, path, metadata)
     except optional_import("safetensors").SafetensorError as error:
         raise OSError(one_line(error)) from None
+    path.chmod(mode)
 
 
 def as_text(value: Any) -> str:

@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import PartitionSpec
 
-from portakern._ops import arguments as check
 from portakern._ops.cross_entropy import wide_loss
 from portakern._quant import QuantizedArray
 from portakern.models._blocks.attention import Attention
 from portakern.models._blocks.settings import DecoderSettings, Layer
+from portakern.models._blocks.tokens import beside_tokens, checked_tokens, look_up
 from portakern.models._model import Model, Parts
 from portakern.models._state import NoCache, State, states_in
 from portakern.nnx import Linear, _fused
+from portakern.nnx._lora import is_adapted
 
 _Maker = Callable[[Any, Any, Parts], Any]  # from the settings and one of their layers
 
@@ -70,29 +70,31 @@ class Decoder(Model):
             else make.linear(settings.features, settings.vocabulary_size)
         )
 
-    def __call__(self, tokens: Any) -> jax.Array:
-        """The logits [B, T, V] for integer tokens [B, T]."""
-        return self._logits(self._features(self._checked(tokens)))
+    def __call__(self, tokens: Any, *, features: Any = None) -> jax.Array:
+        """The logits [B, T, V] for integer tokens [B, T]. A speech model needs `features`."""
+        tokens = self._checked(tokens)
+        return self._logits(self._given(features, len(tokens))._features(tokens))
 
-    def loss(self, tokens: Any, mask: Any = None) -> jax.Array:
+    def loss(
+        self, tokens: Any, mask: Any = None, segment_ids: Any = None, *, features: Any = None
+    ) -> jax.Array:
         """The mean next-token loss in float32, with no [B, T, V] array.
 
         Args:
           tokens: integers [B, T].
           mask: [B, T], or None. Predicting a token counts only where this is nonzero.
+          segment_ids: integers [B, T], or None. Each run of equal ids is then a text of its own: it
+            sees no other, its positions start at 0, and its first token is not predicted.
+          features: for a speech model, floats [B, frames, mels].
         """
-        tokens, mask = self._checked(tokens), check.as_optional_array("mask", mask)
-        if mask is not None and mask.shape != tokens.shape:
-            raise ValueError(f"mask must have tokens' shape, {tokens.shape}; got {mask.shape}.")
-        if self.head is not None and type(self.head) is not Linear:
-            raise ValueError(
-                f"loss reads the head's kernel, so it cannot use a {type(self.head).__name__}. "
-                "Leave `head` as it is, or take the loss of model(tokens)."
-            )
-        weight = (self.embed.embedding if self.head is None else self.head.kernel).get_value()
-        transposed = self.head is None and not isinstance(weight, QuantizedArray)
-        cap = self._config.logits_soft_cap
-        return _next_token_loss(self._features(tokens), weight, tokens, mask, transposed, cap)
+        tokens = self._checked(tokens)
+        model, mask = self._given(features, len(tokens)), beside_tokens("mask", mask, tokens)
+        positions = cache = None
+        if (ids := beside_tokens("segment_ids", segment_ids, tokens)) is not None:
+            if not jnp.issubdtype(ids.dtype, jnp.integer):
+                raise ValueError(f"segment_ids must be integers, got {ids.dtype}.")
+            positions, cache, mask = _packed(ids, mask)
+        return self._losses(model._features(tokens, positions, cache), tokens, mask, "mean")
 
     def before_layers(self, embedded: jax.Array, positions: Any) -> jax.Array:
         """The first block's input. A family overrides this to scale it, or to add positions."""
@@ -103,16 +105,13 @@ class Decoder(Model):
         return self.norm(x)
 
     def _checked(self, tokens: Any) -> Any:
-        tokens = check.as_array("tokens", tokens)
-        if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
-            raise ValueError(
-                f"tokens must be integers [batch, length], got {check.describe(tokens)}."
-            )
-        if not isinstance(tokens, jax.core.Tracer) and getattr(
-            tokens, "is_fully_addressable", True
-        ):
-            check_vocabulary(np.asarray(tokens), self._config)
-        return tokens
+        return checked_tokens(tokens, self._config)
+
+    def _given(self, features: Any, batch: int) -> "Decoder":
+        """The model that continues a batch of texts about these features."""
+        if features is not None:
+            raise ValueError(f"features is for speech, and {self._origin.model_type} takes none.")
+        return self
 
     def _states(self) -> tuple[State, ...]:
         return states_in(self.layers)
@@ -124,9 +123,23 @@ class Decoder(Model):
             x, cache = block(x, positions, cache)
         return x, cache
 
-    def _features(self, tokens: Any) -> jax.Array:
-        x, _ = self._hidden(tokens, np.arange(tokens.shape[1], dtype=np.int32), None)
-        return self.after_layers(x)
+    def _features(self, tokens: Any, positions: Any = None, cache: Any = None) -> jax.Array:
+        positions = np.arange(tokens.shape[1], dtype=np.int32) if positions is None else positions
+        return self.after_layers(self._hidden(tokens, positions, cache)[0])
+
+    def _losses(self, x: jax.Array, tokens: Any, mask: Any, reduction: str) -> jax.Array:
+        """Of predicting each next token from the head's input `x`."""
+        if is_adapted(self.head):
+            return _loss_of_logits(self._logits(x), tokens, mask, reduction)
+        if self.head is not None and type(self.head) is not Linear:
+            raise ValueError(
+                f"loss reads the head's kernel, so it cannot use a {type(self.head).__name__}. "
+                "Leave `head` as it is, or take the loss of model(tokens)."
+            )
+        weight = (self.embed.embedding if self.head is None else self.head.kernel).get_value()
+        transposed = self.head is None and not isinstance(weight, QuantizedArray)
+        cap = self._config.logits_soft_cap
+        return _next_token_loss(x, weight, tokens, mask, transposed, cap, reduction)
 
     def _logits(self, features: jax.Array) -> jax.Array:
         logits = self.embed.attend(features) if self.head is None else self.head(features)
@@ -134,21 +147,17 @@ class Decoder(Model):
         return logits if cap is None else _capped(logits, cap)
 
 
-def look_up(table: Any, ids: Any) -> jax.Array:
-    """The rows of an embedding that may be split over a mesh."""
-    mesh = jax.typeof(jax.tree.leaves(table)[0]).sharding.mesh
-    if not mesh.explicit_axes:
-        return table(ids)
-    spec = PartitionSpec(*jax.typeof(ids).sharding.spec)
-    return table(ids, out_sharding=jax.NamedSharding(mesh, spec))
-
-
-def check_vocabulary(tokens: np.ndarray, settings: Any) -> None:
-    if (outside := tokens[(tokens < 0) | (tokens >= settings.vocabulary_size)]).size:
-        raise ValueError(
-            f"tokens must be from 0 to {settings.vocabulary_size - 1}, the model's vocabulary; "
-            f"got {outside[0]}."
-        )
+@functools.partial(jax.jit, inline=True)
+def _packed(ids: Any, mask: Any) -> tuple[jax.Array, NoCache, jax.Array]:
+    """The positions, the cache and the mask for rows of several texts."""
+    places, changes = jnp.arange(ids.shape[1], dtype=jnp.int32)[None], ids[:, 1:] != ids[:, :-1]
+    is_first, is_last = (
+        jnp.pad(changes, ((0, 0), edge), constant_values=True) for edge in ((1, 0), (0, 1))
+    )
+    starts = jax.lax.cummax(jnp.where(is_first, places, 0), 1)
+    ends = jax.lax.cummin(jnp.where(is_last, places + 1, ids.shape[1]), 1, reverse=True)
+    counted = ~is_first if mask is None else ~is_first & (mask != 0)
+    return places - starts, NoCache(starts, ends - starts), counted
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
@@ -156,13 +165,25 @@ def _capped(logits: jax.Array, cap: float) -> jax.Array:
     return cap * jnp.tanh(logits / cap)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5), inline=True)
-def _next_token_loss(
-    x: Any, weight: Any, tokens: Any, mask: Any, transposed: bool, cap: float | None
-) -> jax.Array:
+def _next_tokens(tokens: Any, mask: Any) -> jax.Array:
     labels = tokens.astype(jnp.int32)
     labels = labels if mask is None else jnp.where(mask != 0, labels, -100)
     # The last position is kept and ignored, which spares a copy of the features.
-    labels = jnp.pad(labels, ((0, 0), (0, 1)), constant_values=-100)[:, 1:]
+    return jnp.pad(labels, ((0, 0), (0, 1)), constant_values=-100)[:, 1:]
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
+def _next_token_loss(
+    x: Any, weight: Any, tokens: Any, mask: Any, transposed: bool, cap: float | None, reduction: str
+) -> jax.Array:
     capping = {} if cap is None else {"logits_soft_cap": cap}
-    return wide_loss(x, weight, labels, "mean", transposed=transposed, **capping)
+    labels = _next_tokens(tokens, mask)
+    return wide_loss(x, weight, labels, reduction, transposed=transposed, **capping)
+
+
+@functools.partial(jax.jit, static_argnums=3, inline=True)
+def _loss_of_logits(logits: Any, tokens: Any, mask: Any, reduction: str) -> jax.Array:
+    labels = _next_tokens(tokens, mask)
+    is_next = labels[..., None] == jnp.arange(logits.shape[2])[None, None]
+    losses = -jnp.where(is_next, jax.nn.log_softmax(logits.astype(jnp.float32)), 0).sum(2)
+    return losses if reduction == "none" else losses.sum() / (labels >= 0).sum().clip(min=1)

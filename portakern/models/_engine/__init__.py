@@ -9,7 +9,8 @@ import numpy as np
 
 from portakern._ops import arguments as check
 from portakern.models import _prompts, _sampling
-from portakern.models._blocks.decoder import Decoder, check_vocabulary
+from portakern.models._blocks.decoder import Decoder
+from portakern.models._blocks.tokens import check_vocabulary
 from portakern.models._engine.packed_cache import window_of
 from portakern.models._engine.picking import Rule
 from portakern.models._engine.pools import Pages, Slots, pages_for
@@ -67,6 +68,8 @@ class Engine:
         speculation: int = 0,
     ) -> None:
         _prompts.check_decoder(model)
+        if model._config.needs_features:
+            raise ValueError("The engine serves only text. Give a speech model to `generate`.")
         sizes = {"cache_tokens": cache_tokens, "max_requests": max_requests}
         for name, size in (sizes | {"step_tokens": step_tokens}).items():
             _prompts.check_count(name, size, least=1)

@@ -1,20 +1,15 @@
 """GPT-2: learned positions, layer norms and an MLP with no gate."""
 
-import dataclasses
 import functools
 from typing import Any
 
-import jax
-
-from portakern.models._blocks.decoder import look_up
-from portakern.models._blocks.mlp import MLP
+from portakern.models._blocks.learned_positions import LayerNormSettings as Settings
+from portakern.models._blocks.learned_positions import PositionedDecoder, plain_mlp
 from portakern.models._blocks.settings import count_layers, read_activation
 from portakern.models._blocks.weights import FROM_HEADS, FROM_HIDDEN, INTO_HEADS, INTO_HIDDEN, part
 from portakern.models.extend import (
     Block,
     Config,
-    Decoder,
-    DecoderSettings,
     Family,
     GgufFile,
     Layer,
@@ -34,12 +29,6 @@ _SIZES = {
 }
 _DEFAULTS = {"vocab_size": 50257, "eos_token_id": 50256, "tie_word_embeddings": True}
 _NOT_READ = ("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps")
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings(DecoderSettings):
-    def norm(self, make: Parts, features: int) -> Any:
-        return make.layer_norm(features, self.epsilon)
 
 
 def read(config: Config) -> Settings:
@@ -78,27 +67,8 @@ def from_gguf(file: GgufFile) -> dict[str, Any]:
     return config | sizes | {"layer_norm_epsilon": epsilon}
 
 
-def _mlp(settings: Settings, layer: Layer, make: Parts) -> MLP:
-    return MLP(settings.features, settings.hidden_features, settings.activation, make)
-
-
-class GPT2(Decoder):
-    def __init__(self, settings: Settings, make: Parts) -> None:
-        super().__init__(settings, make, functools.partial(Block, mlp=_mlp))
-        self.positions = make.embed(settings.context_length, settings.features)
-
-    def before_layers(self, embedded: jax.Array, positions: Any) -> jax.Array:
-        # A chunk's padding may reach past the table.
-        inside = positions.clip(max=self._config.context_length - 1)
-        return embedded + look_up(self.positions, inside.reshape(-1, inside.shape[-1]))
-
-    def _checked(self, tokens: Any) -> Any:
-        tokens = super()._checked(tokens)
-        if tokens.shape[1] > (context := self._config.context_length):
-            raise ValueError(
-                f"tokens has rows of {tokens.shape[1]}, but the model has only {context} positions."
-            )
-        return tokens
+def module(settings: Settings, make: Parts) -> PositionedDecoder:
+    return PositionedDecoder(settings, make, functools.partial(Block, mlp=plain_mlp))
 
 
 def _product(path: str, theirs: str, gguf: str, axes: Any, rows: Any = None) -> Weight:
@@ -130,7 +100,7 @@ FAMILY = Family(
     "gpt2",
     ["GPT2LMHeadModel"],
     read,
-    GPT2,
+    module,
     WEIGHTS,
     gguf={"gpt2": from_gguf},
     prefixes=("transformer",),

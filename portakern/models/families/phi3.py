@@ -14,7 +14,6 @@ from portakern._ops.rope import rotate_pairs
 from portakern._ops.rope_scaling import frequencies
 from portakern.models._blocks.settings import ORIGINAL
 from portakern.models._blocks.weights import INTO_HEADS, INTO_HIDDEN, part
-from portakern.models._state import NoCache
 from portakern.models.extend import (
     Attention,
     Block,
@@ -130,8 +129,7 @@ class LongAttention(Attention):
             y.reshape(*y.shape[:2], y.shape[2] // self.head_dim, self.head_dim)
             for y in (self.query(x), self.key(x), self.value(x))
         )
-        is_whole = cache is None or isinstance(cache, NoCache)
-        lengths = np.full((1, 1), x.shape[1]) if is_whole else cache.sequence_lengths
+        lengths = np.full((1, 1), x.shape[1]) if cache is None else cache.sequence_lengths
         query, key = (self.long_rope(y, positions, lengths) for y in (query, key))
         out, cache = self.state(query, key, value, positions, cache)
         return self.out(out.reshape(*x.shape[:2], query.shape[2] * self.head_dim)), cache

@@ -47,6 +47,14 @@ def _after_the_keys(settings: Settings) -> np.ndarray:
     return sum(settings.channels[:2]) + _values(settings)
 
 
+def _after_the_values(settings: Settings) -> np.ndarray:
+    return sum(settings.channels) + _values(settings)
+
+
+def _after_beta(settings: Settings) -> np.ndarray:
+    return settings.linear_heads + _by_key_head(settings)
+
+
 def _channels(settings: Settings) -> np.ndarray:
     return np.concatenate([np.arange(sum(settings.channels[:2])), _after_the_keys(settings)])
 
@@ -63,14 +71,20 @@ def _weights() -> Iterator[Weight]:
     yield moved("log_rate", rows=_by_key_head)
     yield moved("decay_bias", rows=_by_key_head)
     yield moved("to_out", inputs=_values)
+    # Newer converters join the gate to the first three, and beta to the decay.
     for index, name in enumerate(("query", "key", "value")):
         theirs = Stored("linear_attn.in_proj_qkv", rows=channels_of(index))
-        gguf = Stored("attn_qkv", rows=_after_the_keys if name == "value" else channels_of(index))
+        rows = _after_the_keys if name == "value" else channels_of(index)
+        gguf = [Stored(fused, rows=rows) for fused in ("attn_qkv", "attn_qkv_gate")]
         yield in_layer(f"attention.to_{name}", theirs, gguf, (None, HEADS))
-    gate = Stored("attn_gate", rows=_values)
-    yield in_layer("attention.to_gate", "linear_attn.in_proj_z", gate, (None, HEADS))
-    for name, letter, gguf_name in (("beta", "b", "ssm_beta"), ("decay", "a", "ssm_alpha")):
-        forms = f"linear_attn.in_proj_{letter}", Stored(gguf_name, rows=_by_key_head)
+    gguf = [Stored("attn_gate", rows=_values), Stored("attn_qkv_gate", rows=_after_the_values)]
+    yield in_layer("attention.to_gate", "linear_attn.in_proj_z", gguf, (None, HEADS))
+    for name, letter, alone, rows in (
+        ("beta", "b", "ssm_beta", _by_key_head),
+        ("decay", "a", "ssm_alpha", _after_beta),
+    ):
+        gguf = [Stored(alone, rows=_by_key_head), Stored("ssm_beta_alpha", rows=rows)]
+        forms = f"linear_attn.in_proj_{letter}", gguf
         yield in_layer(f"attention.to_{name}", *forms, (None, HEADS), quantize=False)
 
 

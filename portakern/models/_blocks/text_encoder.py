@@ -1,0 +1,119 @@
+"""A model of BERT's shape, with any of its heads."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from portakern._ops.gated_mlp import ACTIVATIONS
+from portakern.models._blocks.encoder import EncoderBlock, EncoderSettings
+from portakern.models._blocks.pooling import Pooling
+from portakern.models._blocks.tokens import beside_tokens, check_range, checked_tokens, look_up
+from portakern.models._model import Model, Parts
+
+MASKED_WORDS, CLASSES = "MaskedLM", "SequenceClassification"
+TAGS, SPANS = "TokenClassification", "QuestionAnswering"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TextEncoderSettings(EncoderSettings):
+    vocabulary_size: int
+    positions: int
+    token_types: int
+    head: str | None
+    labels: int
+    has_pooler: bool
+    tied_embeddings: bool
+    pooling: Pooling
+    head_activation: str
+    # If there is one, positions count the other tokens, from the place after its own.
+    padding_token: int | None = None
+
+    @property
+    def context_length(self) -> int:
+        return self.positions - (0 if self.padding_token is None else self.padding_token + 1)
+
+
+class SentenceHead(nnx.Module):
+    """A classifier that does the pooler's work itself."""
+
+    def __init__(self, settings: TextEncoderSettings, make: Parts) -> None:
+        self.dense = make.linear(settings.features, settings.features, use_bias=True)
+        self.out = make.linear(settings.features, settings.labels, use_bias=True)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.out(jnp.tanh(self.dense(x)))
+
+
+class TextEncoder(Model):
+    def __init__(self, settings: TextEncoderSettings, make: Parts) -> None:
+        super().__init__(settings, make)
+        features, head = settings.features, settings.head
+        self.embed = make.embed(settings.vocabulary_size, features)
+        self.positions = make.embed(settings.positions, features)
+        self.token_types = make.embed(settings.token_types, features)
+        self.embed_norm = make.layer_norm(features, settings.epsilon)
+        self.layers = nnx.List([EncoderBlock(settings, make) for _ in range(settings.layers)])
+        if settings.has_pooler:
+            self.pooler = make.linear(features, features, use_bias=True)
+        if head == MASKED_WORDS:
+            self.transform = make.linear(features, features, use_bias=True)
+            self.transform_norm = make.layer_norm(features, settings.epsilon)
+            if settings.tied_embeddings:
+                self.head_bias = make.parameter(settings.vocabulary_size)
+            else:
+                self.head = make.linear(features, settings.vocabulary_size, use_bias=True)
+        elif head == SPANS:
+            self.spans = make.linear(features, settings.labels, use_bias=True)
+        elif head == CLASSES and not settings.has_pooler:
+            self.sentence_head = SentenceHead(settings, make)
+        elif head is not None:
+            self.classifier = make.linear(features, settings.labels, use_bias=True)
+
+    def __call__(self, tokens: Any, mask: Any = None, token_type_ids: Any = None) -> jax.Array:
+        """The head's logits, or else the last hidden states [B, T, D].
+
+        Args:
+          tokens: integers [B, T].
+          mask: [B, T], or None. Tokens where it is zero are padding, which no other token sees.
+          token_type_ids: integers [B, T]: which text of a pair each token is in. None is zeros.
+        """
+        tokens, is_real = self._checked(tokens, mask)
+        if (types := beside_tokens("token_type_ids", token_type_ids, tokens)) is not None:
+            check_range("token_type_ids", types, self._config.token_types, "the model's types")
+        x, head = self._hidden(self._embedded(tokens, types), is_real), self._config.head
+        if head == MASKED_WORDS:
+            activation = jax.jit(ACTIVATIONS[self._config.head_activation])
+            x = self.transform_norm(activation(self.transform(x)))
+            if not self._config.tied_embeddings:
+                return self.head(x)
+            return self.embed.attend(x) + self.head_bias.get_value().astype(x.dtype)[None, None]
+        if head == CLASSES and not self._config.has_pooler:
+            return self.sentence_head(x[:, 0])
+        if head == CLASSES:
+            return self.classifier(jnp.tanh(self.pooler(x[:, 0])))
+        return x if head is None else (self.spans if head == SPANS else self.classifier)(x)
+
+    def _checked(self, tokens: Any, mask: Any) -> tuple[Any, Any]:
+        tokens = checked_tokens(tokens, self._config, self._config.context_length)
+        if not tokens.shape[1]:
+            raise ValueError(f"tokens must have at least one token a row; got {tokens.shape}.")
+        mask = beside_tokens("mask", mask, tokens)
+        return tokens, None if mask is None else mask != 0
+
+    def _embedded(self, tokens: Any, types: Any = None) -> jax.Array:
+        positions: Any = np.arange(tokens.shape[1], dtype=np.int32)[None]
+        if (padding := self._config.padding_token) is not None:
+            positions = (tokens != padding).cumsum(1) * (tokens != padding) + padding
+        types = np.zeros((1, 1), np.int32) if types is None else types
+        x = look_up(self.embed, tokens) + look_up(self.token_types, types)
+        return x + look_up(self.positions, positions)
+
+    def _hidden(self, x: jax.Array, is_real: Any = None, segment_ids: Any = None) -> jax.Array:
+        x, mask = self.embed_norm(x), None if is_real is None else is_real[:, None, None]
+        for block in self.layers:
+            x = block(x, mask=mask, segment_ids=segment_ids)
+        return x
