@@ -20,7 +20,7 @@ PARTITIONING = "Keeping kernels under automatic sharding"
 CUDNN = "Attention in cuDNN"
 
 # For each feature, the names that it takes from each of JAX's modules.
-_PRIVATE_NAMES = {
+_PRIVATE_NAMES: dict[str, dict[str, Any]] = {
     "Dispatch": {"jax._src.core": ("Primitive", "jaxprs_in_params")},
     "vmap over an explicit mesh axis": {
         "jax._src.core": ("get_axis_env", "remove_explicit_mesh_axis_names"),

@@ -21,6 +21,7 @@ from portakern._ops.cross_entropy import loss
 from portakern._ops.gated_mlp import ACTIVATIONS
 from portakern._ops.matmul import rounded_for, weight_gradient
 from portakern._ops.matmul.inner import InnerProduct
+from portakern._ops.paged.batch import Tiles, attend_in_tiles
 from portakern._ops.rope_scaling import frequencies as rope_frequencies
 from portakern._plugins import Backend, Kernel
 from portakern._quant import QuantizedArray
@@ -39,6 +40,8 @@ __all__ = [
     "QuantizedArray",
     "Slower",
     "Table",
+    "Tiles",
+    "attend_in_tiles",
     "cross_entropy_backward",
     "cross_entropy_forward",
     "dropout_kept",

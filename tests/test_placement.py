@@ -84,13 +84,18 @@ CALLS = {
         ones(1, 2, 8), pk.PagedCache(x, x), [[1]], [2], sinks=ones(2)
     ),
     "quantize": lambda x, _: pk.quantize(x, "int4").dequantize(),
+    "accelerate": lambda x, _: pk.accelerate(lambda x, w: x @ w)(x, ones(8, 5)),
+    "quantize_weights": lambda x, _: pk.quantize_weights(
+        lambda w, rows: jax.numpy.einsum("bk,hnmk->bhnm", rows, w), x, ones(1, 8), format="int8"
+    ),
     "explain": lambda x, _: (pk.explain(pk.rms_norm, x) and None, jax.lax.neg(x)),
 }  # fmt: skip
 
 
 def test_every_public_function_is_listed():
     functions = {name for name in pk.__all__ if name.islower()}
-    assert functions - CALLS.keys() == {"assume_chips", "device", "precompile", "register", "use"}
+    others = {"assume_chips", "device", "op", "precompile", "register", "use"}
+    assert functions - CALLS.keys() == others
 
 
 @pytest.mark.parametrize(
@@ -116,7 +121,24 @@ def test_models(family, options, monkeypatch):
         unfinished = pk.models.stream(model, tokens, **settings)
         results = [model(tokens), model.loss(tokens, tokens), next(unfinished)]
         results.append(pk.models.generate(model, tokens, **settings))
+        results.append(pk.models.score(model, tokens, prompt_lengths=[40, 2]))
+        engine = pk.models.Engine(model, cache_tokens=64)
+        engine.add([1], max_new_tokens=1, temperature=1, key=key)
+        assert engine.step()
     assert all(leaf.devices() == key.devices() for leaf in jax.tree.leaves((model, results)))
+
+
+def test_encoders_and_adapters(monkeypatch):
+    tokens, device = np.ones((2, 4), int), f"cpu:{LAST}"
+    adapter = FIXTURES.parent / "adapters" / "bert-classes"
+    with only_the_last_device(monkeypatch):
+        text = pk.models.load(FIXTURES / "bert-classes", device=device, adapter=adapter)
+        image, speech = (pk.models.load(FIXTURES / x, device=device) for x in ("vit", "whisper"))
+        results = [text(tokens, tokens), pk.models.embed(text, tokens), image(ones(1, 9, 14, 2))]
+        results.append(
+            pk.models.generate(speech, tokens, max_new_tokens=2, features=ones(2, 18, 7))
+        )
+    assert all(leaf.devices() == {jax.devices()[LAST]} for leaf in jax.tree.leaves(results))
 
 
 def test_importing_and_saving(monkeypatch, tmp_path):

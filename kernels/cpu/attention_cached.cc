@@ -14,18 +14,17 @@ namespace {
 constexpr int64_t kFewRows = 24, kMostRows = 96;  // of one key head
 constexpr int64_t kTasksAThread = 4;
 
-// Never inlined, so that every caller gets the same fused operations.
-[[gnu::noinline]] void Merge(const float* partial, int64_t peak_index, float* merged) {
+// A row of `merged` is laid out as a partial softmax. It is in doubles, since a float32 sum of
+// thousands of blocks drifts. Never inlined, so that every caller gets the same fused operations.
+[[gnu::noinline]] void Merge(const float* partial, int64_t peak_index, double* merged) {
   const float peak = partial[peak_index], total = partial[peak_index + 1];
   if (total == 0) return;
-  float& merged_peak = merged[peak_index];
+  const auto merged_peak = static_cast<float>(merged[peak_index]);
   const F32 shift = FinitePeak(Splat(std::max(merged_peak, peak)));
-  const F32 decay = Exp(merged_peak - shift), factor = Exp(peak - shift);
-  for (int64_t i = 0; i < peak_index; i += kLanes) {
-    Store(merged + i, Load(merged + i) * decay + Load(partial + i) * factor);
-  }
-  merged_peak = std::max(merged_peak, peak);
-  merged[peak_index + 1] = merged[peak_index + 1] * decay[0] + total * factor[0];
+  const double decay = Exp(merged_peak - shift)[0], factor = Exp(peak - shift)[0];
+  for (int64_t i = 0; i < peak_index; ++i) merged[i] = merged[i] * decay + partial[i] * factor;
+  merged[peak_index] = std::max(merged_peak, peak);
+  merged[peak_index + 1] = merged[peak_index + 1] * decay + total * factor;
 }
 
 // Merges the partial softmaxes that partials_of(block) gives, and writes the results.
@@ -34,8 +33,9 @@ void Complete(const CachedAttention& problem, const Work& work, AttentionResults
               Partials partials_of) {
   const Attention& call = problem.call;
   const int64_t stride = problem.PartialSize(), peak = problem.PeakIndex();
-  thread_local Scratch<float> scratch;
-  const Rows<float> merged{scratch.ReserveZeros(work.size() * stride), stride};
+  thread_local Scratch<double> scratch;
+  thread_local Scratch<float> row_scratch;
+  const Rows<double> merged{scratch.ReserveZeros(work.size() * stride), stride};
   for (int64_t i = 0; i < work.size(); ++i) {
     merged[i][peak] = call.sinks ? call.SinkOf(work.QueryAt(call, i)) : -kInfinity;
     merged[i][peak + 1] = merged[i][peak] == -kInfinity ? 0 : 1;
@@ -44,14 +44,13 @@ void Complete(const CachedAttention& problem, const Work& work, AttentionResults
     const Rows<float> partials = partials_of(block);
     for (int64_t i = 0; i < work.size(); ++i) Merge(partials[i], peak, merged[i]);
   }
+  float* const row = row_scratch.Reserve(peak);
   for (int64_t i = 0; i < work.size(); ++i) {
     const int64_t index = problem.IndexOf(work.QueryAt(call, i));
-    const float total = merged[i][peak + 1];
-    for (int64_t j = 0; total != 0 && j < peak; j += kLanes) {
-      Store(merged[i] + j, Load(merged[i] + j) / total);
-    }
-    results.out.Write(index * call.value_size, call.value_size, merged[i]);
-    results.residual[index] = merged[i][peak] + std::log(total);
+    const double total = merged[i][peak + 1], share = total == 0 ? 1 : 1 / total;
+    for (int64_t j = 0; j < peak; ++j) row[j] = static_cast<float>(merged[i][j] * share);
+    results.out.Write(index * call.value_size, call.value_size, row);
+    results.residual[index] = static_cast<float>(merged[i][peak] + std::log(total));
   }
 }
 

@@ -18,10 +18,9 @@ def track(
         from rich import console, progress
 
         # What is printed meanwhile goes above the bar, unless it is bound for a file.
-        shared = {"transient": True, "redirect_stdout": sys.stdout.isatty()}
-        with progress.Progress(
-            console=console.Console(stderr=True, soft_wrap=True), **shared
-        ) as bar:
+        terminal = console.Console(stderr=True, soft_wrap=True)
+        is_shared = sys.stdout.isatty()
+        with progress.Progress(console=terminal, transient=True, redirect_stdout=is_shared) as bar:
             yield from bar.track(items, total, description=verb)
         return
 

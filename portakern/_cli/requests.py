@@ -104,7 +104,7 @@ class _Job:
                 raise ValueError(f"{name} must be an integer, got {given[name]!r}.")
         if given["max_tokens"] < 1:
             raise ValueError(f"max_tokens must be at least 1, got {given['max_tokens']}.")
-        prompt = self._tokenizer.encode_chat(given.get("prompt", given.get("messages")))
+        prompt = self._tokenizer.encode_chat(given["prompt" if "prompt" in given else "messages"])
         result["prompt_tokens"] = len(prompt)
         words = (0, given["seed"]) if "seed" in given else (result["line"], self._seed)
         return self._engine.add(

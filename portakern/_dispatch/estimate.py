@@ -37,7 +37,7 @@ class Argument:
     spec: Spec
 
     @classmethod
-    def of(cls, shape: Sequence[Any], entries: Sequence[Any]) -> "Argument":
+    def of(cls, shape: Sequence[Any], entries: Any) -> "Argument":
         """`entries` are as in a `PartitionSpec`."""
         spec = [(e,) if isinstance(e, str) else e if isinstance(e, tuple) else () for e in entries]
         return cls(tuple(shape), (*spec, *[()] * (len(shape) - len(spec))))
@@ -109,7 +109,7 @@ def _weight_specs(
 
     # A scan takes each layer's weight from a stack of them.
     if alike := [a.spec for a in arguments if shape in (a.shape, a.shape[1:])]:
-        return list(dict.fromkeys(filter(any, map(usable, alike))))
+        return list(dict.fromkeys(spec for spec in map(usable, alike) if any(spec)))
     rearranged = (
         a
         for a in arguments

@@ -155,8 +155,8 @@ class Mapped(Computation):
             return [found.pop(i) for i in shared], list(found.values())
 
         totals = [args[i] for i in shared]
-        totals, stacked = map(iter, _in_steps(step, operands, every.mapped, plan.count, totals))
-        return [next(stacked if self.mapped[i] else totals) for i in wrt]
+        sums, stacked = map(iter, _in_steps(step, operands, every.mapped, plan.count, totals))
+        return [next(stacked if self.mapped[i] else sums) for i in wrt]
 
     def _size(self, types: Types) -> Any:
         return types[self.mapped.index(True)].shape[0]

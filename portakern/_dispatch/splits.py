@@ -32,8 +32,8 @@ class Split:
         """Each shard sends its arrays to the shard `target(index)`, modulo the count."""
         # jax versions disagree on how `ppermute` numbers axes that are not in the mesh's order.
         own = {axis: size for axis, size in self.mesh if axis in self.axes}
-        numbers = np.arange(self.count).reshape(list(own.values()))
-        numbers = numbers.transpose([list(own).index(axis) for axis in self.axes]).ravel().tolist()
+        grid = np.arange(self.count).reshape(list(own.values()))
+        numbers = grid.transpose([list(own).index(axis) for axis in self.axes]).ravel().tolist()
         pairs = [(numbers[i], numbers[target(i) % self.count]) for i in range(self.count)]
         if all(source == destination for source, destination in pairs):
             return arrays

@@ -27,7 +27,7 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     `fn` counts as an argument, since a module that is called holds weights too.
     """
     if inspect.ismethod(fn):
-        fn, args = fn.__func__, (fn.__self__, *args)
+        args, fn = (fn.__self__, *args), fn.__func__
     items, structure = jax.tree.flatten((fn, args, kwargs), is_leaf=_is_whole)
     objects = _Objects(items)
     leaves, with_arrays = _take_arrays((objects.others, objects.state))
@@ -36,7 +36,7 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     def flat(*arrays: Any) -> list[Any]:
         others, state = with_arrays(arrays)
         copies = objects.copies(state)
-        fn, args, kwargs = structure.unflatten(_fill(others, copies))
+        fn, args, kwargs = jax.tree.unflatten(structure, _fill(others, copies))
         before = _contents(copies)
         returned = _mark(fn(*args, **kwargs), copies)
         results, rebuild = _take_arrays((returned, _changes(copies, before)))
@@ -72,7 +72,7 @@ def _take_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
 
     def rebuild(arrays: Sequence[Any]) -> Any:
         given = dict(zip(places, arrays, strict=True))
-        return structure.unflatten(given.get(index, leaf) for index, leaf in enumerate(fixed))
+        return jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(fixed)])
 
     return [leaves[index] for index in places], rebuild
 
@@ -116,6 +116,8 @@ class _Objects:
     def __init__(self, items: list[Any]) -> None:
         self.originals = list({id(item): item for item in items if _is_object(item)}.values())
         self.others = _mark(items, self.originals)
+        self._graph: Any
+        self.state: Any
         self._graph, self.state = _nnx().split(self.originals) if self.originals else (None, None)
 
     def copies(self, state: Any) -> list[Any]:

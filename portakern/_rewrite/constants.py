@@ -148,7 +148,7 @@ def _laid_out(node: Node, shape: tuple[int, ...], params: Mapping[str, Any], x: 
         kept = [params["dimension"]] if is_iota else list(params["broadcast_dimensions"])
         x = np.arange(shape[kept[0]]) if is_iota else x
         x = x.transpose(np.argsort(kept)) if x.ndim else x
-        return np.expand_dims(x, [d for d in range(len(shape)) if d not in kept])
+        return np.expand_dims(x, tuple(d for d in range(len(shape)) if d not in kept))
     if node.name == "transpose":
         return x.transpose(params["permutation"])
     if node.name == "squeeze":

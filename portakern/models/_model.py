@@ -88,7 +88,7 @@ class Parts:
         sizes = features, hidden_features
         return GatedMLP(*sizes, activation=activation, use_bias=use_bias, **self._dense)
 
-    def experts(self, *sizes: int, kind: type[MoE] = MoE, **options: Any) -> Any:
+    def experts(self, *sizes: int, kind: Any = MoE, **options: Any) -> Any:
         """Takes the arguments of `pk.nnx.MoE`, or of `kind`, a subclass of it."""
         return kind(*sizes, **self.expert_options, **options)
 

@@ -81,9 +81,10 @@ def plan(model: Model, opened: Opened) -> list[Item]:
 
 def check_layers(opened: Opened) -> None:
     """Layers are slow to build, so the tensors must first bear out a great number of them."""
-    layers = getattr(opened.settings, "layers", ())
+    layers: Any = getattr(opened.settings, "layers", ())
     is_count = isinstance(layers, int)
-    if (count := layers if is_count else len(layers)) <= _QUICKLY_BUILT:
+    count: int = layers if is_count else len(layers)
+    if count <= _QUICKLY_BUILT:
         return
 
     @functools.cache

@@ -105,7 +105,7 @@ class Picker(NamedTuple):
         if seen is not None:
             logits = penalised(logits.astype(jnp.float32), seen, self.penalty)
         if self.suppressed is not None:
-            is_suppressed = jnp.where(self.step == 0, *self.suppressed)
+            is_suppressed = jnp.where(self.step == 0, self.suppressed[0], self.suppressed[1])
             logits = jnp.where(is_suppressed[None], -jnp.inf, logits)
         tokens = pick(logits, self.sampling, self.step)
         if seen is not None:

@@ -138,11 +138,11 @@ def home_of(model: Decoder) -> Any:
     )
 
 
-def mesh_axes(model: Decoder) -> dict[str, Any]:
+def mesh_axes(model: Decoder) -> dict[str | None, Any]:
     """The mesh's axes along which the weights are split, by the table's name for what is split."""
     if not isinstance(home_of(model), NamedSharding):
         return {}
-    found = {}
+    found: dict[str | None, Any] = {}
     for slot in slots(model):
         specs = (leaf.sharding.spec for leaf in jax.tree.leaves(slot.parameter.get_value()))
         if axes := next((axes for spec in specs for axes in spec if axes), None):

@@ -97,13 +97,14 @@ def slots(model: Model, table: Sequence[Weight] | None = None) -> list[Slot]:
 
 def _follow(node: Any, steps: list[str]) -> Iterator[tuple[tuple[int, ...], Any, Any]]:
     step, *rest = steps
+    children: list[tuple[tuple[int, ...], Any]]
     if step == "*":
         children = [((index,), child) for index, child in enumerate(node)]
     else:
         children = [((), getattr(node, step, None) if isinstance(node, nnx.Module) else None)]
     for index, child in children:
         if child is not None and rest:
-            yield from ((index + inner, *found) for inner, *found in _follow(child, rest))
+            yield from ((index + inner, holder, x) for inner, holder, x in _follow(child, rest))
         elif child is not None:
             yield index, node, child
 

@@ -226,8 +226,11 @@ class DenseCache:
     ) -> tuple[jax.Array, "DenseCache"]:
         """`norms` are options of `rope_write`, and need a state that `fuses`."""
         if self.fuses(state, query):
-            arrays = query, key, value, *self.stores.next(state), positions, self.starts
-            query, *held = rope_write(*arrays, **vars(state.rotate), **norms)
+            keys, values = self.stores.next(state)
+            rotation: Any = vars(state.rotate) | norms
+            query, *held = rope_write(
+                query, key, value, keys, values, positions, self.starts, **rotation
+            )
         else:
             query, key = state.rotated(query, key, positions)
             held = [*self._written(state, key, value)]

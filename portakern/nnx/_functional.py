@@ -126,6 +126,8 @@ def _rows(numerics: Numerics, table: Any, ids: Any) -> jax.Array:
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise ValueError(f"inputs must hold integer ids, got {ids.dtype}{list(ids.shape)}.")
     quantized = isinstance(table, QuantizedArray)
+    if quantized:
+        table._check_leaves("embedding")
     count = table.shape[1] if quantized else table.shape[0]
     if ids.dtype.itemsize < 4:  # too narrow to hold `count`
         ids = ids.astype(jnp.int32)

@@ -98,6 +98,7 @@ def residual_mlp(norm: Any, mlp: Any, x: jax.Array) -> jax.Array:
     if scale is None or not _are_plain(layers, x) or mlp.gate.bias is not None:
         return x + mlp(norm(x))
     options = {"activation": mlp.activation, "input_format": mlp.gate.input_format}
+    gate, up, down = _kernels(layers)
     return products.residual_gated_mlp(
-        x, *_kernels(layers), scale, epsilon=float(norm.epsilon), **options
+        x, gate, up, down, scale, epsilon=float(norm.epsilon), **options
     )

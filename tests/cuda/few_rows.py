@@ -8,6 +8,7 @@ from portakern._backends.cuda.limits import HALVES
 from portakern._ops.attention.cases import case as attention
 from portakern._ops.gated_mlp.cases import case as gated_mlp
 from portakern._ops.matmul.cases import case as matmul
+from portakern._ops.paged.cases import Batch, attend
 from portakern._ops.ragged_dot.cases import case as ragged_dot
 from portakern._trials.case import edited, normal
 from portakern._trials.weights import Quantized
@@ -105,6 +106,11 @@ _ATTENTION = [
         key_value_seq_lengths=_ints(2**31 - 1, 30, 30, -(2**31)),
     ),
 ]
+# Pages of 32 tokens, long enough to be shared among blocks, in each format and dtype.
+_PAGED = [
+    attend(f"shared_{stored}", Batch([300, 33, 0], [2, 2, 0], 0, stored, (8, 2), (64, 64), 32))
+    for stored in (None, "int8", "fp8")
+]
 # The hidden values pass 65504, though the result does not.
 _LARGE = gated_mlp(
     "large_quantized_hidden_values",
@@ -120,7 +126,7 @@ def _shrunk(w):
 
 
 CASES = [
-    *(each for case in _LEVELS for each in case.in_dtypes(HALVES)),
+    *(each for case in _LEVELS + _PAGED for each in case.in_dtypes(HALVES)),
     *_by_turns(_PRODUCTS + _ATTENTION),
     *_LARGE.in_dtypes(["float16"]),
 ]

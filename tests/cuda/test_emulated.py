@@ -7,7 +7,6 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from cuda import emulator, few_rows
 from dispatch.helpers import QUICK as QUICK_COMPILE
@@ -16,9 +15,8 @@ from models.checkpoints import loaded, relative_error
 
 import portakern as pk
 from portakern._backends.cuda import nvrtc
-from portakern._backends.cuda.nvrtc import decode, files
+from portakern._backends.cuda.nvrtc import files
 from portakern._dispatch import registry
-from portakern._ops.attention import oracle
 from portakern._trials.run import run_case
 from portakern.testing import _spread
 from portakern.testing._cases import CASES
@@ -33,8 +31,13 @@ DECLINES = (
     "it takes at most (32 rows|8 queries)",
     "it takes no empty array",
     "it takes a constant scale",
+    "it takes a cache of 8 bits or of the query's dtype",
 )
-PROGRAMS = {"dot_product_attention": "decode", "rope_write": "rope_write"}
+PROGRAMS = {
+    "dot_product_attention": "decode",
+    "paged_attention": "decode",
+    "rope_write": "rope_write",
+}
 PRODUCT = "matmul_2x200x523_int4_by_64_float_input_bfloat16"
 ATTENTION = "dot_product_attention_few_queries_causal_offsets_float16"
 QUICK = {PRODUCT, ATTENTION, "gated_mlp_int4_float16", "ragged_dot_int4_bfloat16"}
@@ -103,44 +106,6 @@ def test_catches_a_missing_barrier(name, file):
 def test_catches_other_faults(right, wrong, fault):
     with pytest.raises(emulator.Fault, match=fault):
         emulated(PRODUCT, planted("product.cu", right, wrong))
-
-
-def paged(rng, table, lengths, dtype, largest):
-    """Pages of 32 tokens, their scales, and each sequence's exact values. Unfilled is NaN."""
-    values = rng.standard_normal((table.size, 32, 2, 64))
-    scales = abs(values).max(-1) / largest if largest else np.ones(values.shape[:3])
-    scales = scales.astype(np.float32)
-    stored = values / scales[..., None]
-    stored = (stored.round() if dtype == "int8" else stored).astype(jnp.dtype(dtype))
-    exact = (stored.astype(np.float64) * scales[..., None])[table].reshape(len(table), -1, 2, 64)
-    unfilled = np.zeros(scales.shape, bool)
-    unfilled[table] = (np.arange(exact.shape[1]) >= lengths[:, None]).reshape(*table.shape, 32, 1)
-    (scales if largest else stored)[unfilled] = np.nan
-    return stored, scales if largest else None, exact
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize(("stored", "largest"), [(None, 0), ("int8", 127), ("float8_e4m3fn", 448)])
-def test_decodes_from_pages(dtype, stored, largest):
-    rng, lengths = np.random.default_rng(0), np.array([300, 33, 0], np.int32)
-    table = rng.permutation(33).reshape(3, 11).astype(np.int32)
-    keys, values = (paged(rng, table, lengths, stored or dtype, largest) for _ in "kv")
-    query = rng.standard_normal((3, 2, 8, 64)).astype(jnp.dtype(dtype))
-    table[1, 2:], table[2] = -1, 2**31 - 1  # pages that hold no token
-    cache = decode.Cache(keys[0], values[0], keys[1], values[1], table)
-
-    def attend(query, cache, offsets):
-        sizes = {"target": emulator.NAME, "blocks": 12, "scale": 0.125, "ahead": 0}
-        return decode.attend(query, cache, query_offsets=offsets, **sizes)[0]
-
-    with emulator.emulating() as running:
-        got = np.asarray(jax.jit(attend)(query, cache, lengths - 2), np.float64)
-    assert running.launched == ["decode", "merge"]
-    want, _ = oracle.dot_product_attention(
-        query.astype(np.float64), keys[2], values[2], is_causal=True, query_offset=lengths - 2
-    )
-    assert abs(got - want.value).max() <= jnp.finfo(dtype).eps * abs(want.value).max()
 
 
 @pytest.mark.thorough

@@ -10,6 +10,7 @@ from cuda import calls
 from cuda.calls import ints, of
 from cuda.chips import lowered_for
 
+import portakern as pk
 from portakern._backends.cuda import nvrtc
 from portakern._backends.cuda.nvrtc import compiler
 from portakern._dispatch import registry
@@ -28,7 +29,16 @@ def _decode(batch, queries, size=128, **options):
     return calls.attention(shape, (), is_causal=True, query_offset=ints(batch), **options)
 
 
+def _paged(rows, stored):
+    leaves = [of(4096, 16, 8, 128, dtype=stored)] * 2 + [of(4096, 16, 8, 1, dtype="float32")] * 2
+    arrays = {"query": of(rows, 32, 128), "cache": pk.PagedCache(*leaves), "lengths": ints(32)}
+    arrays |= {"page_table": ints(32, 512), "query_lengths": ints(32)}
+    return calls.Call("paged_attention", arrays, ())
+
+
 CALLS = {
+    "paged_int8_step": _paged(32, "int8"),
+    "paged_fp8_prompts": _paged(256, "uint8"),
     **{name: calls.matmul(1, _SHAPES[i % 5], name) for i, name in enumerate(FORMATS)},
     "narrow_nvfp4_8_rows": calls.matmul(8, _NARROW, "nvfp4"),
     "zero_points_16_rows": calls.matmul(16, _DOWN, "int4", 128, "zero_points"),

@@ -61,7 +61,8 @@ def test_an_adapter_on_part_of_a_fused_tensor_is_written_whole(tmp_path):
 def test_a_quantized_model_generates_and_scores_with_its_adapter():
     model, tokens = load("phi3", ADAPTERS / "phi3", quantize="int8"), expected("phi3")["tokens"]
     assert isinstance(model.layers[0].mlp.up.kernel.get_value(), pk.QuantizedArray)
-    assert relative_error(whole := logits(model, "phi3"), as_peft("phi3")) < 0.1
+    whole = logits(model, "phi3")
+    assert relative_error(whole, as_peft("phi3")) < 0.1
     new = pk.models.generate(model, tokens[:, :-1], max_new_tokens=1, stop_tokens=())
     np.testing.assert_array_equal(new[:, 0], whole[:, -2].argmax(-1))
     pk.nnx.merge_lora(model)

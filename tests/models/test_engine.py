@@ -156,7 +156,7 @@ def test_speculation_takes_fewer_steps_to_the_same_bits(settings):
     add(engine, prompt(6), 100, **settings)
     steps = [engine.step() for _ in range(100) if engine.busy]
     assert [(event.token, event.log_probability) for step in steps for event in step] == wanted
-    assert len(steps) < 90
+    assert len(steps) < len(wanted)
 
 
 @pytest.mark.parametrize(
@@ -243,12 +243,12 @@ def test_an_interrupted_step_is_taken_up_again(monkeypatch):
 
 
 def test_a_request_whose_logits_are_nan_spoils_no_other():
-    model = pk.models.load(FIXTURES / "llama", device="cpu")
+    model = pk.models.load(FIXTURES / "qwen2", device="cpu")  # Its head is not the embedding.
     wanted = alone(model, prompt(3))
-    assert 255 not in tokens_of(wanted)
-    model.embed.embedding.set_value(model.embed.embedding[...].at[255].set(np.nan))
+    assert 0 not in [*prompt(3), *tokens_of(wanted)]
+    model.embed.embedding.set_value(model.embed.embedding[...].at[0].set(np.nan))
     engine = pk.models.Engine(model, **SMALL)
-    bad, good = add(engine, [255]), add(engine, prompt(3))
+    bad, good = add(engine, [0]), add(engine, prompt(3))
     with pytest.raises(ValueError, match=f"request {bad} hold NaN.*embed.embedding"):
         engine.step()
     late = add(engine, prompt(3))

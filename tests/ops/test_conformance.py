@@ -43,9 +43,10 @@ def test_native(case):
         return
     assert outcome.passed, outcome
     calls = native_calls(outcome.compiled.as_text())
-    assert calls
+    assert calls or "no_rows" in case.name  # XLA drops a call whose results are empty.
     if case.op == "matmul":
         has_native_weight_gradient = "w" in case.wrt and case.dtype == "bfloat16"
+        has_native_weight_gradient &= "wide_weight" not in case.name
         assert len(calls) == 1 + ("x" in case.wrt) + has_native_weight_gradient
     if case.op == "dot_product_attention" and case.wrt:
         assert "portakern_attention_backward" in calls

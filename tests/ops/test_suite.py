@@ -154,7 +154,7 @@ def test_a_narrower_suite_drops_the_inherited_cases():
     [
         ({"kernel": "xla"}, "needs a device"),
         ({"kernel": "nonesuch", "device": "cpu"}, "already registered"),
-        ({"kernel": "xla", "device": "cpu", "ops": "rope"}, "some of dot_product_attention"),
+        ({"kernel": "xla", "device": "cpu", "ops": "rope"}, "some of .*dot_product_attention"),
         ({"kernel": "xla", "device": "cpu", "declines": "odd"}, "sequence of patterns"),
     ],
 )

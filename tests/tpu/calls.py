@@ -1,4 +1,4 @@
-"""Calls of the four ops, on types alone, at real models' shapes and at awkward ones."""
+"""Calls of the ops, on types alone, at real models' shapes and at awkward ones."""
 
 import dataclasses
 import functools
@@ -78,6 +78,22 @@ def attention(shape, dtype=BF16, *, trains=True, value_size=None, masks=False, *
     return Example(op, arrays, wrt, kernels | ({"attention_backward"} if trains else set()))
 
 
+def paged(shape, stored=BF16, dtype=BF16, *, page_size=16, value_size=None, **options):
+    rows, sequences, width, heads, key_heads, size = shape
+    leading = 4096, page_size, key_heads
+    leaves = [of(stored, *leading, last) for last in (size, value_size or size)]
+    arrays = {
+        "query": of(dtype, rows, heads, size),
+        "cache": pk.PagedCache(*leaves, *[of(F32, *leading, 1)] * (2 * ("int" in stored))),
+        "page_table": of("int32", sequences, width),
+        **dict.fromkeys(("lengths", "query_lengths"), of("int32", sequences)),
+        "sinks": of(F32, heads),
+    }
+    return Example(
+        functools.partial(pk.paged_attention, **options), arrays, (), {"attention_paged"}
+    )
+
+
 def matmul(shape, kind, dtype=BF16, *, trains=False, **how):
     rows, depth, columns = shape
     arrays = {"x": of(dtype, rows, depth), "w": weight(kind, depth, columns, **how)}
@@ -115,6 +131,8 @@ def exactly(example):
 MODELS = {
     "attention_training": attention((2, 8192, 8192, 32, 8, 128)),
     "attention_decoding": attention((8, 1, 8192, 32, 8, 128), trains=False),
+    "paged_decoding": paged((32, 32, 512, 32, 8, 128)),
+    "paged_int8_prompts": paged((256, 32, 512, 32, 8, 128), "int8"),
     "int4_decoding": matmul((1, 4096, 14336), "int4"),
     "int8_training": matmul((2048, 14336, 4096), "int8", trains=True),
     "fp8_decoding": matmul((16, 4096, 6144), "fp8"),
@@ -129,6 +147,9 @@ AWKWARD = {
     "matmul_odd": matmul(
         (13, 500, 1030), "int4", trains=True, scales="float16", parts=["zero_points"]
     ),
+    "paged_odd": paged(
+        (37, 3, 5, 9, 3, 80), "uint8", F32, value_size=7, local_window_size=9, logits_soft_cap=3.0
+    ),
     "experts_odd": ragged_dot((45, 5, 24, 19)),
     "loss_int4": loss((70, 300, 523), "int4", z_loss=0.1, logits_soft_cap=3.0, reduction="none"),
 }
@@ -139,6 +160,9 @@ EXTREME = {
     "attention_most_sequences": attention((32_768, 17, 8, 1, 1, 8)),
     "decoding_largest": attention((2, 16, 70_000, 16, 16, 512), F32, trains=False, masks=True),
     "attention_exact": exactly(attention((1, 100, 100, 1, 1, 64), F32)),
+    "paged_of_one": paged((1, 1, 1, 1, 1, 1), F32),
+    "paged_largest": paged((64, 8, 64, 256, 16, 1024), F32, F32, page_size=256),
+    "paged_latent": paged((256, 32, 2048, 128, 1, 576)),
     "matmul_of_one": matmul((1, 1, 1), "int4", trains=True),
     "matmul_offsets": matmul((271, 333, 257), "int8", F32, group_size=48, parts=["offsets"]),
     "matmul_one_group": matmul((3, 5000, 1024), "int8", group_size=5000, scales=F32),

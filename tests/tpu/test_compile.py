@@ -38,7 +38,7 @@ def test_the_settings_that_tuning_tries_compile(name, index, monkeypatch):
 
 def test_64_bit_mode_reaches_no_kernel():
     with jax.enable_x64():
-        for name in ("attention_odd", "decoding_odd", "experts_odd", "loss_int4"):
+        for name in ("attention_odd", "decoding_odd", "experts_odd", "loss_int4", "paged_odd"):
             compile_for("v6e", AWKWARD[name])
 
 

@@ -14,6 +14,7 @@ DECLINES = (
     "it takes quantized weights",
     "it takes formats of 4 and 8 bits",
     "it would copy every weight",
+    "it takes pages of a multiple of 16",
 )
 QUICK = (
     "dot_product_attention_groups_of_3_float32",
@@ -28,6 +29,8 @@ SMALL_BLOCKS = {
     "decode_block": 128,
     "block_columns": 256,
     "batch_tokens": 256,
+    "step_pages": 2,
+    "height": 4,
     "most_depth": 128,
 }
 CUT_SMALL = (
@@ -35,6 +38,7 @@ CUT_SMALL = (
     "dot_product_attention_many_queries_window_and_traced_scale_float32",
     "dot_product_attention_segments_sinks_and_cap_alone_float32",
     "dot_product_attention_decoding_segments_sinks_and_cap_alone_float32",
+    "paged_attention_prompts_and_tokens_float32",
     "matmul_several_blocks_float32",
     "ragged_dot_one_large_group_float32",
     "linear_cross_entropy_several_blocks_float32",
@@ -54,6 +58,7 @@ def kernels_for(case):
         backward = {"attention_backward"} if case.wrt or case.name == "jacrev" else set()
         return [{forward} | backward for forward in ("attention", "attention_decode")]
     forward, *backward = {
+        "paged_attention": ("attention_paged",),
         "matmul": ("matmul", "matmul_transposed"),
         "ragged_dot": ("ragged_dot", "ragged_dot_transposed", "ragged_dot_weight_gradient"),
         "linear_cross_entropy": ("cross_entropy", "cross_entropy_gradients"),

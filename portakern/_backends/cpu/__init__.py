@@ -3,6 +3,7 @@
 from portakern._backends.cpu import (
     attention,
     cross_entropy,
+    decoding,
     delta_rule,
     gated_mlp,
     library,
@@ -19,6 +20,6 @@ def load() -> Backend:
     ops = (attention, cross_entropy, delta_rule, gated_mlp, matmul, ragged_dot)
     return Backend(
         "cpu",
-        kernels=[*(op.KERNEL for op in ops), *norms.KERNELS, *paged.KERNELS],
+        kernels=[*(op.KERNEL for op in ops), *norms.KERNELS, *decoding.KERNELS, *paged.KERNELS],
         properties=lambda device: {"kernel_isa": library.load().instruction_set},
     )

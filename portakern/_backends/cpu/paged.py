@@ -21,14 +21,14 @@ def _optional(array: Any, dtype: Any) -> Any:
     return array.astype(dtype).ravel() if isinstance(array, jax.Array) else np.zeros(0, dtype)
 
 
-def _batch(cache: Any, page_table: Any, lengths: Any, query_lengths: Any) -> list[Any]:
+def _batch(cache: Any, batch: tuple[Any, ...], query_lengths: Any) -> list[Any]:
     """The operands that `PagedReader` in the C++ reads."""
-    return [*jax.tree.leaves(cache), page_table, lengths, _optional(query_lengths, jnp.int32)]
+    return [*jax.tree.leaves(cache), *batch, _optional(query_lengths, jnp.int32)]
 
 
 def _write(cache: Any, key: Any, value: Any, *batch: Any, query_lengths: Any) -> Any:
     types = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(cache)]
-    operands = *_batch(cache, *batch, query_lengths), key, value
+    operands = *_batch(cache, batch, query_lengths), key, value
     return library.call("write_cache", types, *operands, aliases={i: i for i in range(len(types))})
 
 
@@ -51,7 +51,7 @@ def _attend(
     results = library.call(
         "paged_attention",
         types,
-        *_batch(cache, *batch, query_lengths),
+        *_batch(cache, batch, query_lengths),
         query,
         _optional(sinks, jnp.float32),
         _optional(scale, jnp.float32),

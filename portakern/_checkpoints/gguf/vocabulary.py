@@ -179,7 +179,7 @@ def _sentencepiece(settings: Metadata, vocabulary: Vocabulary) -> tuple[Any, boo
         if piece[:cut] in pieces and piece[cut:] in pieces
     ]
     unknown = next((token for token, index in ids.items() if kinds[index] == Kind.UNKNOWN), None)
-    model = {"type": "BPE", "vocab": ids, "merges": merges, "unk_token": unknown}
+    model: dict[str, Any] = {"type": "BPE", "vocab": ids, "merges": merges, "unk_token": unknown}
     scheme = "every piece" if settings.flag("add_space_prefix", True) else "never"
     if scheme != "never" and settings.get("metaspace.prepend_scheme") == "first":
         scheme = "first"

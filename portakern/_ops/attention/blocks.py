@@ -169,7 +169,7 @@ class Problem:
         seeds, keys = self.dropout_key, columns.positions
         queries = self._query_positions(rows)[:, None, None, :, None]
         if isinstance(seeds, dropout.Shifted):
-            seeds, queries, keys = seeds.seeds, queries + seeds.start, keys + seeds.start
+            queries, keys, seeds = queries + seeds.start, keys + seeds.start, seeds.seeds
         seeds = self.split_heads(seeds)[..., None, None]
         kept = dropout.kept(seeds, queries, keys, self.dropout_rate)
         return jnp.where(kept, weights / (1 - self.dropout_rate), 0)

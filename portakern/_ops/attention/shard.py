@@ -126,7 +126,7 @@ class Shard:
             *sums, residuals = state
             old = [_take(array, 1, pair.rows) for array in sums]
             peak = jnp.maximum(old[0], residual)
-            total, weighted = _rescaled(*old, peak)
+            total, weighted = _rescaled(old[0], old[1], old[2], peak)
             weight = jnp.exp(residual - finite(peak))
             new = peak, total + weight, weighted + weight[..., None] * out
             sums = [

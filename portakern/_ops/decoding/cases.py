@@ -78,7 +78,8 @@ def write(name: str, shape: tuple[int, ...], starts: tuple[int, ...], **argument
 
 def _small() -> Iterator[Case]:
     wide, square, heads = (2, 128, 128, 64), (2, 128, 128), ((2, 8, 4, 2, 64), (0, 5))
-    norm, head_norms = {"norm_scale": _scale(128)}, {"norm_scales": _several([_scale(64)] * 2)}
+    norm: dict[str, Any] = {"norm_scale": _scale(128)}
+    head_norms: dict[str, Any] = {"norm_scales": _several([_scale(64)] * 2)}
     yield from qkv("plain", wide).showing()
     yield from qkv("norm", wide, **norm).showing("norm_scale")
     yield from qkv("epsilon", wide, **norm, epsilon=1.0).showing("norm_scale", "epsilon")

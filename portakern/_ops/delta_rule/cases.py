@@ -59,15 +59,17 @@ def case(name: str, sizes: tuple[int, ...], through: int = 0, **changes: Any) ->
 
 def _padded(name: str, sizes: tuple[int, ...], lengths: list[int]) -> Case:
     padding = np.arange(sizes[1]) >= np.array(lengths)[:, None]
-    spoilt = {name: edited(maker, padding, np.nan) for name, maker in _arguments(*sizes).items()}
-    made = case(name, sizes, state=True, lengths=np.int32(lengths), **spoilt)
+    spoilt: dict[str, Any] = {
+        name: edited(maker, padding, np.nan) for name, maker in _arguments(*sizes).items()
+    }
+    made = case(name, sizes, state=True, lengths=np.array(lengths, np.int32), **spoilt)
     return dataclasses.replace(made, padding=padding)
 
 
 _ODD, _SMALL, _GATES = (2, 71, 2, 6, 19, 37), (2, 80, 2, 4, 64, 64), (1, 70, 2)
 CASES = [
     *case("odd_sizes", _ODD, state=True).in_dtypes(),
-    case("through_the_state", _ODD, 1, state=True, lengths=np.int32([71, 33])),
+    case("through_the_state", _ODD, 1, state=True, lengths=np.array([71, 33], np.int32)),
     _padded("nan_past_the_lengths", (5, 40, 1, 2, 8, 5), [0, 32, 7, 99, -3]),
     _padded("one_token_with_idle_sequences", (3, 1, 2, 4, 16, 33), [1, 0, 1]),
     case("one_token_through_the_state", (2, 1, 1, 3, 5, 4), 1, state=True),
@@ -97,6 +99,6 @@ CASES = [
     *case("prompt", _SMALL).showing(),
     *case("step", (2, 1, *_SMALL[2:])).showing(),
     *case("state", _SMALL, state=True).showing("state"),
-    *case("lengths", _SMALL, lengths=np.int32([70, 9])).showing("lengths"),
+    *case("lengths", _SMALL, lengths=np.array([70, 9], np.int32)).showing("lengths"),
     *case("scale", _SMALL, scale=1.0).showing("scale"),
 ]

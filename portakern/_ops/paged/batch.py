@@ -1,5 +1,6 @@
 """A packed batch: which rows are whose, and where they stand in their sequences."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,13 +18,13 @@ class Tiles(NamedTuple):
       sequence: whose they are.
       row: the first one's row in the packed batch.
       position: the first one's position in its sequence. It may lie outside the page table.
-      count: how many there are. Tiles that the batch does not need come last, and have 0.
+      size: how many there are. Tiles that the batch does not need come last, and have 0.
     """
 
     sequence: jax.Array
     row: jax.Array
     position: jax.Array
-    count: jax.Array
+    size: jax.Array
 
 
 def query_tiles(
@@ -51,6 +52,40 @@ def query_tiles(
     count = jnp.where(index < tile_ends[-1], jnp.minimum(counts[own] - skipped, height), 0)
     row, position = (ends - counts)[own] + skipped, (lengths - query_lengths)[own] + skipped
     return Tiles(own, jnp.where(count > 0, row, 0), jnp.where(count > 0, position, 0), count)
+
+
+def attend_in_tiles(
+    attend: Callable[[jax.Array, Tiles], tuple[jax.Array, jax.Array]],
+    query: jax.Array,
+    lengths: jax.Array,
+    query_lengths: jax.Array | None,
+    sinks: jax.Array | None,
+    height: int,
+) -> tuple[jax.Array, jax.Array]:
+    """`paged_attention`'s result and residual, from a function that takes whole tiles.
+
+    `attend(queries, tiles)` gets [tiles, tokens, N, H] and gives both in that layout. A tile has
+    `height` tokens, or one if most of the batch is single tokens. Those past its size see nothing.
+    """
+    rows, sequences = query.shape[0], lengths.shape[0]
+    if query_lengths is None or rows <= 2 * sequences or height <= 1:
+        tiles = query_tiles(rows, lengths, query_lengths, 1)
+        # Each row is then a tile, in its own place, so nothing is copied.
+        every = Tiles(*(jnp.pad(field, (0, rows - len(field))) for field in tiles))
+        out, residual = attend(query[:, None], every)
+        return out[:, 0], residual[:, 0]
+    tiles, offsets = query_tiles(rows, lengths, query_lengths, height), jnp.arange(height)[None]
+    places = jnp.where(offsets < tiles.size[:, None], tiles.row[:, None] + offsets, rows)
+    out, residual = attend(query.at[places].get(mode="fill", fill_value=0), tiles)
+    sources = (
+        jnp.full(rows, places.size).at[places.ravel()].set(jnp.arange(places.size), mode="drop")
+    )
+    out, residual = (
+        x.reshape(places.size, *x.shape[2:]).at[sources].get(mode="fill", fill_value=0)
+        for x in (out, residual)
+    )
+    unseeing = -jnp.inf if sinks is None else sinks.astype(residual.dtype)[None]
+    return out, jnp.where(sources[:, None] < places.size, residual, unseeing)
 
 
 def as_batch(page_table: Any, lengths: Any, query_lengths: Any) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class _Problem:
             singles = cut(1, True if self.query_lengths is None else self.query_lengths == 1)
             singles = jax.tree.map(lambda field: field[: self.lengths.shape[0]], singles)
             # Sequences that go together then end together.
-            order = jnp.argsort(jnp.where(singles.count > 0, -singles.position, POSITION_LIMIT))
+            order = jnp.argsort(jnp.where(singles.size > 0, -singles.position, POSITION_LIMIT))
             singles = jax.tree.map(lambda field: field[order], singles)
             results = self._sweep(loop, results, singles, 1, _SEQUENCES())
             if self.query_lengths is not None and rows != 1:
@@ -84,14 +84,14 @@ class _Problem:
 
     def _sweep(self, loop: Loop, results: Any, tiles: Tiles, height: int, width: int) -> Any:
         """Takes `width` tiles at a time."""
-        size = tiles.count.shape[0]
+        size = tiles.size.shape[0]
         width = min(width, size) if isinstance(size, int) else width
         offsets = jnp.arange(height, dtype=jnp.int32)
 
         def step(index: jax.Array, results: Any) -> Any:
             which = index * width + jnp.arange(width, dtype=jnp.int32)
             some = Tiles(*(field.at[which].get(mode="fill", fill_value=0) for field in tiles))
-            is_token = offsets < some.count[:, None]
+            is_token = offsets < some.size[:, None]
             rows = jnp.where(is_token, some.row[:, None] + offsets, self.query.shape[0])
             positions = jnp.where(is_token, some.position[:, None] + offsets, -1)
             query = self.query.at[rows].get(mode="fill", fill_value=0)
@@ -100,7 +100,7 @@ class _Problem:
                 a.at[rows].set(b, mode="drop") for a, b in zip(results, found, strict=True)
             )
 
-        needed = (tiles.count > 0).sum(dtype=jnp.int32)
+        needed = (tiles.size > 0).sum(dtype=jnp.int32)
         return loop(-(-needed // width), -(-size // width), step, results)
 
     def _attend_tiles(self, loop: Loop, query: Any, sequences: Any, positions: Any) -> Any:

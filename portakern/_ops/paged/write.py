@@ -101,7 +101,7 @@ def _portable(
     page = page_table.at[tokens.sequence, entry].get(
         mode="fill", fill_value=-1, wrap_negative_indices=False
     )
-    page = jnp.where(tokens.count > 0, page, -1)
+    page = jnp.where(tokens.size > 0, page, -1)
 
     def put(stored: jax.Array, new: jax.Array) -> jax.Array:
         rows = new[: page.shape[0]].astype(stored.dtype)

@@ -189,9 +189,9 @@ def _find(term: Term) -> Match:
 
     def compute(operands: Operands) -> Any:
         x = operands.arranged(first.x, *down.rows, first.depth).astype(dtype)
-        weights = [branches[index].matrix(operands) for index in (gate, 1 - gate)]
+        gating, up = (branches[index].matrix(operands) for index in (gate, 1 - gate))
         with precision():
-            y = gated_mlp(x, *weights, down.matrix(operands), activation=activation)
+            y = gated_mlp(x, gating, up, down.matrix(operands), activation=activation)
         return axes.arrange(y, (*down.rows, tuple(down.columns)), term.layout)
 
     return Match(term.value, inputs, compute, f"{activation}, by {first.description}")

@@ -66,7 +66,7 @@ class _Calibration:
         self.missed: dict[str, None] = {}
         self._last: tuple[list[tuple[jax.Array, int]], Any, Any] = ([], None, None)
         arrays, graphs = program.weights.arrays, list(map(program.graph, batches))
-        multiplied, reused = {}, {}
+        multiplied, reused = dict[Any, Any](), dict[Any, Any]()
         for graph in dict.fromkeys(graphs):
             wanted = [isinstance(x, Pending) for x in arrays]
             wanted += [False] * (len(graph.arguments) - len(arrays))

@@ -131,7 +131,7 @@ def _visit(node: Node, operands: list[Any]) -> list[Tracked] | None:
 
 def _entering(node: Node, operands: list[Any], body: Graph) -> list[Any]:
     _, carried, sliced = loop_parts(node)
-    entering = []
+    entering: list[Any] = []
     for index, argument in enumerate(body.arguments, len(operands) - len(body.arguments)):
         weight = operands[index]
         if not isinstance(weight, Tracked) or index in carried:

@@ -37,7 +37,7 @@ class Flat:
     def rebuilt(self, arrays: Sequence[Any]) -> Any:
         """A new tree, with these in the arrays' places."""
         leaves = self._others | dict(zip(self._places, arrays, strict=True))
-        tree = self._structure.unflatten(leaves[index] for index in range(len(leaves)))
+        tree = jax.tree.unflatten(self._structure, [leaves[index] for index in range(len(leaves))])
         return tree if self._graph is None else _nnx().merge(self._graph, tree)
 
     @property

@@ -122,7 +122,7 @@ def _convolve(
     """Each channel by its own taps, over `tail` [B, N, taps - 1, H] and then `x` [B, T, N, H]."""
     wide, reach = accumulator(x), len(taps) - 1
     joined = jnp.concatenate([tail.swapaxes(1, 2), x], 1)
-    total = 0
+    total: Any = 0
     for index, tap in enumerate(taps.astype(wide)):
         is_seen = (positions >= reach - index)[..., None, None]
         total += jnp.where(is_seen, joined[:, index : index + x.shape[1]], 0) * tap[None, None]

@@ -103,7 +103,7 @@ def read_decoder(config: Config, kind: type[DecoderSettings] = DecoderSettings, 
         share = "" if size == head_dim else " times partial_rotary_factor"
         raise config.error(f"head_dim{share} must be even for RoPE; got {size}.")
     generation = config.file("generation_config.json")
-    usual = {
+    usual: dict[str, Any] = {
         "vocabulary_size": config.count("vocab_size"),
         "context_length": stretched(config.count("max_position_embeddings"), rope),
         "stop_tokens": generation.integers("eos_token_id") or config.integers("eos_token_id"),

@@ -40,7 +40,7 @@ class Picks(NamedTuple):
     @classmethod
     def empty(cls, rows: int, vocabulary: int) -> "Picks":
         return cls(
-            np.tile(np.float32(Rule()[:-1]), (rows, 1)),
+            np.tile(np.array(Rule()[:-1], np.float32), (rows, 1)),
             np.zeros((rows, 2), np.uint32),
             np.zeros(rows, np.int32),
             np.zeros((rows, -(-vocabulary // 8)), np.uint8),

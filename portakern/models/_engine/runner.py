@@ -126,7 +126,7 @@ def _program(
         x, cache = model._hidden(batch.tokens[None], batch.positions[None], cache)
         logits = pinned(model._logits(model.after_layers(x[0, batch.rows])), home)
         leaves, tree = jax.tree.flatten(cache.stores.values)
-        in_place = tree.unflatten(map(pinned, leaves, shardings))
+        in_place = jax.tree.unflatten(tree, map(pinned, leaves, shardings))
         return pinned(picking.pick(logits, batch.picks, batch.count), home), in_place
 
     return jax.jit(engine_step, donate_argnums=1)

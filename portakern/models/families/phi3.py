@@ -122,7 +122,7 @@ def from_gguf(file: GgufFile) -> dict[str, Any]:
 class LongAttention(Attention):
     def __init__(self, settings: Settings, layer: Layer, make: Parts) -> None:
         super().__init__(settings, layer, make)
-        self.long_rope = settings.long_rope
+        self.long_rope: Any = settings.long_rope
 
     def __call__(self, x: jax.Array, positions: Any, cache: Any = None) -> tuple[jax.Array, Any]:
         query, key, value = (

@@ -234,9 +234,10 @@ def _weights() -> Iterator[Weight]:
     for index, name in enumerate(("query", "key", "value", "gate")):
         rows = _in_each(HEADS, index, _projection_sizes)
         split = Stored("attn_qkv", rows=channels_of(index)) if index < 3 else "attn_gate"
-        gguf = split, Stored("ssm_in", rows=rows)
         fused = Stored("linear_attn.in_proj_qkvz", rows=rows)
-        yield in_layer(f"attention.to_{name}", fused, gguf, (None, HEADS))
+        yield in_layer(
+            f"attention.to_{name}", fused, (split, Stored("ssm_in", rows=rows)), (None, HEADS)
+        )
     for index, name in enumerate(("beta", "decay")):
         rows = _in_each(HEADS, index, _gate_sizes)
         forms = Stored("linear_attn.in_proj_ba", rows=rows), Stored("ssm_ba", rows=rows)

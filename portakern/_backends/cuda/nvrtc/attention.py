@@ -18,16 +18,18 @@ def _supports(call: Call) -> str | None:
     query, key, value = call.arrays
     if query.shape[1] > _MOST_QUERIES:
         return f"it takes at most {_MOST_QUERIES} queries"
-    if any(a.shape[3] % _HEAD_UNIT or a.shape[3] > _LARGEST_HEAD for a in (key, value)):
-        return f"it takes heads of a multiple of {_HEAD_UNIT} up to {_LARGEST_HEAD}"
-    if not isinstance(call.options["scale"], float):
-        return "it takes a constant scale"
     if decode.row_tiles(query, decode.Cache(key, value))[1] > launcher.LONGEST_SIDE:
         return f"it takes at most {launcher.LONGEST_SIDE} tiles of query heads"
-    return None
+    return head_objection(call, key, value)
 
 
-def _configure(call: Call) -> list[dict[str, Any]]:
+def head_objection(call: Call, keys: Any, values: Any) -> str | None:
+    if any(a.shape[3] % _HEAD_UNIT or a.shape[3] > _LARGEST_HEAD for a in (keys, values)):
+        return f"it takes heads of a multiple of {_HEAD_UNIT} up to {_LARGEST_HEAD}"
+    return None if isinstance(call.options["scale"], float) else "it takes a constant scale"
+
+
+def configure(call: Call) -> list[dict[str, Any]]:
     # Two blocks fit on a multiprocessor, and a part-filled second wave would idle the rest.
     target, multiprocessors = launcher.target_of(call), chips.chip_of(call).multiprocessors
     return [{"target": target, "blocks": each * multiprocessors} for each in (2, 1, 4)]
@@ -79,6 +81,6 @@ KERNEL = Kernel(
     ),
     supports=_supports,
     priority=launcher.PRIORITY,
-    configure=_configure,
+    configure=configure,
     verify=True,
 )

@@ -19,7 +19,7 @@ class Cache(NamedTuple):
     """Keys and values [pages, page size, key heads, head size], with heads of a multiple of 8.
 
     Attributes:
-      key_scales: float32 [pages, page size, key heads], if the keys are int8 or e4m3.
+      key_scales: float32 [pages, page size, key heads], if the keys are int8, or e4m3 as uint8.
       value_scales: likewise. The values have the keys' dtype.
       page_table: int32 [B, pages a sequence], for pages of a multiple of 16 keys. Without one,
         page `i` is all of sequence `i`.
@@ -74,7 +74,7 @@ def attend(
         heads=heads,
         key_heads=key_heads,
         key_size=key_size,
-        cache=stored(cache.keys.dtype),
+        cache=stored(jnp.float8_e4m3fn if cache.keys.dtype == jnp.uint8 else cache.keys.dtype),
         is_paged=cache.page_table is not None,
         pages=pages,
         page_size=page_size,

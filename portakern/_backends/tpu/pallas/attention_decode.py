@@ -11,13 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu as pltpu
 
 from portakern._backends.tpu.chips import SUBLANES, Chip
 from portakern._backends.tpu.pallas import attention_layout as shared
-from portakern._backends.tpu.pallas.attention_layout import LOG2_E
+from portakern._backends.tpu.pallas import running_softmax
 from portakern._backends.tpu.pallas.launch import Blocked, launch, nbytes
-from portakern._backends.tpu.pallas.vectors import dot, finite, positions, select
+from portakern._backends.tpu.pallas.vectors import dot, positions, select
 from portakern._backends.tpu.problem import Problem
 from portakern._backends.tpu.sizes import count
 
@@ -58,7 +57,6 @@ def attend(problem: Problem, block: int, chip: Chip) -> tuple[jax.Array, jax.Arr
             pl.BlockSpec((None, 1, block), lambda b, *at: (b, 0, block_at(b, *at))),
         )
     out = jax.ShapeDtypeStruct((batch, rows, value_size), query.dtype)
-    statistic = pltpu.VMEM((rows, 1), jnp.float32)
     results = launch(
         functools.partial(_kernel, key_heads, problem.logits_soft_cap),
         "attention_decode",
@@ -85,11 +83,7 @@ def attend(problem: Problem, block: int, chip: Chip) -> tuple[jax.Array, jax.Arr
             "out": by_rows(out),
             "residual": by_rows(jax.ShapeDtypeStruct((batch, rows, 1), jnp.float32)),
         },
-        scratch={
-            "peak": statistic,
-            "total": statistic,
-            "weighted": pltpu.VMEM((rows, value_size), jnp.float32),
-        },
+        scratch=running_softmax.scratch(rows, value_size),
     )
     return (
         results["out"][:, : queries * heads].reshape(batch, queries, heads, value_size),
@@ -112,45 +106,31 @@ def _kernel(
     segments: Any,
     out: Any,
     residual: Any,
-    peak: Any,
-    total: Any,
-    weighted: Any,
+    **running: Any,
 ) -> None:
     b, step, block = pl.program_id(0), pl.program_id(1), key.shape[0]
     offset = step * block
 
-    @pl.when(step == 0)
-    def _start() -> None:
-        peak[...] = sinks[...]
-        total[...] = jnp.where(sinks[...] == -jnp.inf, 0.0, 1.0)
-        weighted[...] = jnp.zeros_like(weighted)
+    pl.when(step == 0)(lambda: running_softmax.start(sinks[...], **running))
 
     def update(is_last: bool) -> None:
         index = positions((1, block), 1, offset)
         seen = (limits[:, 0:1] <= index) & (index < limits[:, 1:2])
         if key_heads > 1:
-            is_power = key_heads & (key_heads - 1) == 0
-            head = index & (key_heads - 1) if is_power else jax.lax.rem(index, key_heads)
-            seen &= limits[:, 3:4] == head
+            seen &= running_softmax.is_own_head(index, key_heads, limits[:, 3:4])
         if segments is not None:
             seen &= limits[:, 2:3] == segments[...]
         logits, _ = shared.logits_of(dot(query[...], key[...], (1, 1)), scale[0], soft_cap)
-        logits = jnp.where(seen, logits, -jnp.inf)
-        old_peak = peak[...]
-        peak[...] = new_peak = jnp.maximum(old_peak, logits.max(1, keepdims=True))
-        weights, decay = (jnp.exp2(each - finite(new_peak)) for each in (logits, old_peak))
-        total[...] = total[...] * decay + weights.sum(1, keepdims=True)
+        (weights,) = running_softmax.weigh([jnp.where(seen, logits, -jnp.inf)], **running)
         values = value[...]
         if is_last:  # What lies past the end may be NaN, which a weight of 0 would not remove.
             values = select(positions(values.shape, 0) < stop[b] - offset, values, 0)
-        weighted[...] = weighted[...] * decay + dot(weights.astype(values.dtype), values)
+        running["weighted"][...] += dot(weights.astype(values.dtype), values)
 
     @pl.when((start[b] < offset + block) & (offset < stop[b]))
     def _visit() -> None:
         jax.lax.cond(stop[b] < offset + block, lambda: update(True), lambda: update(False))
 
-    @pl.when(step == pl.num_programs(1) - 1)
-    def _finish() -> None:
-        sums = total[...]
-        out[...] = (weighted[...] * (1 / jnp.where(sums == 0, 1, sums))).astype(out.dtype)
-        residual[...] = peak[...] * (1 / LOG2_E) + jnp.log(sums)
+    pl.when(step == pl.num_programs(1) - 1)(
+        lambda: running_softmax.finish(out, residual, **running)
+    )

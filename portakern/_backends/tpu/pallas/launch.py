@@ -35,8 +35,8 @@ def launch(
 ) -> dict[str, Any]:
     """Runs `kernel(*scalars, **inputs, **outputs, **scratch)`, and gives the outputs by name.
 
-    An input is `Blocked`, a dict of such, or None. The first `parallel` axes of the grid may be
-    shared among cores. `aliases` maps an input to the output that takes over its memory.
+    An input is `Blocked`, a dict or a list of such, or None. The first `parallel` axes of the grid
+    may be shared among cores. `aliases` maps an input to the output that takes over its memory.
     """
     scratch = scratch or {}
     (ins, outs), tree = _flatten(inputs, outputs, scratch)

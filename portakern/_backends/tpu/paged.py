@@ -1,0 +1,82 @@
+"""`paged_attention` on TPUs."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from portakern._backends.tpu import chips
+from portakern._backends.tpu.chips import CHIPS, SUBLANES
+from portakern._backends.tpu.sizes import count, distinct
+from portakern.extend import Call, Kernel, attend_in_tiles
+
+_MOST_HEAD_SIZE, _MOST_HEADS, _MOST_PAGE_KEYS = 1024, 256, 4096
+_TILE_ROWS = 128  # With no more, a single token in a tile of its own still waits only for memory.
+_STEP_KEYS, _MOST_STEP_PAGES = 2048, 16  # Keys are counted in all the heads.
+
+
+def _supports(call: Call) -> str | None:
+    query, cache, table, _ = call.arrays
+    if reason := chips.objection(call, [query] if cache.format else [query, cache.keys]):
+        return reason
+    _, page_size, key_heads, _ = cache.keys.shape
+    if max(query.shape[2], cache.values.shape[3]) > _MOST_HEAD_SIZE or query.shape[1] > _MOST_HEADS:
+        return f"it takes up to {_MOST_HEADS} heads, of sizes up to {_MOST_HEAD_SIZE}"
+    if (keys := page_size * key_heads) % SUBLANES or keys > _MOST_PAGE_KEYS:
+        return (
+            f"it takes pages of a multiple of {SUBLANES} keys up to {_MOST_PAGE_KEYS}, in all heads"
+        )
+    if table.shape[1] * keys > 1 << 30 or not _configure(call):
+        return "it has too large a page table for the scalar memory"
+    return None
+
+
+def _configure(call: Call) -> list[Mapping[str, Any]]:
+    query, cache, table, _ = call.arrays
+    (sequences, width), (_, page_size, key_heads, _) = table.shape, cache.keys.shape
+    height = max(_TILE_ROWS // query.shape[1], 1)
+    tiles = min(query.shape[0], max(query.shape[0] // height + sequences, 2 * sequences))
+    found = []
+    for keys in (_STEP_KEYS, _STEP_KEYS // 2):
+        pages = max(min(keys // (page_size * key_heads), _MOST_STEP_PAGES, width), 1)
+        if sequences * width + tiles * (count(width, pages) + 5) <= chips.MOST_SCALARS:
+            found.append({"chip": chips.name_of(call), "height": height, "step_pages": pages})
+    return distinct(found)
+
+
+def _forward(
+    query: jax.Array,
+    cache: Any,
+    page_table: jax.Array,
+    lengths: jax.Array,
+    *,
+    query_lengths: Any,
+    return_residual: bool,
+    chip: str,
+    height: int,
+    **options: Any,
+) -> Any:
+    from portakern._backends.tpu.pallas import attention_paged
+
+    attend = functools.partial(attention_paged.attend, cache, page_table, CHIPS[chip], **options)
+    results = attend_in_tiles(attend, query, lengths, query_lengths, options["sinks"], height)
+    return results if return_residual else results[0]
+
+
+KERNEL = Kernel(
+    "paged_attention",
+    name="mosaic_tpu",
+    forward=_forward,
+    options=(
+        "query_lengths",
+        "scale",
+        "local_window_size",
+        "logits_soft_cap",
+        "sinks",
+        "return_residual",
+    ),
+    supports=_supports,
+    configure=_configure,
+    verify=True,
+)

@@ -1,0 +1,48 @@
+"""The softmax of a few rows, kept in scratch memory while their keys go by. It is in base 2."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas import tpu as pltpu
+
+from portakern._backends.tpu.pallas.attention_layout import LOG2_E
+from portakern._backends.tpu.pallas.vectors import finite
+
+
+def scratch(rows: int, value_size: int) -> dict[str, Any]:
+    statistic = pltpu.VMEM((rows, 1), jnp.float32)
+    weighted = pltpu.VMEM((rows, value_size), jnp.float32)
+    return {"peak": statistic, "total": statistic, "weighted": weighted}
+
+
+def is_own_head(index: jax.Array, key_heads: int, own: jax.Array) -> jax.Array:
+    """`index` counts the keys of all heads, a token at a time."""
+    is_power = key_heads & (key_heads - 1) == 0
+    return own == (index & (key_heads - 1) if is_power else jax.lax.rem(index, key_heads))
+
+
+def start(sinks: jax.Array, peak: Any, total: Any, weighted: Any) -> None:
+    peak[...] = sinks
+    total[...] = jnp.where(sinks == -jnp.inf, 0.0, 1.0)
+    weighted[...] = jnp.zeros_like(weighted)
+
+
+def weigh(blocks: Sequence[jax.Array], peak: Any, total: Any, weighted: Any) -> list[jax.Array]:
+    """Takes in blocks of logits and gives their weights. The caller adds the weighted values."""
+    old_peak = peak[...]
+    new_peak = old_peak
+    for logits in blocks:
+        new_peak = jnp.maximum(new_peak, logits.max(1, keepdims=True))
+    decay, *weights = (jnp.exp2(each - finite(new_peak)) for each in (old_peak, *blocks))
+    peak[...] = new_peak
+    total[...] = total[...] * decay + sum(each.sum(1, keepdims=True) for each in weights)
+    weighted[...] *= decay
+    return weights
+
+
+def finish(out: Any, residual: Any, peak: Any, total: Any, weighted: Any) -> None:
+    sums = total[...]
+    out[...] = (weighted[...] * (1 / jnp.where(sums == 0, 1, sums))).astype(out.dtype)
+    residual[...] = peak[...] * (1 / LOG2_E) + jnp.log(sums)
