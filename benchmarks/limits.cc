@@ -1,4 +1,4 @@
-// Prints the float operations, int8 operations and bytes read a second, on argv[1] threads.
+// Prints the float32, int8 and bfloat16 operations and the bytes read a second, on argv[1] threads.
 
 #include <sys/mman.h>
 
@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "../kernels/cpu/byte_dot.h"
+#include "../kernels/cpu/pairs.h"
 
 using namespace portakern;
 
@@ -61,6 +62,19 @@ double MultiplyFloats(int) {
   return 2.0 * kSteps * kChains * kLanes;
 }
 
+double MultiplyPairs(int) {
+  constexpr int kChains = 24;
+  F32 sums[kChains];
+  PK_UNROLL for (F32& sum : sums) sum = Splat(sink);
+  const float word = sink;
+  const F32 words = Splat(sink);
+  for (int64_t i = 0; i < kSteps; ++i) {
+    PK_UNROLL for (int c = 0; c < kChains; ++c) Pairs::AddProduct(sums[c], &word, words);
+  }
+  PK_UNROLL for (const F32& sum : sums) sink = 0 * SumLanes(sum);
+  return 4.0 * kSteps * kChains * kLanes;
+}
+
 double MultiplyBytes(int) {
   constexpr int kChains = ByteDot<4>::kAccumulators;
   static volatile I32 inputs;  // or a product would be made only once
@@ -86,6 +100,7 @@ double MultiplyBytes(int) {
 int main(int, char** arguments) {
   const int threads = std::stoi(arguments[1]);
   std::printf("%g %g ", BestRate(threads, MultiplyFloats), BestRate(threads, MultiplyBytes));
+  std::printf("%g ", HasPairDot() ? BestRate(threads, MultiplyPairs) : 0);
   void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
 #if defined(MADV_HUGEPAGE)
   madvise(memory, kBytes, MADV_HUGEPAGE);

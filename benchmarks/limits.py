@@ -14,29 +14,33 @@ class Limits(NamedTuple):
 
     float_operations: float
     int8_operations: float
+    bfloat16_operations: float
     bytes_read: float
 
     def share(
-        self, seconds: float, operations: float, nbytes: float, int8: bool
+        self, seconds: float, operations: float, nbytes: float, arithmetic: str
     ) -> tuple[float, str]:
         """The least possible time over the time taken, and what sets the least."""
-        rate = self.int8_operations if int8 else self.float_operations
+        rates = {"int8": self.int8_operations, "bfloat16": self.bfloat16_operations}
+        rate = max(rates.get(arithmetic, 0), self.float_operations)
         least, name = max((operations / rate, "arithmetic"), (nbytes / self.bytes_read, "memory"))
         return least / seconds, name
 
     def __str__(self) -> str:
-        floats, integers, read = (rate / 1e9 for rate in self)
+        floats, integers, pairs, read = (rate / 1e9 for rate in self)
         return (
-            f"{floats:.0f} GFLOP/s in float32, {integers:.0f} GOP/s in int8, {read:.1f} GB/s read"
+            f"{floats:.0f} GFLOP/s in float32, {pairs:.0f} in bfloat16, "
+            f"{integers:.0f} GOP/s in int8, {read:.1f} GB/s read"
         )
 
 
 def measure() -> Limits:
-    source = Path(__file__).with_suffix(".cc")
+    here = Path(__file__).resolve()
+    sources = here.with_suffix(".cc"), here.parents[1] / "kernels" / "cpu" / "pairs.cc"
     flags = ["-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-pthread"]
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "limits")
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
+        subprocess.run([os.environ.get("CXX", "c++"), *flags, *sources, "-o", program], check=True)
         return Limits(
             *map(float, subprocess.check_output([program, str(timing.threads())]).split())
         )

@@ -113,14 +113,16 @@ class Peer:
     With `exact`, it is off and the cache is float32, so that nothing is rounded to 16 bits.
     """
 
-    def __init__(self, path: Path, threads: int, context: int = 1024, exact: bool = False) -> None:
+    def __init__(
+        self, path: Path, threads: int, context: int = 1024, exact: bool = False, sequences: int = 1
+    ) -> None:
         llama_cpp.llama_backend_init()
         defaults = llama_cpp.llama_model_default_params()
         model = llama_cpp.llama_model_load_from_file(bytes(path), defaults)
         if not model:
             raise RuntimeError(f"llama.cpp could not load {path}.")
         settings = llama_cpp.llama_context_default_params()
-        settings.n_ctx = context
+        settings.n_ctx, settings.n_seq_max = context, sequences
         settings.n_threads = settings.n_threads_batch = threads
         settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
         if exact:
@@ -137,17 +139,22 @@ class Peer:
 
     def extend(self, tokens: list[int], outputs: int = 1) -> np.ndarray:
         """The logits after each of the last `outputs` tokens, valid until the next call."""
-        batch = self._batch
-        batch.n_tokens = len(tokens)
-        for i, token in enumerate(tokens):
-            batch.token[i], batch.pos[i] = token, self._length + i
-            batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
-            batch.logits[i] = i >= len(tokens) - outputs
+        return self.extend_each([tokens], outputs)
+
+    def extend_each(self, rows: list[list[int]], outputs: int = 1) -> np.ndarray:
+        """As `extend`, for each sequence. The rows are equally long."""
+        batch, width = self._batch, len(rows[0])
+        batch.n_tokens = len(rows) * width
+        for sequence, tokens in enumerate(rows):
+            for i, token in enumerate(tokens, sequence * width):
+                batch.token[i], batch.pos[i] = token, self._length + i % width
+                batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
+                batch.logits[i] = i % width >= width - outputs
         if llama_cpp.llama_decode(self._context, batch):
             raise RuntimeError("llama.cpp could not decode.")
-        self._length += len(tokens)
+        self._length += width
         logits = llama_cpp.llama_get_logits(self._context)
-        return np.ctypeslib.as_array(logits, (outputs, self._vocabulary))
+        return np.ctypeslib.as_array(logits, (len(rows) * outputs, self._vocabulary))
 
 
 def system_info() -> str:

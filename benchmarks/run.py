@@ -11,20 +11,25 @@ from pathlib import Path
 from typing import Any
 
 import accelerated
+import attention_workloads
 import calibration
 import chart
+import encoders
 import generation
 import limits
 import numpy as np
+import serving
+import startup
 import timing
 import torch
 import training
 import workloads
 from accelerated import ACCELERATED
-from workloads import OURS, PLAIN, PORTABLE, PYTORCH
+from workloads import ONNX, OURS, PLAIN, PORTABLE, PYTORCH
 
 Result = dict[str, Any]
-_TRAINING_ROUNDS = 3
+_SLOW_ROUNDS = 3
+_WORKLOADS = workloads.WORKLOADS | attention_workloads.WORKLOADS
 
 
 def _result(
@@ -38,10 +43,10 @@ def _result(
 
 
 def _kernel(name: str, rounds: int, machine: limits.Limits) -> Iterator[tuple[str, Result]]:
-    work = workloads.WORKLOADS[name]()
+    work = _WORKLOADS[name]()
     times = work.time(work.rivals, rounds)
     peaks = {rival: timing.peak_bytes(run) for rival, run in work.rivals.items()}
-    share, limit = machine.share(times[OURS].median, work.flops, work.bytes_read, work.int8)
+    share, limit = machine.share(times[OURS].median, work.flops, work.bytes_read, work.arithmetic)
     yield name, _result(work.peer, times, peaks) | {"share": share, "limit": limit}
 
 
@@ -51,25 +56,47 @@ def _generation(quantize: str, rounds: int) -> Iterator[tuple[str, Result]]:
         yield f"SmolLM2-360M {quantize} {phase}", _result("llama.cpp", times, {})
 
 
-def _trained(peer: str, *turns: tuple[str, ...]) -> tuple[dict[str, timing.Timing], dict[str, int]]:
+def _trained(
+    peer: str, *turns: tuple[str, ...], dtype: str = "float32"
+) -> tuple[dict[str, timing.Timing], dict[str, int]]:
     """Only those in one tuple take turns, because plain JAX alone needs about 19 GiB."""
     times, peaks, losses = {}, {}, {}
     for names in turns:
-        trainers = {name: training.Trainer(name) for name in names}
+        trainers = {name: training.Trainer(name, dtype) for name in names}
         with contextlib.ExitStack() as stack:
             for trainer in trainers.values():
                 stack.enter_context(trainer.process)
-            times |= timing.in_turns(trainers, _TRAINING_ROUNDS)
+            times |= timing.in_turns(trainers, _SLOW_ROUNDS)
         peaks |= {name: trainer.peak_bytes for name, trainer in trainers.items()}
         losses |= {name: trainer.losses for name, trainer in trainers.items()}
     for name, curve in losses.items():
-        np.testing.assert_allclose(curve, losses[peer], rtol=1e-3, err_msg=name)
+        np.testing.assert_allclose(
+            curve, losses[peer], rtol=1e-3 if dtype == "float32" else 1e-2, err_msg=name
+        )
     return times, peaks
 
 
 def _training() -> Iterator[tuple[str, Result]]:
     measured = _trained(PYTORCH, (OURS, PYTORCH), (PORTABLE,), (PLAIN,))
-    yield "SmolLM2-135M training step", _result(PYTORCH, *measured)
+    yield "float32 training step", _result(PYTORCH, *measured)
+
+
+def _bfloat16_training() -> Iterator[tuple[str, Result]]:
+    yield (
+        "bfloat16 training step",
+        _result(PYTORCH, *_trained(PYTORCH, (OURS, PYTORCH), dtype="bfloat16")),
+    )
+
+
+def _compared(name: str, measure: Any, rounds: int, *peers: str) -> Iterator[tuple[str, Result]]:
+    times = measure(rounds)
+    for peer in peers:
+        yield name if peer == peers[0] else f"{name}, again", _result(peer, times, {})
+
+
+def _first_token(release: str, rounds: int) -> Iterator[tuple[str, Result]]:
+    times = startup.first_token({OURS: startup.own_command(), "the release": release}, rounds)
+    yield "First token of a second run", _result("the release", times, {})
 
 
 def _accelerated_training() -> Iterator[tuple[str, Result]]:
@@ -84,7 +111,9 @@ def _accelerated_decoding(rounds: int) -> Iterator[tuple[str, Result]]:
 
 
 def _calibration(text: Path) -> Iterator[tuple[str, Result]]:
-    calibration.compare(text)  # It prints losses, which have no place among the timings.
+    # These print losses, which have no place among the timings.
+    calibration.compare(text)
+    serving.cache_perplexity(text)
     return iter(())
 
 
@@ -108,20 +137,45 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--chart", type=Path, help="draw the ratios here, as in speed.svg")
-    parser.add_argument("--text", type=Path, help="such as WikiText-2, for the part `calibration`")
+    parser.add_argument("--text", type=Path, help="such as WikiText-2, for the part `losses`")
+    parser.add_argument("--release", help="an earlier release's command, for the part `startup`")
     arguments = parser.parse_args()
     machine, rounds = limits.measure(), arguments.rounds
     print(f"{timing.machine()}\n{machine}")
 
     parts: dict[str, Callable[[], Iterator[tuple[str, Result]]]] = {
-        **{name: functools.partial(_kernel, name, rounds, machine) for name in workloads.WORKLOADS},
+        **{name: functools.partial(_kernel, name, rounds, machine) for name in _WORKLOADS},
         **{f"generation {q}": functools.partial(_generation, q, rounds) for q in ("int4", "int8")},
-        "training": _training,
+        "training float32": _training,
+        "training bfloat16": _bfloat16_training,
         "accelerated step": _accelerated_training,
         "accelerated decoding": functools.partial(_accelerated_decoding, rounds),
     }
+    for part, *comparison in (
+        ("embeddings", "MiniLM embeddings", encoders.embeddings, rounds, PYTORCH, ONNX),
+        ("images", "ViT-Base, 8 images", encoders.images, rounds, PYTORCH),
+        ("serving equal", "16 requests", serving.equal_requests, _SLOW_ROUNDS, serving.LLAMA_CPP),
+        ("serving mixed", "64 mixed requests", serving.mixed_requests, _SLOW_ROUNDS, serving.FIXED),
+        (
+            "serving prefix",
+            "First token after a prefix",
+            serving.shared_prefix,
+            rounds,
+            serving.NO_PREFIX,
+        ),
+        (
+            "serving guesses",
+            "Copying, with speculation",
+            serving.speculation,
+            rounds,
+            serving.NO_SPECULATION,
+        ),
+    ):
+        parts[part] = functools.partial(_compared, *comparison)
+    if arguments.release:
+        parts["startup"] = functools.partial(_first_token, arguments.release, rounds)
     if arguments.text:
-        parts["calibration"] = functools.partial(_calibration, arguments.text)
+        parts["losses"] = functools.partial(_calibration, arguments.text)
     chosen = [name for name in parts if any(part in name for part in arguments.only or [""])]
     if not chosen:
         parser.error(f"nothing matches; the parts are: {'; '.join(parts)}")

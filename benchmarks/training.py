@@ -1,4 +1,4 @@
-"""One float32 training step of SmolLM2-135M with AdamW, beside PyTorch with Transformers.
+"""One training step of SmolLM2-135M with AdamW, beside PyTorch with Transformers.
 
 `run.py training` runs it.
 """
@@ -29,13 +29,15 @@ def _accelerated_loss(model: Any, tokens: Any) -> Any:
     return pk.accelerate(_plain_loss)(model, tokens)
 
 
-def _jax_step(tokens: np.ndarray, kernel: str | None = None, function: Any = None) -> Step:
+def _jax_step(
+    tokens: np.ndarray, dtype: str, kernel: str | None = None, function: Any = None
+) -> Step:
     import jax
     import optax
 
     import portakern as pk
 
-    model = pk.models.load(MODEL, device="cpu", dtype="float32")
+    model = pk.models.load(MODEL, device="cpu", dtype=dtype)
     optimizer = optax.adamw(LEARNING_RATE, weight_decay=0.01)
     state = [model, optimizer.init(model)]
 
@@ -53,11 +55,11 @@ def _jax_step(tokens: np.ndarray, kernel: str | None = None, function: Any = Non
     return step
 
 
-def _torch_step(tokens: np.ndarray) -> Step:
+def _torch_step(tokens: np.ndarray, dtype: str) -> Step:
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).train()
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     batch = torch.tensor(tokens)
 
@@ -71,7 +73,7 @@ def _torch_step(tokens: np.ndarray) -> Step:
     return step
 
 
-_STEPS: dict[str, Callable[[np.ndarray], Step]] = {
+_STEPS: dict[str, Callable[[np.ndarray, str], Step]] = {
     "portakern": _jax_step,
     "portable": functools.partial(_jax_step, kernel="xla"),
     "plain JAX": functools.partial(_jax_step, function=_plain_loss),
@@ -80,8 +82,8 @@ _STEPS: dict[str, Callable[[np.ndarray], Step]] = {
 }
 
 
-def _serve(name: str) -> None:
-    step = _STEPS[name](np.random.default_rng(0).integers(0, 49152, (1, TOKENS)))
+def _serve(name: str, dtype: str) -> None:
+    step = _STEPS[name](np.random.default_rng(0).integers(0, 49152, (1, TOKENS)), dtype)
     for _ in sys.stdin:
         loss = step()
         # Linux's own figure, since `getrusage` would count the parent's peak too.
@@ -92,11 +94,11 @@ def _serve(name: str) -> None:
 class Trainer:
     """Trains in a process that imports only its own libraries, so that the peak is its own."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, dtype: str) -> None:
         self.losses: list[float] = []
         self.peak_bytes = 0
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen([sys.executable, __file__, name], text=True, **pipes)
+        self.process = subprocess.Popen([sys.executable, __file__, name, dtype], text=True, **pipes)
 
     def __call__(self) -> None:
         print(file=self.process.stdin, flush=True)
@@ -106,4 +108,4 @@ class Trainer:
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1])
+    _serve(*sys.argv[1:])

@@ -39,7 +39,7 @@ class Workload:
     flops: float
     bytes_read: float
     tolerance: float = 1e-4
-    int8: bool = False
+    arithmetic: str = "float32"  # whose limit applies
     # Turns the peer's results to JAX's layout, outside the timing.
     from_peer: Callable[[Any], Any] = lambda array: array
 
@@ -72,11 +72,11 @@ def _rotating(function: Callable[..., Any], inputs: Sequence[Sequence[Any]]) -> 
     return lambda: function(*next(turns))
 
 
-def _copies(nbytes: int) -> range:
+def copies_of(nbytes: int) -> range:
     return range(min(-(-_ROTATED_BYTES // nbytes), 64))
 
 
-def _jax_rivals(ours: Any, plain: Any, inputs: Sequence[Sequence[Any]]) -> dict[str, Any]:
+def jax_rivals(ours: Any, plain: Any, inputs: Sequence[Sequence[Any]]) -> dict[str, Any]:
     inputs = jax.tree.map(jnp.array, inputs)
 
     def rival(function: Any, kernel: str | None) -> Callable[[], Any]:
@@ -125,11 +125,9 @@ def attention(
         ours, plain = _with_gradients(ours, 3), _with_gradients(plain, 3)
         peer = _torch_with_gradients(peer, 3)
     nbytes = sum(array.nbytes for array in arrays)
-    copies = range(1) if causal else _copies(nbytes)
+    copies = range(1) if causal else copies_of(nbytes)
     tensors = [[torch.tensor(a).transpose(1, 2).contiguous() for a in arrays] for _ in copies]
-    rivals = _jax_rivals(ours, plain, [arrays for _ in copies]) | {
-        PYTORCH: _rotating(peer, tensors)
-    }
+    rivals = jax_rivals(ours, plain, [arrays for _ in copies]) | {PYTORCH: _rotating(peer, tensors)}
     flops = queries * keys * heads * size * (2 if causal else 4) * (3.5 if backward else 1)
     return Workload(rivals, PYTORCH, flops, nbytes, from_peer=lambda t: t.transpose(1, 2))
 
@@ -170,13 +168,13 @@ def _onnx_session(weight: pk.QuantizedArray) -> onnxruntime.InferenceSession:
 
 def int4_matmul(rows: int) -> Workload:
     x, weight = normal(rows, _DEPTH), _int4_weight()
-    copies = _copies(weight.nbytes)
+    copies = copies_of(weight.nbytes)
     ours = functools.partial(pk.matmul, input_format="int8")
-    rivals = _jax_rivals(ours, lambda x, w: x @ w.dequantize(), [(x, weight) for _ in copies])
+    rivals = jax_rivals(ours, lambda x, w: x @ w.dequantize(), [(x, weight) for _ in copies])
     sessions = [(_onnx_session(weight),) for _ in copies]
     rivals[ONNX] = _rotating(lambda session: session.run(None, {"x": x}), sessions)
     # Plain JAX leaves the inputs as floats, and ONNX Runtime rounds them in its own way.
-    return Workload(rivals, ONNX, 2 * rows * _DEPTH * _COLUMNS, weight.nbytes, 2e-2, int8=True)
+    return Workload(rivals, ONNX, 2 * rows * _DEPTH * _COLUMNS, weight.nbytes, 2e-2, "int8")
 
 
 def matmul(
@@ -189,10 +187,10 @@ def matmul(
     else:
         weight, plain = pk.quantize(weight, format), lambda x, w: x @ w.dequantize()
     ours = functools.partial(pk.matmul, input_format=input_format)
-    rivals = _jax_rivals(ours, plain, [(x, weight) for _ in _copies(weight.nbytes)])
+    rivals = jax_rivals(ours, plain, [(x, weight) for _ in copies_of(weight.nbytes)])
     tolerance = 2e-2 if input_format or "16" in format else 1e-4
     flops = 2 * rows * depth * columns
-    return Workload(rivals, PLAIN, flops, weight.nbytes, tolerance, input_format == "int8")
+    return Workload(rivals, PLAIN, flops, weight.nbytes, tolerance, input_format or "float32")
 
 
 def gated_mlp(rows: int, features: int, hidden: int) -> Workload:
@@ -203,22 +201,21 @@ def gated_mlp(rows: int, features: int, hidden: int) -> Workload:
     def plain(x: Any, gate: Any, up: Any, down: Any) -> Any:
         return jax.nn.silu(x @ gate) * (x @ up) @ down
 
-    rivals = _jax_rivals(pk.gated_mlp, plain, [(x, *weights) for _ in _copies(nbytes)])
+    rivals = jax_rivals(pk.gated_mlp, plain, [(x, *weights) for _ in copies_of(nbytes)])
     return Workload(rivals, PLAIN, 6 * rows * features * hidden, nbytes)
 
 
-def bfloat16_matmul() -> Workload:
-    x, weight = (normal(*shape).astype(jnp.bfloat16) for shape in ((1, _DEPTH), (_DEPTH, _COLUMNS)))
-    copies = _copies(weight.nbytes)
-    rivals = _jax_rivals(pk.matmul, jnp.matmul, [(x, weight) for _ in copies])
+def float_matmul(dtype: str, rows: int, depth: int = _DEPTH, columns: int = _COLUMNS) -> Workload:
+    x, weight = (normal(*shape).astype(dtype) for shape in ((rows, depth), (depth, columns)))
+    copies, theirs = copies_of(weight.nbytes), getattr(torch, dtype)
+    rivals = jax_rivals(pk.matmul, jnp.matmul, [(x, weight) for _ in copies])
     tensors = [
-        [torch.tensor(a.astype(np.float32, order="C")).bfloat16() for a in (x, weight.T)]
+        [torch.tensor(a.astype(np.float32, order="C")).to(theirs) for a in (x, weight.T)]
         for _ in copies
     ]
     rivals[PYTORCH] = _rotating(torch.nn.functional.linear, tensors)
-    return Workload(
-        rivals, PYTORCH, 2 * weight.size, weight.nbytes, 1e-2, from_peer=torch.Tensor.float
-    )
+    sizes, tolerance = (2 * rows * weight.size, weight.nbytes), 1e-4 if dtype == "float32" else 1e-2
+    return Workload(rivals, PYTORCH, *sizes, tolerance, dtype, from_peer=torch.Tensor.float)
 
 
 def cross_entropy(tokens: int = 2048, depth: int = 576, vocabulary: int = 49152) -> Workload:
@@ -229,7 +226,7 @@ def cross_entropy(tokens: int = 2048, depth: int = 576, vocabulary: int = 49152)
         return optax.softmax_cross_entropy_with_integer_labels(x @ w, labels).mean()
 
     peer = _torch_with_gradients(lambda x, w, y: torch.nn.functional.cross_entropy(x @ w, y), 2)
-    rivals = _jax_rivals(
+    rivals = jax_rivals(
         _with_gradients(pk.linear_cross_entropy, 2), _with_gradients(plain, 2), [arrays]
     )
     rivals[PYTORCH] = _rotating(peer, [list(map(torch.tensor, arrays))])
@@ -249,7 +246,7 @@ def mapped_loss(examples: int = 48, tokens: int = 64, vocabulary: int = 30_000) 
 
     def rivals(ours: Any) -> dict[str, Any]:
         inputs = [(x, w, labels, np.float32(1))]
-        return _jax_rivals(_with_gradients(ours, 2), _with_gradients(plain, 2), inputs)
+        return jax_rivals(_with_gradients(ours, 2), _with_gradients(plain, 2), inputs)
 
     found = rivals(mapped) | {"unmapped": rivals(pk.linear_cross_entropy)[OURS]}
     return Workload(found, "unmapped", 6 * x.size * vocabulary, w.nbytes)
@@ -260,12 +257,12 @@ def ragged_dot(
 ) -> Workload:
     sizes = _random.multinomial(rows, np.full(experts, 1 / experts))
     lhs, rhs = normal(rows, depth), normal(experts, depth, columns)
-    copies = _copies(rhs.nbytes)
+    copies = copies_of(rhs.nbytes)
 
     def loop(lhs: Any, rhs: Any) -> Any:
         return torch.cat([x @ w for x, w in zip(lhs.split(sizes.tolist()), rhs, strict=True)])
 
-    rivals = _jax_rivals(pk.ragged_dot, jax.lax.ragged_dot, [(lhs, rhs, sizes) for _ in copies])
+    rivals = jax_rivals(pk.ragged_dot, jax.lax.ragged_dot, [(lhs, rhs, sizes) for _ in copies])
     rivals[PYTORCH] = _rotating(loop, [(torch.tensor(lhs), torch.tensor(rhs)) for _ in copies])
     return Workload(rivals, PYTORCH, 2 * rows * depth * columns, lhs.nbytes + rhs.nbytes)
 
@@ -277,9 +274,9 @@ def rms_norm(rows: int = 4096, features: int = 4096, backward: bool = True) -> W
         return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6) * scale
 
     if backward:
-        rivals = _jax_rivals(_with_gradients(pk.rms_norm, 2), _with_gradients(plain, 2), [arrays])
+        rivals = jax_rivals(_with_gradients(pk.rms_norm, 2), _with_gradients(plain, 2), [arrays])
     else:
-        rivals = _jax_rivals(pk.rms_norm, plain, [arrays[:2]])
+        rivals = jax_rivals(pk.rms_norm, plain, [arrays[:2]])
     passes = 2 if backward else 1
     return Workload(rivals, PLAIN, 5 * passes * rows * features, passes * arrays[0].nbytes)
 
@@ -314,7 +311,7 @@ def gated_delta_rule(tokens: int = 2048, backward: bool = False) -> Workload:
         arrays.append(normal(*arrays[2].shape))
         ours, theirs = _with_gradients(ours, 5), _with_gradients(theirs, 5)
         peer = _torch_with_gradients(peer, 5)
-    rivals = _jax_rivals(ours, theirs, [arrays])
+    rivals = jax_rivals(ours, theirs, [arrays])
     rivals[PYTORCH] = _rotating(peer, [list(map(torch.tensor, arrays))])
     flops = 6 * tokens * heads * size * size * (3 if backward else 1)
     return Workload(rivals, PYTORCH, flops, sum(array.nbytes for array in arrays))
@@ -327,7 +324,10 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "int4 matmul, 1 row": functools.partial(int4_matmul, 1),
     "int4 matmul, 16 rows": functools.partial(int4_matmul, 16),
     "int4 matmul, 256 rows": functools.partial(int4_matmul, 256),
-    "bfloat16 matmul, 1 row": bfloat16_matmul,
+    "bfloat16 matmul, 1 row": functools.partial(float_matmul, "bfloat16", 1),
+    "bfloat16 matmul, 640 rows": functools.partial(float_matmul, "bfloat16", 640),
+    "bfloat16 matmul, 2,048 rows": functools.partial(float_matmul, "bfloat16", 2048, 2048, 2048),
+    "float32 matmul, 2,048 rows": functools.partial(float_matmul, "float32", 2048, 2048, 2048),
     "loss and gradients": cross_entropy,
     "vmapped loss and gradients": mapped_loss,
     "ragged_dot": ragged_dot,

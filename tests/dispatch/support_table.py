@@ -22,12 +22,14 @@ EVIDENCE = {
     ("rocm", "xla"): LOWERED,
     ("acme", "xla"): "run on a CPU plugin",
 }
+LESS = {("paged_attention", "mosaic_tpu"): "interpreted and lowered"}
 
 
 def cell(op, platform):
     portable, *kernels = registry.names_on(platform, op)
     names = [*sorted(kernels), portable]
-    return "<br>".join(f"`{name}`: {EVIDENCE[platform, name]}" for name in names)
+    found = {name: LESS.get((op, name), EVIDENCE[platform, name]) for name in names}
+    return "<br>".join(f"`{name}`: {evidence}" for name, evidence in found.items())
 
 
 def current_page():

@@ -16,7 +16,7 @@ from portakern._backends.tpu.chips import SUBLANES, Chip
 from portakern._backends.tpu.pallas import attention_layout as shared
 from portakern._backends.tpu.pallas import running_softmax
 from portakern._backends.tpu.pallas.launch import Blocked, launch, nbytes
-from portakern._backends.tpu.pallas.vectors import dot, positions, select
+from portakern._backends.tpu.pallas.vectors import dot, finite, positions, select
 from portakern._backends.tpu.problem import Problem
 from portakern._backends.tpu.sizes import count
 
@@ -106,31 +106,38 @@ def _kernel(
     segments: Any,
     out: Any,
     residual: Any,
-    **running: Any,
+    peak: Any,
+    total: Any,
+    weighted: Any,
 ) -> None:
     b, step, block = pl.program_id(0), pl.program_id(1), key.shape[0]
     offset = step * block
 
-    pl.when(step == 0)(lambda: running_softmax.start(sinks[...], **running))
+    pl.when(step == 0)(lambda: running_softmax.start(sinks, peak, total, weighted))
 
     def update(is_last: bool) -> None:
         index = positions((1, block), 1, offset)
         seen = (limits[:, 0:1] <= index) & (index < limits[:, 1:2])
         if key_heads > 1:
-            seen &= running_softmax.is_own_head(index, key_heads, limits[:, 3:4])
+            head = running_softmax.head_of(index, key_heads)
+            seen &= limits[:, 3:4] == head
         if segments is not None:
             seen &= limits[:, 2:3] == segments[...]
         logits, _ = shared.logits_of(dot(query[...], key[...], (1, 1)), scale[0], soft_cap)
-        (weights,) = running_softmax.weigh([jnp.where(seen, logits, -jnp.inf)], **running)
+        logits = jnp.where(seen, logits, -jnp.inf)
+        old_peak = peak[...]
+        peak[...] = new_peak = jnp.maximum(old_peak, logits.max(1, keepdims=True))
+        weights, decay = (jnp.exp2(each - finite(new_peak)) for each in (logits, old_peak))
+        total[...] = total[...] * decay + weights.sum(1, keepdims=True)
         values = value[...]
         if is_last:  # What lies past the end may be NaN, which a weight of 0 would not remove.
             values = select(positions(values.shape, 0) < stop[b] - offset, values, 0)
-        running["weighted"][...] += dot(weights.astype(values.dtype), values)
+        weighted[...] = weighted[...] * decay + dot(weights.astype(values.dtype), values)
 
     @pl.when((start[b] < offset + block) & (offset < stop[b]))
     def _visit() -> None:
         jax.lax.cond(stop[b] < offset + block, lambda: update(True), lambda: update(False))
 
     pl.when(step == pl.num_programs(1) - 1)(
-        lambda: running_softmax.finish(out, residual, **running)
+        lambda: running_softmax.finish(out, residual, peak, total, weighted)
     )

@@ -177,7 +177,7 @@ def _kernel(
     def logits_in(page: int) -> jax.Array:
         index = positions((1, page_keys), 1, offsets[page])
         seen = (limits[:, 0:1] <= index) & (index < limits[:, 1:2])
-        seen &= running_softmax.is_own_head(index, key_heads, limits[:, 2:3])
+        seen &= limits[:, 2:3] == running_softmax.head_of(index, key_heads)
         own = _levels(keys[page][...]).astype(dtype) if key_scales else keys[page][...]
         products = dot(query[...], own, (1, 1))
         products = products * key_scales[page][...] if key_scales else products
@@ -188,7 +188,7 @@ def _kernel(
         index = positions(block.shape, axis, offsets[page])
         return jnp.where((start <= index) & (index < stop), block, 0)
 
-    pl.when(step == 0)(lambda: running_softmax.start(sinks[...], **running))
+    pl.when(step == 0)(lambda: running_softmax.start(sinks, **running))
 
     @pl.when(start < stop)
     def _visit() -> None:

@@ -17,15 +17,15 @@ def scratch(rows: int, value_size: int) -> dict[str, Any]:
     return {"peak": statistic, "total": statistic, "weighted": weighted}
 
 
-def is_own_head(index: jax.Array, key_heads: int, own: jax.Array) -> jax.Array:
+def head_of(index: jax.Array, key_heads: int) -> jax.Array:
     """`index` counts the keys of all heads, a token at a time."""
     is_power = key_heads & (key_heads - 1) == 0
-    return own == (index & (key_heads - 1) if is_power else jax.lax.rem(index, key_heads))
+    return index & (key_heads - 1) if is_power else jax.lax.rem(index, key_heads)
 
 
-def start(sinks: jax.Array, peak: Any, total: Any, weighted: Any) -> None:
-    peak[...] = sinks
-    total[...] = jnp.where(sinks == -jnp.inf, 0.0, 1.0)
+def start(sinks: Any, peak: Any, total: Any, weighted: Any) -> None:
+    peak[...] = sinks[...]
+    total[...] = jnp.where(sinks[...] == -jnp.inf, 0.0, 1.0)
     weighted[...] = jnp.zeros_like(weighted)
 
 

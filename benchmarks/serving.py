@@ -1,0 +1,155 @@
+"""The engine beside llama.cpp's batched decoding, fixed batches, and itself without each feature.
+
+`run.py serving` runs these. Each time is of whole requests, from an empty cache to their tokens.
+"""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import generation
+import llama_cpp_peer
+import numpy as np
+import timing
+from perplexity import CHUNK, SCORED
+
+import portakern as pk
+
+OURS, LLAMA_CPP, FIXED = "portakern", "llama.cpp", "fixed batches"
+NO_PREFIX, NO_SPECULATION = "new prefix", "no guesses"
+_BATCH, _CACHE_TOKENS, _PREFIX_TOKENS, _GUESSES = 16, 8192, 1500, 7
+_PASSAGE = (
+    "The lighthouse on the northern cape was built in 1874 from granite that was quarried on the "
+    "island. Its first keeper, a retired sailor, kept a diary of every ship that passed, and of "
+    "the weather each day for thirty-one years. The lamp burned whale oil at first, and later "
+    "kerosene, until a cable from the mainland brought electricity in 1952. Today the tower is a "
+    "museum, and visitors can climb its 214 steps to see the old lens, which weighs three tons."
+)
+_random = np.random.default_rng(0)
+
+
+def _model() -> Any:
+    return pk.models.load(generation.MODEL, device="cpu", quantize="int4", input_format="int8")
+
+
+def _engine(model: Any, **options: Any) -> pk.models.Engine:
+    engine = pk.models.Engine(model, cache_tokens=_CACHE_TOKENS, **options)
+    engine.precompile()
+    return engine
+
+
+def _prompt(length: int) -> list[int]:
+    """A new one each time, so that the engine finds none of it in its cache."""
+    return _random.integers(100, 30_000, length).tolist()
+
+
+def _serve(engine: Any, prompts: Sequence[list[int]], counts: Sequence[int]) -> list[list[int]]:
+    answers: dict[int, list[int]] = {
+        engine.add(prompt, max_new_tokens=int(count), stop_tokens=()): []
+        for prompt, count in zip(prompts, counts, strict=True)
+    }
+    while engine.busy:
+        for event in engine.step():
+            answers[event.request].append(event.token)
+    return list(answers.values())
+
+
+def _in_fixed_batches(model: Any, lengths: np.ndarray, counts: np.ndarray) -> None:
+    """Each batch runs until its longest answer ends."""
+    for own, wanted in zip(lengths.reshape(-1, _BATCH), counts.reshape(-1, _BATCH), strict=True):
+        prompts = [_prompt(own.max()) for _ in own]
+        options = {"prompt_lengths": own, "max_new_tokens": int(wanted.max()), "stop_tokens": ()}
+        pk.models.generate(model, prompts, **options).block_until_ready()
+
+
+def equal_requests(rounds: int) -> dict[str, timing.Timing]:
+    model, sizes = _model(), np.full(_BATCH, 64)
+    path = llama_cpp_peer.gguf_file(generation.MODEL, "Q4_0", generation.GGUF_FOLDER)
+    peer = llama_cpp_peer.Peer(path, timing.threads(), context=2 * sizes.sum(), sequences=_BATCH)
+    engine = _engine(model)
+
+    def theirs() -> None:
+        peer.reset()
+        new = [_prompt(size) for size in sizes]
+        for _ in range(sizes[0]):
+            new = peer.extend_each(new).argmax(1)[:, None].tolist()
+
+    rivals = {
+        OURS: lambda: _serve(engine, [_prompt(size) for size in sizes], sizes),
+        FIXED: lambda: _in_fixed_batches(model, sizes, sizes),
+        LLAMA_CPP: theirs,
+    }
+    return timing.in_turns(rivals, rounds)
+
+
+def mixed_requests(rounds: int) -> dict[str, timing.Timing]:
+    """Prompts of 16 to 256 tokens and answers of 8 to 128, each even on a logarithmic scale."""
+    lengths, counts = (least * 16 ** _random.random(64) for least in (16, 8))
+    model, lengths, counts = _model(), lengths.astype(int), counts.astype(int)
+    engine = _engine(model)
+    rivals = {
+        OURS: lambda: _serve(engine, [_prompt(size) for size in lengths], counts),
+        FIXED: lambda: _in_fixed_batches(model, lengths, counts),
+    }
+    return timing.in_turns(rivals, rounds)
+
+
+def shared_prefix(rounds: int) -> dict[str, timing.Timing]:
+    """To the first token, with a question of 16 tokens after the prefix."""
+    model, prefix = _model(), _prompt(_PREFIX_TOKENS)
+    warm, cold = _engine(model), _engine(model)
+    rivals = {
+        OURS: lambda: _serve(warm, [prefix + _prompt(16)], [1]),
+        NO_PREFIX: lambda: _serve(cold, [_prompt(_PREFIX_TOKENS + 16)], [1]),
+    }
+    return timing.in_turns(rivals, rounds)
+
+
+def speculation(rounds: int) -> dict[str, timing.Timing]:
+    model, tokenizer = _model(), pk.models.load_tokenizer(generation.MODEL)
+    count, answers = len(tokenizer.encode(_PASSAGE)), {}
+
+    def rival(name: str, guesses: int) -> Any:
+        engine, numbers = _engine(model, speculation=guesses), itertools.count()
+
+        def run() -> None:
+            # The number keeps the prompt from being found in the cache.
+            message = f"Task {next(numbers)}. Repeat this text exactly:\n\n{_PASSAGE}"
+            answers[name] = _serve(engine, [tokenizer.encode_chat(message)], [count])
+
+        return run
+
+    times = timing.in_turns(
+        {OURS: rival(OURS, _GUESSES), NO_SPECULATION: rival(NO_SPECULATION, 0)}, rounds
+    )
+    if answers[OURS] != answers[NO_SPECULATION]:
+        raise RuntimeError("Speculation changed the answer.")
+    return times
+
+
+def cache_perplexity(text: Path, chunks: int = 16) -> None:
+    """As perplexity.py scores it. Each chunk is one step of the layers, on a cache of its own."""
+    import jax
+
+    from portakern.models._engine.packed_cache import Layout, PackedCache
+    from portakern.models._state import Stores
+
+    model = _model()
+    tokens = pk.models.load_tokenizer(generation.MODEL).encode(text.read_text("utf-8"))
+    states, places, length = model._states(), np.arange(CHUNK)[None], np.int32([CHUNK])
+
+    @jax.jit
+    def loss(model: Any, pages: Any, chunk: np.ndarray) -> jax.Array:
+        layout = Layout(length, length, {0: places[:, : pages.pages]}, None)
+        cache = PackedCache(Stores((pages,) * len(states), states), layout, None)
+        x = model.after_layers(model._hidden(chunk, places, cache)[0])
+        return model._losses(x, chunk, places > SCORED, "mean")
+
+    sizes = CHUNK // 16, 16, states[0].key_heads, states[0].head_dim
+    for name in ("bfloat16", "int8", "fp8"):
+        format = None if name == "bfloat16" else name
+        pages = pk.PagedCache.empty(*sizes, device="cpu", dtype="bfloat16", format=format)
+        rows = np.reshape(tokens[: chunks * CHUNK], (-1, 1, CHUNK))
+        score = np.exp(np.mean([loss(model, pages, row) for row in rows]))
+        print(f"Perplexity with a cache of {name}: {score:.3f}", flush=True)
