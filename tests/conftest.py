@@ -1,3 +1,4 @@
+import math
 import os
 
 import jax
@@ -17,3 +18,23 @@ def unoptimised():
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs `portakern` with some arguments, and gives its status, stdout and stderr."""
+    from portakern._cli import generate, main, progress
+
+    # In this process it would turn on the persistent cache for every later test.
+    monkeypatch.setattr(generate, "keep_compiled_programs", lambda: None)
+
+    def run(*arguments):
+        try:
+            status = main(arguments)
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    # However slow the machine, no line of progress comes before an error.
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", math.inf)
+    return run

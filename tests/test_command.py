@@ -1,5 +1,4 @@
 import json
-import math
 import os
 import re
 import subprocess
@@ -22,26 +21,8 @@ from models.checkpoints import (
 )
 
 import portakern as pk
-from portakern._cli import generate, main, progress
 
 LLAMA = str(FIXTURES / "llama")
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    # In this process it would turn on the persistent cache for every later test.
-    monkeypatch.setattr(generate, "keep_compiled_programs", lambda: None)
-
-    def run(*arguments):
-        try:
-            status = main(arguments)
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capsys.readouterr()
-
-    # However slow the machine, no line of progress comes before an error.
-    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", math.inf)
-    return run
 
 
 def assert_one_line(result, message):

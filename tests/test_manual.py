@@ -4,6 +4,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+import runpy
 from pathlib import Path
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 from device.support import run_python
 from flax import nnx
-from models.checkpoints import SMOLLM, require_pretrained
+from models.checkpoints import require_pretrained
 
 import portakern as pk
 
@@ -26,7 +27,7 @@ def examples_in(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if examples_in(p)], ids=lambda page: page.name)
 def test_a_pages_examples_run_in_order(page, tmp_path):
-    if SMOLLM in examples_in(page):
+    if "pk.models.load" in examples_in(page):
         require_pretrained()
     script = tmp_path / "examples.py"
     start = f"import os; os.chdir({str(tmp_path)!r})\n"
@@ -38,6 +39,15 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_reference_has_every_public_module_and_each_name_a_docstring():
+    listed = runpy.run_path(str(ROOT / "docs" / "reference.py"))["MODULES"]
+    names = (m.name for m in pkgutil.walk_packages(pk.__path__, "portakern."))
+    public = {name for name in names if "._" not in name and ".families" not in name}
+    assert public | {"portakern"} == {f"portakern{suffix}" for suffix in listed}
+    for module in map(importlib.import_module, public | {"portakern"}):
+        assert [name for name in module.__all__ if not getattr(module, name).__doc__] == []
 
 
 def test_docstring_examples():

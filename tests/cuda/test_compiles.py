@@ -85,7 +85,7 @@ def launches(thunks):
         ("a100", {}, 7),
         ("h100", {}, 7),
         ("h100", {"family": "qwen3", "batch": 4}, 7),
-        ("a100", {"family": "qwen2", "dtype": "float16"}, 9),
+        ("a100", {"family": "qwen2", "dtype": "float16"}, 8),
     ],
 )
 def test_an_int4_decoders_layer_is_a_few_launches_in_one_graph(worker, chip, settings, expected):

@@ -30,8 +30,11 @@ _HANDLERS = (
     "norm",
     "norm_backward",
     "paged_attention",
+    "qkv_projection",
     "ragged_dot",
     "ragged_weight_gradient",
+    "residual_gated_mlp",
+    "residual_matmul",
     "write_cache",
 )
 _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)

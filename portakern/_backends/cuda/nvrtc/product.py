@@ -81,7 +81,7 @@ class Product:
         (hidden,) = self.launch(x, [gate, up], activation=activation, norm=norm, is_wide=is_wide)
         hidden, scales = rounded_for(hidden, down, input_format), None
         if is_float16:  # the hidden values may pass 65504 though the result does not
-            hidden, scales = _within_float16(hidden)
+            hidden, scales = self._shrunk(hidden)
         return self.launch(hidden.astype(x.dtype), [down], row_scales=scales, residual=residual)[0]
 
     def launch(
@@ -135,6 +135,19 @@ class Product:
             compiled, self.target, inputs, results, grid=grid, threads=warps * LANES
         )
 
+    def _shrunk(self, x: jax.Array) -> Sequence[jax.Array]:
+        """As `_within_float16`, in float16 and in one launch, where XLA takes up to four."""
+        warps = min(-(-x.shape[1] // (4 * LANES)), 16)
+        compiled = program("shrink", is_float16=True, columns=x.shape[1], warps=warps)
+        results = [
+            jax.ShapeDtypeStruct(x.shape, jnp.float16),
+            jax.ShapeDtypeStruct((len(x),), x.dtype),
+        ]
+        grid = (len(x),)
+        return launcher.launch(
+            compiled, self.target, [x], results, grid=grid, threads=warps * LANES
+        )
+
     def _steps(self, parts: Sequence[QuantizedArray], row_tiles: int) -> int:
         """The inputs and the scales of all the steps must fit in registers."""
         run = min(weights.run_of(w, self.steps) for w in parts)
@@ -161,7 +174,6 @@ def _tiles(rows: int, experts: int) -> tuple[int, int]:
 
 def _within_float16(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """float32 rows scaled to reach 2^15, and the factor that restores each."""
-    # With nothing after the reduction, the factors take one launch.
     scales = jnp.max(jnp.abs(x) * 2.0**-15, -1, initial=2.0**-126)
     return x / scales[:, None], scales
 
