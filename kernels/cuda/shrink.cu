@@ -7,7 +7,7 @@ struct Arguments {
   float* scales;  // the factor that restores each row
 };
 
-extern "C" __global__ __launch_bounds__(kWarps* kLanes) void shrink(
+extern "C" __global__ __launch_bounds__(kWarps* kLanes, 1) void shrink(
     const __grid_constant__ Arguments arguments) {
   constexpr int kThreads = kWarps * kLanes;
   __shared__ float peaks[kWarps];

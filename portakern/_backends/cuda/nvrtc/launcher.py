@@ -28,6 +28,7 @@ CALL_NAMES = {
     "decode": "portakern_attention",
     "merge": "portakern_attention",
     "rope_write": "portakern_rope_write",
+    "shrink": "portakern_matmul",
 }
 
 
