@@ -16,15 +16,18 @@ constexpr auto kInOrder = [] {
   return indices;
 }();
 
+template <class T>
+constexpr int kWidening = __builtin_ctz(sizeof(float) / sizeof(T));
+
 // The whole step that holds a position.
 Range StepAt(int64_t position) {
   const int64_t begin = position / kStepKeys * kStepKeys;
   return {begin, begin + kStepKeys};
 }
 
-template <class T>
+template <class T, class Ahead>
 void AddAllValues(Rows<const float> weights, Vectors<T> values, Range keys, int64_t rows,
-                  Rows<float> sums, Lookahead& ahead) {
+                  Rows<float> sums, Ahead ahead) {
   if (keys.empty()) return;
   WithConstant<kGemmRows>(rows, [&](auto height) {
     int64_t column = 0;
@@ -34,7 +37,8 @@ void AddAllValues(Rows<const float> weights, Vectors<T> values, Range keys, int6
     if constexpr (std::is_same_v<T, float>) {
       if (column == values.size) return;
       WithConstant<kGemmVectors - 1>((values.size - column) / kLanes, [&](auto width) {
-        AddValues<decltype(height)::value, width>(weights, values, keys, column, sums, ahead);
+        AddValues<decltype(height)::value, width>(weights, values, keys, column, sums,
+                                                  NoLookahead{});
       });
     }
   });
@@ -98,30 +102,34 @@ void BlockAttender::Attend(Range keys, const Work& next, Rows<float> partials) {
   });
 }
 
-void BlockAttender::Aim(const Work& next, CacheSide side, int64_t ticks) {
+Rows<const char*> BlockAttender::Aim(const Work& next, CacheSide next_side, CacheSide side) {
   const Cache& cache = problem_->cache;
-  Lookahead::Run* end = runs_;
-  int64_t total = 0;
-  const auto add = [&](const void* data, int64_t first, int64_t count, int64_t bytes) {
-    const char* begin = static_cast<const char*>(data) + first * bytes;
-    *end++ = {begin, begin + count * bytes};
-    total += RoundUp(count * bytes, kCacheLine);
-  };
+  const int64_t each = CeilDiv(kStepKeys * side.size * cache.ElementBytes(), kCacheLine);
+  const int64_t count = work_.heads.size() * each, bytes = next_side.size * cache.ElementBytes();
+  const char** const lines = lines_.Reserve(count);
+  int64_t filled = 0;
   const bool is_whole = next.heads.size() == cache.heads;
   const Range keys = next.keys.Within(StepAt(next.keys.begin));
   cache.ForEachPage(next.batch, keys, [&](Range positions, int64_t place) {
     const int64_t together = is_whole ? positions.size() : 1;
+    const int64_t run = CeilDiv(together * next.heads.size() * bytes, kCacheLine);
     for (int64_t i = 0; i < positions.size(); i += together) {
-      add(side.data, (place + i) * cache.heads + next.heads.begin, together * next.heads.size(),
-          side.size * cache.ElementBytes());
+      const char* const first = static_cast<const char*>(next_side.data) +
+                                ((place + i) * cache.heads + next.heads.begin) * bytes;
+      const int64_t taken = std::min(run, count - filled);
+      const char** const to = lines + std::exchange(filled, filled + taken);
+      for (int64_t line = 0; line < taken; ++line) to[line] = first + line * kCacheLine;
     }
     // The values' scales are read with the keys'.
     for (const float* scales : {cache.keys.scales, cache.values.scales}) {
-      if (!scales || side.data != cache.keys.data) break;
-      add(scales, place * cache.heads, positions.size() * cache.heads, sizeof(float));
+      if (!scales || next_side.data != cache.keys.data) break;
+      const int64_t scale_bytes = positions.size() * cache.heads * int64_t{sizeof(float)};
+      for (int64_t i = 0; i < scale_bytes; i += kCacheLine)
+        Prefetch(scales + place * cache.heads, i);
     }
   });
-  ahead_ = {runs_, end, CeilDiv(total, std::max<int64_t>(ticks, 1))};
+  std::fill(lines + filled, lines + count, reinterpret_cast<const char*>(lines));
+  return {lines, each};
 }
 
 void BlockAttender::GatherScales(CacheSide side, Range step, Rows<float> to) const {
@@ -155,32 +163,36 @@ void BlockAttender::Logits(const T* keys, Range step, const Work& next, CacheSid
     GatherScales(cache.keys, step, key_scales_);
     GatherScales(cache.values, step, value_scales_);
   }
-  const auto multiply = [&](const auto* data, auto feature) {
+  const bool has_few_rows = tiles_ <= kMostTilesInPlace;
+  const Rows<const char*> lines =
+      has_few_rows ? Aim(next, next_side, cache.keys) : Rows<const char*>{};
+  const auto multiply = [&](const auto* data, auto feature, auto lookahead_of) {
     using Feature = decltype(feature);
     const int64_t words = size * int64_t{sizeof(Feature)} / int64_t{sizeof(float)};
-    const int64_t passes = work_.heads.size() * (1 + tiles_) * kStepKeys / (kKeyVectors * kLanes);
-    Aim(next, next_side, passes * words);
     for (int64_t head = 0; head < work_.heads.size(); ++head) {
       bool is_staged = false;
       ForEachTile(head, step, [&](Range tile) {
         if (!std::exchange(is_staged, true)) {
           using Word = std::decay_t<decltype(*data)>;
           const Vectors<Word> own{data + head * words, indices_ + (step.begin - base_), words};
-          TransposeKeys(own, staged_, ahead_);
+          TransposeKeys(own, staged_);
         }
         WithConstant<kGemmRows>(tile.size(), [&](auto height) {
           MultiplyKeys<height, Feature>(queries_.From(tile.begin, 0), staged_, words,
-                                        logits_.From(tile.begin, step.begin - base_), ahead_);
+                                        logits_.From(tile.begin, step.begin - base_),
+                                        lookahead_of(head));
         });
       });
     }
   };
+  if (!has_few_rows) return multiply(keys, float{}, [](int64_t) { return NoLookahead{}; });
   if constexpr (std::is_same_v<T, BFloat16> || std::is_same_v<T, Int8>) {
-    if (tiles_ <= kMostTilesInPlace && size * sizeof(T) % sizeof(float) == 0) {
-      return multiply(reinterpret_cast<const float*>(keys), T{});
+    if (size * sizeof(T) % sizeof(float) == 0) {
+      return multiply(reinterpret_cast<const float*>(keys), T{},
+                      [&](int64_t head) { return Lookahead{lines[head]}; });
     }
   }
-  multiply(keys, float{});
+  multiply(keys, float{}, [&](int64_t head) { return Lookahead{lines[head], kWidening<T>}; });
 }
 
 // It is never inlined, so that every caller gets the same fused operations.
@@ -224,35 +236,40 @@ template <class T>
 void BlockAttender::Weigh(const T* values, Range step, const Work& next, CacheSide next_side,
                           Rows<float> partials) {
   const int64_t size = problem_->cache.values.size, width = RoundUp(size, kLanes);
-  const bool is_in_place = tiles_ <= kMostTilesInPlace && size % kGemmColumns == 0;
+  const bool has_few_rows = tiles_ <= kMostTilesInPlace;
   const Range keys = step.Within(work_.keys);
-  const int64_t passes = work_.heads.size() * (tiles_ + !is_in_place);
-  const int64_t pieces = CeilDiv(size, kGemmColumns);
-  Aim(next, next_side, passes * pieces * keys.size());
+  const Rows<const char*> lines =
+      has_few_rows ? Aim(next, next_side, problem_->cache.values) : Rows<const char*>{};
   for (int64_t head = 0; head < work_.heads.size(); ++head) {
     const Vectors<T> own{values + head * size, indices_ + (step.begin - base_), size};
     bool is_staged = false;
     ForEachTile(head, step, [&](Range tile) {
-      if (is_in_place) return WeighTile(own, step, tile, partials);
+      if (has_few_rows && size % kGemmColumns == 0) {
+        return WeighTile(own, step, tile, partials, Lookahead{lines[head]});
+      }
       for (int64_t k = keys.begin - step.begin; !is_staged && k < keys.end - step.begin; ++k) {
-        ahead_.Tick(pieces);
         for (int64_t i = 0; i < size; i += kLanes) {
           Store(staged_ + k * width + i, LoadSome(own[k] + i, size - i));
         }
       }
       is_staged = true;
-      WeighTile(Vectors<float>{staged_, kInOrder.data(), width}, step, tile, partials);
+      const Vectors<float> staged{staged_, kInOrder.data(), width};
+      // Padding would take the loop past the lines that it has.
+      if (!has_few_rows || width != size)
+        return WeighTile(staged, step, tile, partials, NoLookahead{});
+      WeighTile(staged, step, tile, partials, Lookahead{lines[head], kWidening<T>});
     });
   }
 }
 
 // A weight of 0 would not remove a NaN, so each row takes alone the keys that not all of them see.
-template <class T>
-void BlockAttender::WeighTile(Vectors<T> values, Range step, Range tile, Rows<float> partials) {
+template <class T, class Ahead>
+void BlockAttender::WeighTile(Vectors<T> values, Range step, Range tile, Rows<float> partials,
+                              Ahead ahead) {
   const auto add = [&](int64_t row, int64_t rows, Range keys) {
     AddAllValues(logits_.From(row, step.begin - base_), values,
                  {keys.begin - step.begin, keys.end - step.begin}, rows, partials.From(row, 0),
-                 ahead_);
+                 ahead);
   };
   const auto add_each = [&](Range keys) {
     for (int64_t row = tile.begin; row < tile.end && !keys.empty(); ++row) {

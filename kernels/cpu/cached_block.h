@@ -66,11 +66,11 @@ class BlockAttender {
   template <class T>
   void Weigh(const T* values, Range step, const Work& next, CacheSide next_side,
              Rows<float> partials);
-  template <class T>
-  void WeighTile(Vectors<T> values, Range step, Range tile, Rows<float> partials);
+  template <class T, class Ahead>
+  void WeighTile(Vectors<T> values, Range step, Range tile, Rows<float> partials, Ahead ahead);
 
-  // Looks ahead to the first step of `next`, over this many ticks.
-  void Aim(const Work& next, CacheSide side, int64_t ticks);
+  // Lists the lines of the first step of `next`, in a row for each head of the side being read.
+  Rows<const char*> Aim(const Work& next, CacheSide next_side, CacheSide side);
   void GatherScales(CacheSide side, Range step, Rows<float> to) const;
   bool Sees(Range tile, Range keys) const;
 
@@ -87,8 +87,7 @@ class BlockAttender {
   Rows<float> queries_{}, logits_{}, key_scales_{}, value_scales_{};
   float* staged_ = nullptr;
   Scratch<float> scratch_;
-  Lookahead ahead_;
-  Lookahead::Run runs_[3 * kStepKeys];
+  Scratch<const char*> lines_;
 };
 
 }  // namespace portakern

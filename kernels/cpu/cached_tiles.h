@@ -14,39 +14,26 @@ constexpr int64_t kStepKeys = 32;
 constexpr int kKeyVectors = 2;
 static_assert(kStepKeys % (kKeyVectors * kLanes) == 0);
 
-// Fetches the next step's memory, in order, a line or two at each tick of this step's loops. In
-// bursts, the processor would wait for the fetches and then leave the memory idle.
-class Lookahead {
- public:
-  struct Run {
-    const char* begin;
-    const char* end;
-  };
+// The cache lines that one head's share of a step fetches for the next step, in memory order. The
+// loops below spread them evenly, since in bursts the memory would idle in between. There must be
+// an entry for each line of the head's own keys or values.
+struct Lookahead {
+  const char* const* lines;
+  int shift = 0;  // if a loop reads its operand 2^shift times wider than it is stored
 
-  Lookahead() = default;
-  Lookahead(const Run* runs, const Run* end, int64_t bytes_a_tick)
-      : next_(runs), last_(end), rate_(bytes_a_tick) {}
-
-  PK_INLINE void Tick(int64_t ticks = 1) {
-    for (credit_ += ticks * rate_; credit_ > 0; credit_ -= kCacheLine) {
-      if (__builtin_expect(offset_ >= 0, 0)) {
-        if (next_ == last_) {
-          credit_ = rate_ = 0;
-          return;
-        }
-        end_ = next_->end;
-        offset_ = next_->begin - end_;
-        ++next_;
-      }
-      Prefetch(end_, offset_);
-      offset_ += kCacheLine;
+  // For the loop's own kBytes from `offset`.
+  template <int64_t kBytes>
+  PK_INLINE void Fetch(int64_t offset) const {
+    PK_UNROLL for (int64_t i = 0; i < kBytes; i += kCacheLine) {
+      Prefetch(lines[static_cast<uint64_t>(offset + i) / kCacheLine >> shift], 0);
     }
   }
+};
 
- private:
-  const Run *next_ = nullptr, *last_ = nullptr;
-  const char* end_ = nullptr;
-  int64_t offset_ = 0, rate_ = 0, credit_ = 0;
+// With many rows the time goes in arithmetic, and nothing is fetched ahead.
+struct NoLookahead {
+  template <int64_t kBytes>
+  PK_INLINE void Fetch(int64_t /*offset*/) const {}
 };
 
 // As LoadFirst, for codes too.
@@ -71,8 +58,7 @@ struct Vectors {
 
 // to[size][kStepKeys], as float32. Read as float, narrower keys move whole words of features.
 template <class T>
-void TransposeKeys(Vectors<T> keys, float* to, Lookahead& lookahead) {
-  Lookahead ahead = lookahead;
+void TransposeKeys(Vectors<T> keys, float* to) {
   for (int64_t first = 0; first < kStepKeys; first += kLanes) {
     for (int64_t i = 0; i < keys.size; i += kLanes) {
       F32 rows[kLanes];
@@ -83,12 +69,10 @@ void TransposeKeys(Vectors<T> keys, float* to, Lookahead& lookahead) {
           rows[k] = LoadSome(keys[first + k] + i, keys.size - i);
         }
       }
-      ahead.Tick(kLanes / kKeyVectors);
       Transpose(rows);
       PK_UNROLL for (int j = 0; j < kLanes; ++j) Store(to + (i + j) * kStepKeys + first, rows[j]);
     }
   }
-  lookahead = ahead;
 }
 
 // The `part`th of the features that each lane's word holds.
@@ -109,15 +93,15 @@ PK_INLINE F32 FeatureOf(U32 words, int part) {
 }
 
 // logits[kRows][kStepKeys], from transposed keys whose words hold features of type T.
-template <int kRows, class T>
+template <int kRows, class T, class Ahead>
 [[gnu::noinline]] void MultiplyKeys(Rows<const float> queries, const float* keys, int64_t words,
-                                    Rows<float> logits, Lookahead& lookahead) {
+                                    Rows<float> logits, Ahead ahead) {
   constexpr int kParts = sizeof(float) / sizeof(T);
-  Lookahead ahead = lookahead;
+  constexpr int64_t kBytes = kKeyVectors * sizeof(F32);
   for (int64_t first = 0; first < kStepKeys; first += kKeyVectors * kLanes) {
     F32 sums[kRows][kKeyVectors] = {};
     for (int64_t word = 0; word < words; ++word) {
-      ahead.Tick();
+      ahead.template Fetch<kBytes>(first * words * int64_t{sizeof(float)} + word * kBytes);
       PK_UNROLL for (int part = 0; part < kParts; ++part) {
         F32 features[kKeyVectors];
         PK_UNROLL for (int v = 0; v < kKeyVectors; ++v) {
@@ -137,23 +121,23 @@ template <int kRows, class T>
       }
     }
   }
-  lookahead = ahead;
 }
 
 // sums[kRows][kVectors * kLanes] += weights[kRows][keys] * values[keys][from `column`].
-template <int kRows, int kVectors, class T>
+template <int kRows, int kVectors, class T, class Ahead>
 [[gnu::noinline]] void AddValues(Rows<const float> weights, Vectors<T> values, Range keys,
-                                 int64_t column, Rows<float> sums, Lookahead& lookahead) {
-  Lookahead ahead = lookahead;
+                                 int64_t column, Rows<float> sums, Ahead ahead) {
+  constexpr int64_t kBytes = kVectors * kLanes * sizeof(T);
   F32 held[kRows][kVectors];
   PK_UNROLL for (int r = 0; r < kRows; ++r) {
     PK_UNROLL for (int v = 0; v < kVectors; ++v) held[r][v] = Load(sums[r] + column + v * kLanes);
   }
   for (int64_t k = keys.begin; k < keys.end; ++k) {
-    ahead.Tick();
+    ahead.template Fetch<kBytes>(column * kStepKeys * int64_t{sizeof(T)} + k * kBytes);
+    const T* from = values[k] + column;
+    asm("" : "+r"(from));  // or GCC keeps an offset for each vector, and spills them
     F32 features[kVectors];
-    PK_UNROLL for (int v = 0; v < kVectors; ++v) features[v] =
-        Load(values[k] + column + v * kLanes);
+    PK_UNROLL for (int v = 0; v < kVectors; ++v) features[v] = Load(from + v * kLanes);
     PK_UNROLL for (int r = 0; r < kRows; ++r) {
       const F32 weight = Splat(weights[r][k]);
       PK_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -164,7 +148,6 @@ template <int kRows, int kVectors, class T>
   PK_UNROLL for (int r = 0; r < kRows; ++r) {
     PK_UNROLL for (int v = 0; v < kVectors; ++v) Store(sums[r] + column + v * kLanes, held[r][v]);
   }
-  lookahead = ahead;
 }
 
 }  // namespace portakern

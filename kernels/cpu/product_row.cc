@@ -1,7 +1,8 @@
 // One row of int8 inputs by integer weights, which is most of a decode step.
 //
 // The time goes in waiting for memory, so this never stops asking for more: it reads a tile in one
-// pass with its scales in place, and prefetches in memory order, whatever order it reads in.
+// pass with its scales in place, and prefetches in memory order, whatever order it reads in. The
+// prefetches are spread evenly among the products, since in bursts they reach a fifth less.
 
 #include "products.h"
 
@@ -9,7 +10,7 @@ namespace portakern {
 namespace {
 
 constexpr int64_t kLeadBytes = 8192;
-constexpr int64_t kScaleLeadBytes = 2048;
+constexpr int64_t kScaleLeadBytes = 1024;
 
 constexpr int VectorsFor(int64_t tile_width) {
   return int(std::min<int64_t>(tile_width / kLanes, kRegisters / 4));
@@ -28,10 +29,22 @@ Floats FloatScales(GroupValues scales) {
                                                                           : FloatType::kFloat32};
 }
 
-template <class Codes, int kVectors>
+// Zen 5 streams a tenth faster into L1, and Zen 4 into L2. Only the first has this instruction.
+bool StreamsIntoL1() {
+#if defined(__AVX512F__) && !defined(SIMDE_VERSION)
+  static const bool is_zen_5 =
+      __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect");
+  return is_zen_5;
+#else
+  return false;
+#endif
+}
+
+template <class Codes, int kVectors, int kLevel>
 void AddTile(const Int8Block* x, const Weight& weight, Range blocks, int64_t first_column,
              float* out) {
   constexpr int64_t kStrip = kVectors * kLanes, kStripBytes = kStrip * 4;
+  constexpr int kSteps = kBlockQuads * kVectors, kLines = Codes::kBits * kStripBytes / kCacheLine;
   const int64_t width = weight.tile_width;
   const int64_t span = SpanOf(weight) / kRowBlock, group = weight.group_size / kRowBlock;
   const int64_t block_words = Codes::kBits * width;
@@ -42,9 +55,12 @@ void AddTile(const Int8Block* x, const Weight& weight, Range blocks, int64_t fir
   x += blocks.begin;
   // A span's first strip reaches the span's end before the prefetches have come as far.
   int64_t ahead = kLeadBytes + span * Codes::kBits * (width - kStrip) * 4;
-  // Only a neighbouring tile would have asked for the start of this one.
-  for (int64_t i = 0; i < kScaleLeadBytes; i += kCacheLine) Prefetch(scales.data, i);
-  for (int64_t i = 0; i < ahead; i += kCacheLine) Prefetch(words, i);
+  // The tile before this one has asked for its start, if this thread took that.
+  thread_local const uint32_t* reached = nullptr;
+  if (std::exchange(reached, words + blocks.size() * block_words) != words) {
+    for (int64_t i = 0; i < kScaleLeadBytes; i += kCacheLine) Prefetch<kLevel>(scales.data, i);
+    for (int64_t i = 0; i < ahead; i += kCacheLine) Prefetch<kLevel>(words, i);
+  }
 
   int64_t group_end = (first_group + 1) * group - blocks.begin;
   for (int64_t first = 0; first < blocks.size(); first += span) {
@@ -59,15 +75,14 @@ void AddTile(const Int8Block* x, const Weight& weight, Range blocks, int64_t fir
       for (int64_t block = first; block < end; ++block) {
         const uint32_t* strip = words + block * block_words + column;
         PK_UNROLL for (int quad = 0; quad < kBlockQuads; ++quad) {
-          const int word = quad * Codes::kBits / kBlockQuads;
-          if (word != (quad + 1) * Codes::kBits / kBlockQuads) {
-            PK_UNROLL for (int64_t i = 0; i < kStripBytes; i += kCacheLine) {
-              Prefetch(words, ahead + word * kStripBytes + i);
-            }
-          }
           const I32 inputs = Splat(Read<int32_t>(x[block].codes + ptrdiff_t{4} * quad));
           PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+            const int step = quad * kVectors + v, line = step * kLines / kSteps;
+            if (line != (step + 1) * kLines / kSteps) {
+              Prefetch<kLevel>(words, ahead + line * kCacheLine);
+            }
             dots[v].Add(Codes::Bytes({strip + v * kLanes, width}, quad), inputs);
+            asm volatile("");  // or the compiler gathers the prefetches
           }
         }
         PK_UNROLL for (auto& dot : dots) dot.EndBlock();
@@ -78,13 +93,21 @@ void AddTile(const Int8Block* x, const Weight& weight, Range blocks, int64_t fir
       scales.From(column).Visit([&](const auto* values) {
         PK_UNROLL for (int v = 0; v < kVectors; ++v) {
           const auto* from = values + v * kLanes;
-          if (v * kLanes * sizeof *from % kCacheLine == 0) Prefetch(from, kScaleLeadBytes);
+          if (v * kLanes * sizeof *from % kCacheLine == 0) Prefetch<kLevel>(from, kScaleLeadBytes);
           float* to = out + column + v * kLanes;
           Store(to, Load(to) + Scaled(sums[v], Load(from), x[first]));
         }
       });
     }
   }
+}
+
+template <class Codes, int kLevel>
+auto TileKernel(int64_t width) {
+  return width == 16   ? AddTile<Codes, VectorsFor(16), kLevel>
+         : width == 32 ? AddTile<Codes, VectorsFor(32), kLevel>
+         : width == 64 ? AddTile<Codes, VectorsFor(64), kLevel>
+                       : AddTile<Codes, VectorsFor(128), kLevel>;
 }
 
 }  // namespace
@@ -99,11 +122,10 @@ void AddRowProduct(const Int8Block* x, const Weight& weight, Range depth, Range 
   void (*add_tile)(const Int8Block*, const Weight&, Range, int64_t, float*) = nullptr;
   WithDecoder(weight.format, [&](auto codes) {
     using Codes = decltype(codes);
-    if constexpr (Codes::kBias != 0) {
-      add_tile = weight.tile_width == 16   ? AddTile<Codes, VectorsFor(16)>
-                 : weight.tile_width == 32 ? AddTile<Codes, VectorsFor(32)>
-                 : weight.tile_width == 64 ? AddTile<Codes, VectorsFor(64)>
-                                           : AddTile<Codes, VectorsFor(128)>;
+    if constexpr (Codes::kBias != 0) add_tile = TileKernel<Codes, 2>(weight.tile_width);
+    // Only the common formats have both, which keeps the build short.
+    if constexpr (Codes::kBias == 8 || Codes::kBias == 128) {
+      if (StreamsIntoL1()) add_tile = TileKernel<Codes, 1>(weight.tile_width);
     }
   });
   ForEachPiece(columns, weight.tile_width, [&](Range tile) {

@@ -109,12 +109,13 @@ PK_INLINE I32 RoundToInt(F32 value) {
   return BitCast<I32>(BitCast<U32>(value + kRoundingShift) - BitCast<uint32_t>(kRoundingShift));
 }
 
-// Fetches into L2, which can wait for more lines at once than L1 can. Prefetching past the end of
+// Fetches into a cache. L2 can wait for more lines at once than L1 can. Prefetching past the end of
 // an array is harmless, but pointer arithmetic there is not defined.
+template <int kLevel = 2>
 PK_INLINE void Prefetch(const void* base, int64_t bytes_ahead) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(base) + bytes_ahead;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(address), /*rw=*/0, /*locality=*/2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), /*rw=*/0, /*locality=*/4 - kLevel);
 }
 
 PK_INLINE void Pause() {

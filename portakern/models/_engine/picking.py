@@ -74,17 +74,21 @@ def pick(logits: jax.Array, picks: Picks, count: Any) -> tuple[jax.Array, jax.Ar
 def _pick_one(logits: jax.Array, row: Picks) -> tuple[jax.Array, jax.Array]:
     temperature, top_k, top_p, min_p, penalty = row.numbers
     logits = logits.astype(jnp.float32)
-    seen = jnp.unpackbits(row.seen, count=len(logits)).astype(bool)
-    penalised = _sampling.penalised(logits, seen, penalty)
+
+    def penalised() -> jax.Array:
+        seen = jnp.unpackbits(row.seen, count=len(logits)).astype(bool)
+        return _sampling.penalised(logits, seen, penalty)
 
     def sampled() -> jax.Array:
-        kept = jax.lax.cond(top_k < len(logits), _sampling.keep_top_k, _as_it_is, penalised, top_k)
+        kept = penalised()
+        kept = jax.lax.cond(top_k < len(logits), _sampling.keep_top_k, _as_it_is, kept, top_k)
         kept = (kept - kept.max()) / temperature
         kept = jax.lax.cond(top_p < 1, _sampling.keep_top_p, _as_it_is, kept, top_p)
         key = jax.random.fold_in(jax.random.wrap_key_data(row.keys, impl="threefry2x32"), row.steps)
         return jax.random.categorical(key, _sampling.keep_min_p(kept, min_p)).astype(jnp.int32)
 
-    token = jax.lax.cond(temperature > 0, sampled, lambda: penalised.argmax().astype(jnp.int32))
+    ways = lambda: _sampling.likeliest(logits), lambda: _sampling.likeliest(penalised()), sampled
+    token = jax.lax.switch(jnp.where(temperature > 0, 2, (penalty != 1).astype(jnp.int32)), ways)
     total = jax.nn.logsumexp(logits)
     return jnp.where(jnp.isfinite(total), token, _sampling.NO_TOKEN), logits[token] - total
 
