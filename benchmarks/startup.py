@@ -41,5 +41,5 @@ def own_command() -> str:
 
 
 if __name__ == "__main__":
-    for command, taken in first_token({x: x for x in (own_command(), *sys.argv[1:])}, 9).items():
+    for command, taken in first_token({x: x for x in (own_command(), *sys.argv[1:])}, 5).items():
         print(f"{command}: {taken.median:.2f} s, spread {taken.spread:.0%}")
