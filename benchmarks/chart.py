@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 def draw(machine: str, results: Mapping[str, Mapping[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(8, 0.3 * len(results) + 1.1), layout="constrained")
     axes = figure.subplots()
-    labels = [f"{name} ({result['peer']})" for name, result in results.items()]
     ratios = [result["ratio"] for result in results.values()]
-    bars = axes.barh(labels, ratios, color=["#2a78b5" if r >= 1 else "#c4452d" for r in ratios])
+    colours = ["#2a78b5" if ratio >= 1 else "#c4452d" for ratio in ratios]
+    bars = axes.barh(list(results), ratios, color=colours)
     axes.bar_label(bars, fmt="%.2fx", padding=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()

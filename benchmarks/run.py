@@ -91,7 +91,7 @@ def _bfloat16_training() -> Iterator[tuple[str, Result]]:
 def _compared(name: str, measure: Any, rounds: int, *peers: str) -> Iterator[tuple[str, Result]]:
     times = measure(rounds)
     for peer in peers:
-        yield name if peer == peers[0] else f"{name}, again", _result(peer, times, {})
+        yield name, _result(peer, times, {})
 
 
 def _first_token(release: str, rounds: int) -> Iterator[tuple[str, Result]]:
@@ -119,12 +119,12 @@ def _calibration(text: Path) -> Iterator[tuple[str, Result]]:
 
 def _run(part: Callable[[], Iterator[tuple[str, Result]]]) -> dict[str, Result]:
     torch.set_num_threads(timing.threads())
-    return dict(part())
+    return {f"{name} ({result['peer']})": result for name, result in part()}
 
 
 def _show(name: str, result: Result) -> None:
     share = f"; {result['share']:.0%} of the {result['limit']} limit" if "share" in result else ""
-    print(f"{name}: {result['ratio']:.2f}x {result['peer']}{share}")
+    print(f"{name}: {result['ratio']:.2f}x{share}")
     for rival, figures in result["rivals"].items():
         line = f"  {rival:<13}{figures['seconds'] * 1e3:9.2f} ms  spread {figures['spread']:4.0%}"
         peak = figures["peak_bytes"]
