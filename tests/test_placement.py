@@ -110,7 +110,12 @@ def test_ops(name, kernel, monkeypatch):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("llama", {"quantize": "int4", "input_format": "int8"}), ("qwen3_moe", {"dtype": "float32"})],
+    [
+        ("llama", {"quantize": "int4", "input_format": "int8"}),
+        ("qwen3_moe", {"dtype": "float32"}),
+        pytest.param("deepseek_v3", {}, marks=pytest.mark.thorough),
+        pytest.param("qwen3_next", {}, marks=pytest.mark.thorough),
+    ],
 )
 def test_models(family, options, monkeypatch):
     tokens, key = np.ones((2, 40), int), jax.device_put(jax.random.key(0), jax.devices()[LAST])

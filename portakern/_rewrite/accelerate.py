@@ -1,5 +1,6 @@
 """`pk.accelerate`."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -68,7 +69,17 @@ def _rewritten(traced: Traced) -> Rewritten:
 
 
 def _run(traced: Traced, input_format: str | None) -> list[Any]:
-    return WithQuantized(_rewritten(traced), input_format)(*traced.leaves)
+    with _on_the_device_of(traced.leaves):
+        return WithQuantized(_rewritten(traced), input_format)(*traced.leaves)
+
+
+def _on_the_device_of(leaves: list[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Outside `jit`, host data would otherwise be arranged on the default device, then copied."""
+    arrays = [x for x in jax.tree.leaves(leaves) if isinstance(x, jax.Array)]
+    if any(isinstance(x, jax.core.Tracer) for x in arrays):
+        return contextlib.nullcontext()
+    devices = {device for x in arrays if x.committed for device in x.devices()}
+    return jax.default_device(*devices) if len(devices) == 1 else contextlib.nullcontext()
 
 
 def _run_jitted(

@@ -1,8 +1,10 @@
 """Turns a required `device=` argument into a sharding."""
 
-from typing import TypeAlias
+import functools
+from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from portakern.device._detection import resolve
@@ -28,3 +30,13 @@ def placement(device: Placement) -> Sharding:
             f"device is on a mesh that holds no devices: {device!r}. Use one from jax.make_mesh."
         )
     return sharding
+
+
+def zeros_on(sharding: Sharding, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """`jnp.zeros(device=)` would first make the whole array on the default device."""
+    return _allocator(sharding, shape, dtype)()
+
+
+@functools.lru_cache(maxsize=32)
+def _allocator(sharding: Sharding, shape: tuple[int, ...], dtype: Any) -> Any:
+    return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=sharding)

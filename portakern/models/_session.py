@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from portakern._dispatch import registry
 from portakern._precompile import precompile
+from portakern.device._placement import zeros_on
 from portakern.models._blocks.decoder import Decoder
 from portakern.models._sampling import Picker
 from portakern.models._slots import slots
@@ -125,11 +126,6 @@ def _burst_program(signature: _Signature) -> Any:
     return jax.jit(signature.burst, donate_argnums=1)
 
 
-@functools.lru_cache(maxsize=16)
-def _allocator(cache: jax.ShapeDtypeStruct) -> Any:
-    return jax.jit(lambda: jnp.zeros(cache.shape, cache.dtype), out_shardings=cache.sharding)
-
-
 def home_of(model: Decoder) -> Any:
     """The model's device, or all of its mesh."""
     sharding = jax.tree.leaves(model.embed)[0].sharding
@@ -174,7 +170,9 @@ class Session:
         self.home = signature.home
         self._weights = jax.tree.leaves(model)
         self._chunk, self._burst = _chunk_program(signature), _burst_program(signature)
-        self._caches = jax.tree.map(lambda kind: _allocator(kind)(), signature.caches)
+        self._caches = jax.tree.map(
+            lambda kind: zeros_on(kind.sharding, kind.shape, kind.dtype), signature.caches
+        )
 
     def prefill(self, tokens: np.ndarray, lengths: np.ndarray) -> jax.Array:
         """The logits after each row's prompt."""

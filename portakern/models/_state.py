@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from portakern._dispatch.sharding import per_shard
@@ -160,7 +160,11 @@ class NoCache:
 
     def recur(self, state: Recurrent, advance: Callable[..., Any], inputs: Any) -> tuple[Any, Any]:
         first = jax.tree.leaves(inputs)[0]
-        zeros = (jnp.zeros((len(first), *x.shape), x.dtype or first.dtype) for x in state.held)
+        zeros = (
+            # A view on the host goes straight to the inputs' device, and compiles to a broadcast.
+            np.broadcast_to(np.zeros((), x.dtype or first.dtype), (len(first), *x.shape))
+            for x in state.held
+        )
         return advance(tuple(zeros), inputs, None)[0], self._onward()
 
     def _attend(self, *arrays: Any, **options: Any) -> tuple[jax.Array, Any]:

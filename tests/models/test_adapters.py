@@ -74,7 +74,7 @@ def test_the_loss_and_the_scores_see_an_adapter_on_the_head():
     wanted = jax.nn.log_softmax(as_peft("mistral")[:, :-1])
     wanted = np.take_along_axis(wanted, tokens[:, 1:, None], 2)[..., 0]
     np.testing.assert_allclose(pk.models.score(model, tokens), wanted, atol=1e-4)
-    assert jax.jit(lambda m: m.loss(tokens))(model) == pytest.approx(-wanted.mean(), rel=1e-5)
+    np.testing.assert_allclose(jax.jit(lambda m: m.loss(tokens))(model), -wanted.mean(), rtol=1e-5)
 
 
 @pytest.mark.thorough

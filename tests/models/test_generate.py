@@ -113,11 +113,12 @@ def test_a_step_copies_neither_the_cache_nor_a_weight(options, batch):
     assert step.memory_analysis().temp_size_in_bytes < cache_bytes / 8
     text = step.as_text()
     parameters = set(re.findall(r"(%\S+) = \S+ parameter\(", text[text.index("ENTRY") :]))
-    calls = re.findall(
-        r'custom-call\((.*?)\), custom_call_target="portakern_(?:matmul|gated)', text
-    )
-    assert len(calls) == 2 * 7 + 1
-    assert all(set(re.findall(r"%[\w.-]+", operands)[1:]) <= parameters for operands in calls)
+    products = r'custom-call\((.*?)\), custom_call_target="portakern_(?:matmul|gated|qkv|residual)'
+    read = set(re.findall(r"%[\w.-]+", " ".join(re.findall(products, text))))
+    # Each of the 15 matrices reaches its kernel as the parameter that it came in.
+    stored = "u32" if options else "bf16"
+    matrices = set(re.findall(rf"(%weights\S+) = {stored}\[\d+,[\d,]+\]\S* parameter\(", text))
+    assert len(matrices & read & parameters) == 2 * 7 + 1
 
 
 @pytest.mark.parametrize("batch", [1, 3])

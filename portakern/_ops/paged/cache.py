@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from portakern._ops import arguments as check
 from portakern._ops.attention.checks import POSITION_LIMIT
-from portakern.device._placement import Placement, placement
+from portakern.device._placement import Placement, placement, zeros_on
 
 # FP8 is kept as its bits, because XLA's CPU scatter widens a whole array of 8-bit floats.
 CODES = {"int8": jnp.dtype(jnp.int8), "fp8": jnp.dtype(jnp.uint8)}
@@ -83,7 +83,7 @@ class PagedCache:
         types += [((*leading, 1), jnp.dtype(jnp.float32))] * (2 if format else 0)
         sharding = placement(device)
         _check_sharding(sharding, types[0][0])
-        return cls(*(jnp.zeros(shape, kind, device=sharding) for shape, kind in types))
+        return cls(*(zeros_on(sharding, shape, kind) for shape, kind in types))
 
     @property
     def pages(self) -> int:

@@ -69,7 +69,7 @@ class LatentAttention(nnx.Module):
             key, value = (
                 jnp.einsum("btr,nrh->btnh", latent[:, :, 0], w) for w in (key_up, value_up)
             )
-            key = jnp.concatenate([key, turned_key + jnp.zeros_like(turned_query)], -1)
+            key = jnp.concatenate([key, jnp.where(True, turned_key, turned_query)], -1)
             query = jnp.concatenate([query, turned_query], -1)
             attend = KeyValues(self.heads, self.head_dim, scale=self.state.scale)
             out, cache = attend(query, key, value, positions, cache)

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from portakern._dispatch import registry
 from portakern._dispatch.site import batch_invariant
 from portakern._ops.paged import PagedCache
+from portakern.device._placement import zeros_on
 from portakern.models._blocks.decoder import Decoder
 from portakern.models._engine import picking
 from portakern.models._engine.packed_cache import Layout, PackedCache, window_of
@@ -93,10 +93,10 @@ class Runner:
             if isinstance(state, Recurrent):
                 assert self._slots
                 yield tuple(
-                    jnp.zeros(
+                    zeros_on(
+                        sharding_of(home, split.get(axis), 1),
                         (self._slots.size, *shape),
                         dtype or model.dtype,
-                        device=sharding_of(home, split.get(axis), 1),
                     )
                     for shape, dtype, axis in state.held
                 )

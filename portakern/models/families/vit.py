@@ -86,7 +86,8 @@ class ViT(Model):
     def __call__(self, pixels: Any) -> jax.Array:
         """The logits [B, classes] for floats [B, H, W, C], or else the last hidden states."""
         x = self.patches(self._in_patches(check.as_array("pixels", pixels)))
-        first = self.class_token.get_value().astype(x.dtype) + jnp.zeros_like(x[:, :1])
+        # One for each image, placed as the images are.
+        first = jnp.where(True, self.class_token.get_value().astype(x.dtype), x[:, :1])
         x = jnp.concatenate([first, x], 1) + self.positions.get_value().astype(x.dtype)
         for block in self.layers:
             x = block(x)
