@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 
@@ -8,8 +9,17 @@ import pytest
 os.environ["PORTAKERN_TUNING_FILE"] = "off"
 os.environ["PORTAKERN_CUDA_CACHE"] = "off"
 
+# Most programs here are tiny, and splitting one among threads costs more than compiling it.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+
 # Placement and sharding are tested on four devices.
 jax.config.update("jax_num_cpu_devices", 4)
+
+
+def pytest_collection_finish():
+    # What is imported by now lives to the end, so no collection of garbage need look at it.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture

@@ -25,7 +25,13 @@ def examples_in(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples_in(p)], ids=lambda page: page.name)
+def pages_with_examples():
+    for page in filter(examples_in, PAGES):
+        marks = [pytest.mark.thorough] if "pk.models.load" in examples_in(page) else []
+        yield pytest.param(page, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_a_pages_examples_run_in_order(page, tmp_path):
     if "pk.models.load" in examples_in(page):
         require_pretrained()

@@ -277,9 +277,9 @@ def combinations():
             marks = [pytest.mark.thorough] if i % stride and name != "grad" else []
             yield pytest.param(row, kernel, name, id=f"{row.name}-{kernel}-{name}", marks=marks)
     for row in (*paged_table.ROWS, *decoding_table.ROWS):
+        kernel, marks = "native" if row.native else "xla", pytest.mark.thorough
         for name in paged_table.CHECKS:
-            marks = pytest.mark.thorough
-            yield pytest.param(row, "native", name, id=f"{row.name}-native-{name}", marks=marks)
+            yield pytest.param(row, kernel, name, id=f"{row.name}-{kernel}-{name}", marks=marks)
 
 
 @pytest.mark.parametrize(("row", "kernel", "transformation"), list(combinations()))

@@ -24,6 +24,8 @@ from safetensors.numpy import save_file
 import portakern as pk
 from portakern.nnx import RMSNorm
 
+pytestmark = pytest.mark.same_on_every_jax
+
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 ORIGINAL = "original_max_position_embeddings"
 

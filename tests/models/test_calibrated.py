@@ -40,7 +40,8 @@ def test_the_logits_change_less_than_with_rounding(family):
 
 @pytest.mark.thorough
 def test_a_matrix_is_read_only_when_its_turn_comes_and_lands_on_the_mesh(monkeypatch):
-    wanted, events, read, quantize_for = calibrated("llama"), [], Item.read, gptq.quantize_for
+    folder, wanted = FIXTURES / "mistral", calibrated("mistral")  # Its matrices split evenly.
+    events, read, quantize_for = [], Item.read, gptq.quantize_for
 
     def reading(item):
         events.extend(["read"] * (item.role.name == "MATRIX"))
@@ -49,9 +50,12 @@ def test_a_matrix_is_read_only_when_its_turn_comes_and_lands_on_the_mesh(monkeyp
     monkeypatch.setattr(Item, "read", reading)
     monkeypatch.setattr(gptq, "quantize_for", lambda *a: events.append("done") or quantize_for(*a))
     with jax.set_mesh(mesh := jax.make_mesh((2,), ("model",))):
-        model = pk.models.load(LLAMA, device=mesh, quantize=FORMAT, calibration=TOKENS)
+        model = pk.models.load(folder, device=mesh, quantize=FORMAT, calibration=TOKENS)
     assert events == ["read", "done"] * 14
-    assert model.layers[0].mlp.up.kernel.get_value().codes.sharding.spec[0] == "model"
+    rounded = pk.models.load(folder, device=mesh, quantize=FORMAT)
+    ours, usual = ([x.sharding for x in jax.tree.leaves(m)] for m in (model, rounded))
+    assert ours == usual
+    assert not all(x.is_fully_replicated for x in jax.tree.leaves(model) if x.dtype == np.uint32)
     jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(model), jax.tree.leaves(wanted))
 
 

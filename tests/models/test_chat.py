@@ -10,6 +10,8 @@ from models import tokenizer_cases as cases
 
 import portakern as pk
 
+pytestmark = pytest.mark.same_on_every_jax
+
 START, END = 256, 257
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"

@@ -13,7 +13,9 @@ import portakern as pk
 from portakern.models._engine.pools import Pages
 
 DECODERS = sorted(
-    path.parent.name for path in FIXTURES.glob("*/expected.npz") if "greedy" in np.load(path)
+    path.parent.name
+    for path in FIXTURES.glob("*/expected.npz")
+    if "greedy" in np.load(path) and path.parent.name != "whisper"
 )
 # With these, an engine compiles three programs, and the tests share them.
 SMALL = {"cache_tokens": 160, "max_requests": 4, "step_tokens": 8}
@@ -60,14 +62,15 @@ def test_a_mixed_batch_gives_transformers_tokens_and_the_models_probabilities(fa
     engine = pk.models.Engine(model, **SMALL | {"step_tokens": 4})
     steps = wanted["greedy"].shape[1]
     requests = [add(engine, row, steps) for row in wanted["tokens"]]
-    long = prompt(53)
+    length = min(53, model._config.context_length - 12)
+    long = [token % model._config.vocabulary_size for token in prompt(length)]
     first, again = add(engine, long), add(engine, long)
     answers = drained(engine)
     assert [tokens_of(answers[each]) for each in requests] == wanted["greedy"].tolist()
     assert answers[first] == answers[again]
     tokens = np.array([long + tokens_of(answers[first])])
-    scores = jax.jit(lambda: jax.nn.log_softmax(model(tokens[:, :-1])[0, 52:]))()
-    np.testing.assert_array_equal(tokens[0, 53:], np.argmax(scores, -1))
+    scores = jax.jit(lambda: jax.nn.log_softmax(model(tokens[:, :-1])[0, length - 1 :]))()
+    np.testing.assert_array_equal(tokens[0, length:], np.argmax(scores, -1))
     np.testing.assert_allclose([x for _, x in answers[first]], np.max(scores, -1), atol=1e-4)
     assert engine.free_tokens == 160
 

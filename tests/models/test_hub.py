@@ -11,6 +11,8 @@ from models.checkpoints import FIXTURES
 
 import portakern as pk
 
+pytestmark = pytest.mark.same_on_every_jax
+
 NAME, OLD, NEW = "owner/model", "a" * 40, "b" * 40
 FILES = {path.name: path.read_bytes() for path in (FIXTURES / "llama").iterdir()} | {
     "chat_template.jinja": b"old",

@@ -22,6 +22,8 @@ from safetensors.numpy import save_file
 
 import portakern as pk
 
+pytestmark = pytest.mark.same_on_every_jax
+
 DOWN = "model.layers.0.mlp.down_proj"
 
 

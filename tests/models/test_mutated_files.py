@@ -14,6 +14,8 @@ from models.gguf_files import FOLDER, TYPES, reader, stored
 
 import portakern as pk
 
+pytestmark = pytest.mark.same_on_every_jax
+
 VERSION_1 = Path(__file__).parent / "saved" / "version_1"
 EXTREMES = (0, 1, 2, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1)
 JSON_VALUES = (None, True, -1, 0, 1, 7, 0.5, 2**31 - 1, 10**400, float("nan"), "", [], [[]], {})

@@ -4,6 +4,8 @@ from models.checkpoints import FIXTURES, copy_of, edit_json
 
 import portakern as pk
 
+pytestmark = pytest.mark.same_on_every_jax
+
 START, END = 256, 257
 
 

@@ -13,6 +13,8 @@ from portakern._checkpoints.gguf.metadata import Metadata
 from portakern._checkpoints.gguf.token_types import read_vocabulary
 from portakern._checkpoints.tokenizer import files
 
+pytestmark = pytest.mark.same_on_every_jax
+
 ANSWERS = json.loads(cases.ANSWERS.read_text())
 
 
