@@ -36,6 +36,7 @@ void Attention::ScanMask(const Workers& workers, Scratch<MaskRow>& scratch) {
               });
   mask_rows = {rows, mask.batch_stride / width, mask.head_stride / width,
                mask.query_stride / width};
+  // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.UndefReturn): the workers filled every row.
   if (std::none_of(rows, rows + count, [](const MaskRow& row) { return row.has_gaps; })) mask = {};
 }
 

@@ -37,8 +37,9 @@ void Complete(const CachedAttention& problem, const Work& work, AttentionResults
   thread_local Scratch<float> row_scratch;
   const Rows<double> merged{scratch.ReserveZeros(work.size() * stride), stride};
   for (int64_t i = 0; i < work.size(); ++i) {
-    merged[i][peak] = call.sinks ? call.SinkOf(work.QueryAt(call, i)) : -kInfinity;
-    merged[i][peak + 1] = merged[i][peak] == -kInfinity ? 0 : 1;
+    const float sink = call.sinks ? call.SinkOf(work.QueryAt(call, i)) : -kInfinity;
+    merged[i][peak] = sink;
+    merged[i][peak + 1] = sink == -kInfinity ? 0 : 1;
   }
   for (int64_t block = work.Blocks().begin; block < work.Blocks().end; ++block) {
     const Rows<float> partials = partials_of(block);
@@ -77,7 +78,7 @@ Plan PlanOf(const Workers& workers, const CachedAttention& problem) {
   const Attention& call = problem.call;
   // Reading a key takes about as long as this many rows' arithmetic.
   const auto cost = [](const Work& work) {
-    return double(work.rows.size() + 4) * work.keys.size();
+    return double((work.rows.size() + 4) * work.keys.size());
   };
   std::vector<Work> sequences;
   double total = 0;
@@ -91,7 +92,8 @@ Plan PlanOf(const Workers& workers, const CachedAttention& problem) {
       workers.ThreadsFor(total * double(call.key_heads * (call.key_size + call.value_size)) / 8);
   for (const Work& whole : sequences) {
     const double share = plan.threads == 1 ? 0 : cost(whole) / total;
-    const int64_t wanted = std::max<int64_t>(std::ceil(share * kTasksAThread * plan.threads), 1);
+    const int64_t wanted =
+        std::max<int64_t>(std::ceil(share * double(kTasksAThread * plan.threads)), 1);
     if (whole.rows.size() > kFewRows) {
       const int64_t even = CeilDiv(whole.rows.size(), CeilDiv(wanted, call.key_heads));
       const int64_t step = std::clamp(RoundUp(even, kGemmRows), kFewRows, kMostRows);
@@ -143,7 +145,8 @@ void AttendCached(const Workers& workers, const CachedAttention& problem,
       return partials;
     });
   });
-  const int64_t threads = std::min(plan.threads, workers.ThreadsFor(plan.partial_rows * stride));
+  const int64_t threads =
+      std::min(plan.threads, workers.ThreadsFor(double(plan.partial_rows * stride)));
   workers.Run(threads, static_cast<int64_t>(plan.merges.size()), [&](int64_t index) {
     const Task& task = plan.merges[index];
     Complete(problem, task.work, results, [&](int64_t block) {

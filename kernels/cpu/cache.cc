@@ -37,7 +37,7 @@ void WriteToken(const Cache& cache, CacheSide side, int64_t place, Floats from, 
   for (int64_t head = 0; head < cache.heads; ++head) {
     const int64_t index = place * cache.heads + head;
     from.Read((row * cache.heads + head) * side.size, side.size, vector);
-    if (side.scales) {
+    if (cache.HasCodes()) {
       int8_t* codes = static_cast<int8_t*>(side.data) + index * side.size;
       side.scales[index] = Encode(vector, side.size, cache.type, codes);
     } else {

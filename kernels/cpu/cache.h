@@ -42,8 +42,9 @@ struct Cache {
     FloatsOf(side).Visit(function);
   }
 
+  bool HasCodes() const { return type == Stored::kInt8 || type == Stored::kFloat8; }
   Floats FloatsOf(CacheSide side) const { return {side.data, static_cast<FloatType>(type)}; }
-  int64_t ElementBytes() const { return keys.scales ? 1 : FloatsOf(keys).ElementBytes(); }
+  int64_t ElementBytes() const { return HasCodes() ? 1 : FloatsOf(keys).ElementBytes(); }
 
   // Page numbers are data, so this may be out of range. The position must be within the table.
   int64_t PageOf(int64_t b, int64_t position) const {

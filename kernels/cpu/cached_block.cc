@@ -17,7 +17,7 @@ constexpr auto kInOrder = [] {
 }();
 
 template <class T>
-constexpr int kWidening = __builtin_ctz(sizeof(float) / sizeof(T));
+constexpr int kWidening = __builtin_ctz(sizeof(uint32_t) / sizeof(T));
 
 // The whole step that holds a position.
 Range StepAt(int64_t position) {

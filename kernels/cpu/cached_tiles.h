@@ -96,7 +96,7 @@ PK_INLINE F32 FeatureOf(U32 words, int part) {
 template <int kRows, class T, class Ahead>
 [[gnu::noinline]] void MultiplyKeys(Rows<const float> queries, const float* keys, int64_t words,
                                     Rows<float> logits, Ahead ahead) {
-  constexpr int kParts = sizeof(float) / sizeof(T);
+  constexpr int kParts = sizeof(uint32_t) / sizeof(T);
   constexpr int64_t kBytes = kKeyVectors * sizeof(F32);
   for (int64_t first = 0; first < kStepKeys; first += kKeyVectors * kLanes) {
     F32 sums[kRows][kKeyVectors] = {};

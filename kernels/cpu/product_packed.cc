@@ -85,7 +85,7 @@ template <class Codes, int kRows, int kVectors>
         U32 codes[kVectors];
         PK_UNROLL for (int v = 0; v < kVectors; ++v) codes[v] = Codes::Bytes(strip.Block(v), quad);
         PK_UNROLL for (int r = 0; r < kRows; ++r) {
-          const I32 inputs = Splat(Read<int32_t>(x[r].codes + ptrdiff_t{4} * quad));
+          const I32 inputs = Splat(Read<int32_t>(x[r].codes + int64_t{4} * quad));
           PK_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v].Add(codes[v], inputs);
         }
       }

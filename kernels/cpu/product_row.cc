@@ -75,7 +75,7 @@ void AddTile(const Int8Block* x, const Weight& weight, Range blocks, int64_t fir
       for (int64_t block = first; block < end; ++block) {
         const uint32_t* strip = words + block * block_words + column;
         PK_UNROLL for (int quad = 0; quad < kBlockQuads; ++quad) {
-          const I32 inputs = Splat(Read<int32_t>(x[block].codes + ptrdiff_t{4} * quad));
+          const I32 inputs = Splat(Read<int32_t>(x[block].codes + int64_t{4} * quad));
           PK_UNROLL for (int v = 0; v < kVectors; ++v) {
             const int step = quad * kVectors + v, line = step * kLines / kSteps;
             if (line != (step + 1) * kLines / kSteps) {
