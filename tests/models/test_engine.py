@@ -17,6 +17,8 @@ DECODERS = sorted(
     for path in FIXTURES.glob("*/expected.npz")
     if "greedy" in np.load(path) and path.parent.name != "whisper"
 )
+# The others leave more arithmetic to XLA, whose rounding can follow the size of the batch.
+BIT_FOR_BIT = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe")
 # With these, an engine compiles three programs, and the tests share them.
 SMALL = {"cache_tokens": 160, "max_requests": 4, "step_tokens": 8}
 
@@ -67,11 +69,14 @@ def test_a_mixed_batch_gives_transformers_tokens_and_the_models_probabilities(fa
     first, again = add(engine, long), add(engine, long)
     answers = drained(engine)
     assert [tokens_of(answers[each]) for each in requests] == wanted["greedy"].tolist()
-    assert answers[first] == answers[again]
+    assert tokens_of(answers[first]) == tokens_of(answers[again])
+    if family in BIT_FOR_BIT:
+        assert answers[first] == answers[again]
     tokens = np.array([long + tokens_of(answers[first])])
     scores = jax.jit(lambda: jax.nn.log_softmax(model(tokens[:, :-1])[0, length - 1 :]))()
     np.testing.assert_array_equal(tokens[0, length:], np.argmax(scores, -1))
-    np.testing.assert_allclose([x for _, x in answers[first]], np.max(scores, -1), atol=1e-4)
+    for answer in (answers[first], answers[again]):
+        np.testing.assert_allclose([x for _, x in answer], np.max(scores, -1), atol=1e-4)
     assert engine.free_tokens == 160
 
 
