@@ -1,6 +1,7 @@
 """The engine, against the model's own logits for whole sequences."""
 
 import gc
+import sys
 import tracemalloc
 
 import jax
@@ -324,6 +325,7 @@ def test_a_soak_with_too_few_pages(total):
                 assert known.setdefault(kind, tokens) == open_requests.pop(event.request)[1]
                 answered += 1
     gc.collect()
+    sys._clear_type_cache()  # Python keeps the last 4,096 attribute names that jaxlib looked up.
     grown, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (answered + cancelled, engine.free_tokens) == (total, 64)
