@@ -1,6 +1,6 @@
 """`pk.accelerate` on a plain JAX decoder: int4 decoding, and the time that the rewrite takes.
 
-`run.py accelerated` runs these and the training step.
+`run.py accelerated` runs these, and `run.py training` the training step.
 """
 
 import functools

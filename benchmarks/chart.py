@@ -13,8 +13,11 @@ def draw(machine: str, results: Mapping[str, Mapping[str, Any]], path: Path) -> 
     axes = figure.subplots()
     ratios = [result["ratio"] for result in results.values()]
     colours = ["#2a78b5" if ratio >= 1 else "#c4452d" for ratio in ratios]
-    bars = axes.barh(list(results), ratios, color=colours)
-    axes.bar_label(bars, fmt="%.2fx", padding=3)
+    bars = axes.barh(list(results), [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=3)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.use_sticky_edges = False
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.margins(x=0.12, y=0.02)

@@ -28,7 +28,6 @@ from accelerated import ACCELERATED
 from workloads import ONNX, OURS, PLAIN, PORTABLE, PYTORCH
 
 Result = dict[str, Any]
-_SLOW_ROUNDS = 3
 _WORKLOADS = workloads.WORKLOADS | attention_workloads.WORKLOADS
 
 
@@ -57,7 +56,7 @@ def _generation(quantize: str, rounds: int) -> Iterator[tuple[str, Result]]:
 
 
 def _trained(
-    peer: str, *turns: tuple[str, ...], dtype: str = "float32"
+    dtype: str, rounds: int, *turns: tuple[str, ...]
 ) -> tuple[dict[str, timing.Timing], dict[str, int]]:
     """Only those in one tuple take turns, because plain JAX alone needs about 19 GiB."""
     times, peaks, losses = {}, {}, {}
@@ -66,26 +65,24 @@ def _trained(
         with contextlib.ExitStack() as stack:
             for trainer in trainers.values():
                 stack.enter_context(trainer.process)
-            times |= timing.in_turns(trainers, _SLOW_ROUNDS)
+            times |= timing.in_turns(trainers, rounds)
         peaks |= {name: trainer.peak_bytes for name, trainer in trainers.items()}
         losses |= {name: trainer.losses for name, trainer in trainers.items()}
     for name, curve in losses.items():
         np.testing.assert_allclose(
-            curve, losses[peer], rtol=1e-3 if dtype == "float32" else 1e-2, err_msg=name
+            curve, losses[PYTORCH], rtol=1e-3 if dtype == "float32" else 1e-2, err_msg=name
         )
     return times, peaks
 
 
-def _training() -> Iterator[tuple[str, Result]]:
-    measured = _trained(PYTORCH, (OURS, PYTORCH), (PORTABLE,), (PLAIN,))
+def _training(rounds: int) -> Iterator[tuple[str, Result]]:
+    measured = _trained("float32", rounds, (OURS, ACCELERATED, PYTORCH), (PORTABLE,), (PLAIN,))
     yield "float32 training step", _result(PYTORCH, *measured)
+    yield "Accelerated training step", _result(PLAIN, *measured, ours=ACCELERATED)
 
 
-def _bfloat16_training() -> Iterator[tuple[str, Result]]:
-    yield (
-        "bfloat16 training step",
-        _result(PYTORCH, *_trained(PYTORCH, (OURS, PYTORCH), dtype="bfloat16")),
-    )
+def _bfloat16_training(rounds: int) -> Iterator[tuple[str, Result]]:
+    yield "bfloat16 training step", _result(PYTORCH, *_trained("bfloat16", rounds, (OURS, PYTORCH)))
 
 
 def _compared(name: str, measure: Any, rounds: int, *peers: str) -> Iterator[tuple[str, Result]]:
@@ -97,11 +94,6 @@ def _compared(name: str, measure: Any, rounds: int, *peers: str) -> Iterator[tup
 def _first_token(release: str, rounds: int) -> Iterator[tuple[str, Result]]:
     times = startup.first_token({OURS: startup.own_command(), "the release": release}, rounds)
     yield "First token of a second run", _result("the release", times, {})
-
-
-def _accelerated_training() -> Iterator[tuple[str, Result]]:
-    measured = _trained(PLAIN, (OURS, ACCELERATED), (PLAIN,))
-    yield "Accelerated training step", _result(PLAIN, *measured, ours=ACCELERATED)
 
 
 def _accelerated_decoding(rounds: int) -> Iterator[tuple[str, Result]]:
@@ -135,27 +127,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="run the parts whose names hold any of these")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--long-rounds", type=int, default=3, help="of training and of batches")
     parser.add_argument("--json", type=Path, help="write the results here")
     parser.add_argument("--chart", type=Path, help="draw the ratios here, as in speed.svg")
     parser.add_argument("--text", type=Path, help="such as WikiText-2, for the part `losses`")
     parser.add_argument("--release", help="an earlier release's command, for the part `startup`")
     arguments = parser.parse_args()
-    machine, rounds = limits.measure(), arguments.rounds
+    machine, rounds, long_rounds = limits.measure(), arguments.rounds, arguments.long_rounds
     print(f"{timing.machine()}\n{machine}")
 
     parts: dict[str, Callable[[], Iterator[tuple[str, Result]]]] = {
         **{name: functools.partial(_kernel, name, rounds, machine) for name in _WORKLOADS},
         **{f"generation {q}": functools.partial(_generation, q, rounds) for q in ("int4", "int8")},
-        "training float32": _training,
-        "training bfloat16": _bfloat16_training,
-        "accelerated step": _accelerated_training,
+        "training float32": functools.partial(_training, long_rounds),
+        "training bfloat16": functools.partial(_bfloat16_training, long_rounds),
         "accelerated decoding": functools.partial(_accelerated_decoding, rounds),
     }
     for part, *comparison in (
         ("embeddings", "MiniLM embeddings", encoders.embeddings, rounds, PYTORCH, ONNX),
         ("images", "ViT-Base, 8 images", encoders.images, rounds, PYTORCH),
-        ("serving equal", "16 requests", serving.equal_requests, _SLOW_ROUNDS, serving.LLAMA_CPP),
-        ("serving mixed", "64 mixed requests", serving.mixed_requests, _SLOW_ROUNDS, serving.FIXED),
+        ("serving equal", "16 requests", serving.equal_requests, long_rounds, serving.LLAMA_CPP),
+        ("serving mixed", "64 mixed requests", serving.mixed_requests, long_rounds, serving.FIXED),
         (
             "serving prefix",
             "First token after a prefix",
@@ -187,11 +179,12 @@ def main() -> None:
         for name, result in measured.items():
             results[name] = result
             _show(name, result)
-    if arguments.json:
-        report = {"machine": timing.machine(), "limits": machine._asdict(), "results": results}
-        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
-    if arguments.chart:
-        chart.draw(timing.machine(), results, arguments.chart)
+        # After every part, so that a run which is stopped keeps what it has measured.
+        if arguments.json:
+            report = {"machine": timing.machine(), "limits": machine._asdict(), "results": results}
+            arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+        if arguments.chart and results:
+            chart.draw(timing.machine(), results, arguments.chart)
 
 
 if __name__ == "__main__":
