@@ -135,6 +135,7 @@ def test_export_gives_back_what_transformers_wrote(name, tmp_path):
 FLOATS = [name for name in CHECKPOINTS if "quantization_config" not in config_of(name)]
 
 
+@pytest.mark.usefixtures("unoptimised")
 @each(FLOATS, ["gpt2", "bert-words"])
 def test_quantizing_changes_only_the_matrices(name, tmp_path):
     model, wanted = loaded(name, quantize="int8"), expected(name)
@@ -149,6 +150,7 @@ def test_quantizing_changes_only_the_matrices(name, tmp_path):
     np.testing.assert_allclose(logits, rounded, atol=1e-4)
 
 
+@pytest.mark.usefixtures("unoptimised")
 @each(FLOATS, ["gpt_oss", "vit-classes"])
 def test_a_training_step_lowers_the_loss_by_what_its_gradient_says(name):
     model, arguments = loaded(name, dtype="float32"), arguments_in(expected(name))
@@ -163,6 +165,7 @@ def test_a_training_step_lowers_the_loss_by_what_its_gradient_says(name):
     assert before - after == pytest.approx(1e-3, rel=0.05)
 
 
+@pytest.mark.usefixtures("unoptimised")
 @each(CHECKPOINTS)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
 def test_a_mesh_gives_the_same(name, kind):

@@ -8,6 +8,8 @@ from models.test_families import DECODERS, arguments_in, each
 
 import portakern as pk
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 @each(DECODERS, ["gemma2", "whisper"])
 def test_scores_are_the_log_softmax_of_transformers_logits(name):
