@@ -46,6 +46,13 @@ def test_a_file_from_windows_gives_the_same(answer, encoding):
     assert answer(saved)[:2] == answer(TEXT.rstrip().encode())[:2]
 
 
+def test_whole_numbers_may_have_a_point(answer):
+    line = b'{"prompt": "hi", "temperature": 1, "max_tokens": 3#, "seed": 5#, "top_k": 9#}'
+    status, results, _ = answer(line.replace(b"#", b".0"))
+    assert (status, results) == (0, answer(line.replace(b"#", b""))[1])
+    assert results[0]["new_tokens"] == 3
+
+
 def test_a_bad_line_gives_an_error_and_the_rest_go_on(answer):
     bad = {
         b"{prompt}": "not valid JSON",
@@ -54,6 +61,7 @@ def test_a_bad_line_gives_an_error_and_the_rest_go_on(answer):
         b'{"prompt": 3}': "prompt must be text",
         b'{"prompt": "hi", "messages": []}': "either a prompt or messages",
         b'{"prompt": "hi", "top_p": 7, "id": 1}': "top_p must be",
+        b'{"prompt": "hi", "max_tokens": 2.5}': "max_tokens must be an integer",
         b'{"prompt": "hi", "max_tokens": 200}': "the engine's cache of 128",
         b'{"prompt": "caf\xe9"}': "not valid Unicode",
         b'{"prompt": "' + b"a" * 5_000_000 + b'"}': "the limit",

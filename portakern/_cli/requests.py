@@ -99,6 +99,10 @@ class _Job:
             raise ValueError("A request must have either a prompt or messages.")
         if not isinstance(given.get("prompt", ""), str):
             raise ValueError(f"prompt must be text, got {given['prompt']!r}.")
+        # pandas writes 4.0 for 4 in any column that has a gap.
+        for name in ("max_tokens", "seed", "top_k"):
+            if isinstance(value := given.get(name), float) and value.is_integer():
+                given[name] = int(value)
         for name in ("max_tokens", "seed"):
             if not is_integer(given.get(name, 0)):
                 raise ValueError(f"{name} must be an integer, got {given[name]!r}.")
