@@ -97,12 +97,14 @@ class EncoderBlock(nnx.Module):
         self.mlp = MLP(settings.features, settings.hidden_features, settings.activation, make)
         self.mlp_norm = make.layer_norm(settings.features, settings.epsilon)
 
-    def __call__(self, x: jax.Array, **options: Any) -> jax.Array:
-        """`options` are those of `pk.dot_product_attention`."""
+    def __call__(self, x: jax.Array, places: int | None = None, **options: Any) -> jax.Array:
+        """Gives only the first `places`, which still see all of `x`. `options` are attention's."""
+        seen = self.attention_norm(x) if self.norm_first else x
+        memory = self.attention.keys_and_values(seen)
+        x = x[:, :places] + self.attention(seen[:, :places], memory, **options)
         if self.norm_first:
-            x = x + self.attention(self.attention_norm(x), **options)
             return x + self.mlp(self.mlp_norm(x))
-        x = self.attention_norm(x + self.attention(x, **options))
+        x = self.attention_norm(x)
         return self.mlp_norm(x + self.mlp(x))
 
 

@@ -84,7 +84,10 @@ class TextEncoder(Model):
         tokens, is_real = self._checked(tokens, mask)
         if (types := beside_tokens("token_type_ids", token_type_ids, tokens)) is not None:
             check_range("token_type_ids", types, self._config.token_types, "the model's types")
-        x, head = self._hidden(self._embedded(tokens, types), is_real), self._config.head
+        head = self._config.head
+        # A classifier of texts reads only the first token, so the last layer computes no other.
+        places = 1 if head == CLASSES else None
+        x = self._hidden(self._embedded(tokens, types), is_real, last_places=places)
         if head == MASKED_WORDS:
             activation = jax.jit(ACTIVATIONS[self._config.head_activation])
             x = self.transform_norm(activation(self.transform(x)))
@@ -112,8 +115,11 @@ class TextEncoder(Model):
         x = look_up(self.embed, tokens) + look_up(self.token_types, types)
         return x + look_up(self.positions, positions)
 
-    def _hidden(self, x: jax.Array, is_real: Any = None, segment_ids: Any = None) -> jax.Array:
+    def _hidden(
+        self, x: jax.Array, is_real: Any = None, segment_ids: Any = None, last_places: Any = None
+    ) -> jax.Array:
         x, mask = self.embed_norm(x), None if is_real is None else is_real[:, None, None]
         for block in self.layers:
-            x = block(x, mask=mask, segment_ids=segment_ids)
+            places = last_places if block is self.layers[-1] else None
+            x = block(x, places, mask=mask, segment_ids=segment_ids)
         return x

@@ -90,7 +90,8 @@ class ViT(Model):
         first = jnp.where(True, self.class_token.get_value().astype(x.dtype), x[:, :1])
         x = jnp.concatenate([first, x], 1) + self.positions.get_value().astype(x.dtype)
         for block in self.layers:
-            x = block(x)
+            # The classifier reads only the class token, so the last layer computes no other.
+            x = block(x, 1 if self._config.labels and block is self.layers[-1] else None)
         return self.classifier(self.norm(x[:, 0])) if self._config.labels else self.norm(x)
 
     def _in_patches(self, pixels: Any) -> Any:
