@@ -18,6 +18,7 @@ _BUILT_IN = tuple(
     importlib.metadata.EntryPoint(name, f"portakern._backends.{name}:load", "built-in")
     for name in ("cpu", "cuda", "tpu")
 )
+NATIVE = _BUILT_IN[0].value
 
 
 @dataclasses.dataclass(frozen=True)

@@ -93,6 +93,12 @@ class OperandReader {
     weight.scales = NextGroupValues(columns * weight.Groups(), parts);
     if (parts & kShifts) weight.shifts = NextGroupValues(columns * weight.Groups(), parts);
     if (parts & kOuterScales) weight.outer_scales = DataOf<float>(Next(), ffi::F32, columns);
+    if (parts & kUnits) {
+      Require(weight.StoredRows() % kUnitRows == 0, "units need whole blocks of rows");
+      const int64_t count = columns * weight.StoredRows() / kUnitRows;
+      weight.scale_units = DataOf<Float16>(Next(), ffi::F16, count);
+      if (parts & kShifts) weight.offset_units = DataOf<Float16>(Next(), ffi::F16, count);
+    }
     return weight;
   }
 
@@ -112,7 +118,13 @@ class OperandReader {
   }
 
  private:
-  enum Parts : uint8_t { kShifts = 1, kOuterScales = 2, kPowerScales = 4, kBatchInvariant = 8 };
+  enum Parts : uint8_t {
+    kShifts = 1,
+    kOuterScales = 2,
+    kPowerScales = 4,
+    kBatchInvariant = 8,
+    kUnits = 16
+  };
 
   GroupValues NextGroupValues(int64_t count, int64_t parts) {
     using Type = GroupValues::Type;

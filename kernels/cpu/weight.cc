@@ -59,12 +59,31 @@ void Decode(const Weight& weight, GroupValues values, Range rows, int64_t run, R
   });
 }
 
+void MultiplyByUnits(const Weight& weight, Range rows, int64_t run, Range columns,
+                     Rows<float> scales, Rows<float> offsets) {
+  const int64_t count = weight.StoredRows() / kUnitRows, width = weight.tile_width;
+  const auto middle = static_cast<float>(1 << (weight.bits - 1));
+  for (int64_t n = 0; n < columns.size(); n += kLanes) {
+    const int64_t start = weight.Start(columns.begin + n, count);
+    for (int64_t i = 0; i * run < rows.size(); ++i) {
+      const int64_t at = start + (rows.begin + i * run) / kUnitRows * width;
+      const F32 scale = Load(scales[i] + n) * Load(weight.scale_units + at);
+      Store(scales[i] + n, scale);
+      if (!weight.offset_units) continue;
+      Store(offsets[i] + n, Load(offsets[i] + n) * Load(weight.offset_units + at) + scale * middle);
+    }
+  }
+}
+
 }  // namespace
 
 void Weight::DecodeGroups(Range stored_rows, int64_t run, Range stored_columns,
                           Rows<float> to_scales, Rows<float> to_offsets) const {
   Decode(*this, scales, stored_rows, run, stored_columns, to_scales);
   if (HasShifts()) Decode(*this, shifts, stored_rows, run, stored_columns, to_offsets);
+  if (scale_units) {
+    return MultiplyByUnits(*this, stored_rows, run, stored_columns, to_scales, to_offsets);
+  }
   const bool zero_points = HasShifts() && shifts.type == GroupValues::Type::kInt8;
   if (!zero_points && !outer_scales) return;
   for (int64_t i = 0; i * run < stored_rows.size(); ++i) {

@@ -9,6 +9,7 @@ namespace portakern {
 
 // Groups of rows are multiples of this.
 constexpr int64_t kHalfBlock = kRowBlock / 2;
+constexpr int64_t kUnitRows = 256;
 
 // A number for each group of each column: [tiles, groups, tile width].
 struct GroupValues {
@@ -34,6 +35,9 @@ struct Weight {
   GroupValues scales{};
   GroupValues shifts{};                 // none, zero points if they are int8, or else offsets
   const float* outer_scales = nullptr;  // none, or one a column
+  // None, or one for each kUnitRows of a column. The scales and the shifts are then multiples of
+  // these, and a shift is the value of code 0.
+  const Float16 *scale_units = nullptr, *offset_units = nullptr;
   bool batch_invariant = false;  // a row's result must not depend on how many rows come with it
   int64_t first_column = 0;      // in a stack of weights, which share the arrays above
 

@@ -51,6 +51,16 @@ class Forward(Computation):
     def _values(self, args: Arrays) -> dict[str, Any]:
         return self.op.localise(**self.arguments(args))
 
+    def _with_float_scales(self, args: Arrays) -> tuple["Forward", Arrays]:
+        """The call as every kernel but the built-in CPU ones takes it."""
+        plain = jax.tree.map(
+            lambda x: x._with_float_scales() if is_quantized(x) else x,
+            self.tree.unflatten(args),
+            is_leaf=is_quantized,
+        )
+        args, tree = jax.tree.flatten(plain)
+        return dataclasses.replace(self, tree=tree), args
+
     def define(self, args: Arrays) -> Arrays:
         return self._portable(None, args)
 
@@ -89,8 +99,9 @@ class Forward(Computation):
         return self.op.on_shard(self, splits, self.arguments(types)) if self.op.on_shard else self
 
     def decide(self, site: Site, types: Types) -> Decision:
+        plain, types = self._with_float_scales([*map(bare, types)])
         # The kernel is chosen for the user's call, whether or not a gradient is taken of it.
-        arguments = dataclasses.replace(self, with_residual=False).arguments([*map(bare, types)])
+        arguments = dataclasses.replace(plain, with_residual=False).arguments(types)
         call = Call(
             self.op.name,
             tuple(arguments[name] for name in self.op.arrays),
@@ -100,7 +111,7 @@ class Forward(Computation):
             self.precision,
         )
         objection = None if self.required else self.op.auto_sharding_objection
-        prove = functools.partial(self.op.prove, self, [*map(bare, types)])
+        prove = functools.partial(self.op.prove, plain, types)
         choice = choose(
             self.op,
             call,
@@ -213,7 +224,8 @@ class Forward(Computation):
     def _invoke(
         self, kernel: Kernel, function: Any, settings: Settings, args: Arrays, *first: Any
     ) -> Any:
-        arguments: Mapping[str, Any] = self._values(args)
+        call, args = (self, args) if registry.is_native(kernel) else self._with_float_scales(args)
+        arguments: Mapping[str, Any] = call._values(args)
         arrays = (arguments[name] for name in self.op.arrays)
         options = {name: arguments[name] for name in kernel.options}
         return function(*first, *arrays, **options, **settings)

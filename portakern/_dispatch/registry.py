@@ -199,6 +199,11 @@ def kernels(op: Op) -> list[tuple[str, Kernel]]:
     return [entry for entry in _table() if entry[1].op == _key(op)]
 
 
+def is_native(kernel: Kernel) -> bool:
+    """Whether it is a built-in CPU kernel. A vendor's may have the same name."""
+    return any(kernel is own for _, own in _supplied.get(_plugins.NATIVE, ()))
+
+
 def names_on(platform: str, op: str) -> list[str]:
     """The portable form and the op's kernels on a platform."""
     here = [k.name for where, k in kernels(ops()[op]) if platform.lower() in members(where)]

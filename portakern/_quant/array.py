@@ -14,6 +14,7 @@ from portakern._quant.formats import FORMATS
 from portakern._quant.hadamard import rotate
 from portakern._quant.misuse import NotAnArray
 from portakern._quant.sharding import leaf_axes, leaf_shardings
+from portakern._quant.units import UNIT_ROWS, multiplied_out
 from portakern._quant.view import Folding, View
 
 
@@ -29,6 +30,9 @@ class QuantizedArray(NotAnArray):
     `quantize_weights` also makes them of weights with other axes. Those are stored as [..., K, N]
     too, while `shape`, `dequantize` and `leaf_shardings` speak of the weight as it was.
 
+    `models.load` keeps GGUF's K types compact on a CPU: their `scales` and `offsets` are int8
+    multiples of units. A kernel that you register gets them multiplied out, as float32.
+
     Attributes:
       codes: uint32 [..., tiles, words, tile width].
       scales: [..., tiles, groups, tile width]; float32, bfloat16, float16, or bytes that hold
@@ -43,6 +47,8 @@ class QuantizedArray(NotAnArray):
       rotation: the size of the Hadamard blocks that rotated the rows before they were rounded.
       view: how the stored matrices unfold into the weight, or None if they are the weight.
       float_dtype: the name of `dtype`.
+      scale_units: float16 [..., tiles, K / 256, tile width], if `scales` holds multiples.
+      offset_units: likewise for `offsets`, whose multiples then give the value of code 0.
     """
 
     codes: Any
@@ -57,6 +63,8 @@ class QuantizedArray(NotAnArray):
     rotation: int | None = dataclasses.field(default=None, metadata={"static": True})
     view: View | None = dataclasses.field(default=None, metadata={"static": True})
     float_dtype: str = dataclasses.field(default="float32", metadata={"static": True})
+    scale_units: Any = None
+    offset_units: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -147,6 +155,18 @@ class QuantizedArray(NotAnArray):
         """The weight whose rows are the stored ones. Its input must be mixed as they were."""
         return dataclasses.replace(self, row_order=None, rotation=None)
 
+    def _with_float_scales(self) -> "QuantizedArray":
+        """The same weight with no units. Its leaves may be NumPy's, JAX's or only types."""
+        if self.scale_units is None:
+            return self
+        parts = self.scales, self.scale_units, self.offsets, self.offset_units
+        multiply = functools.partial(multiplied_out, FORMATS[self.format].bits)
+        is_abstract = isinstance(self.scales, jax.ShapeDtypeStruct)
+        scales, offsets = jax.eval_shape(multiply, *parts) if is_abstract else multiply(*parts)
+        return dataclasses.replace(
+            self, scales=scales, offsets=offsets, scale_units=None, offset_units=None
+        )
+
     def _unmix(self, values: jax.Array) -> jax.Array:
         """Undoes the rotation and the row order, for float32 [..., any number of vectors, K]."""
         if self.row_order is not None:
@@ -170,16 +190,24 @@ class QuantizedArray(NotAnArray):
         run = math.gcd(self.group_size, block)
         groups = (start + run * jnp.arange(count // run)) // self.group_size
 
-        def per_run(leaf: Any) -> jax.Array:
-            return jnp.take(leaf, groups, axis=-2, mode="clip")[..., None, :]
+        def per_run(leaf: Any, shared_by: int = 1) -> Any:
+            if leaf is None:
+                return None
+            return jnp.take(leaf, groups // shared_by, axis=-2, mode="clip")[..., None, :]
 
+        scales, offsets = per_run(self.scales), per_run(self.offsets)
+        if self.scale_units is not None:
+            per_unit = functools.partial(per_run, shared_by=UNIT_ROWS // self.group_size)
+            scales, offsets = multiplied_out(
+                row.bits, scales, per_unit(self.scale_units), offsets, per_unit(self.offset_units)
+            )
         values = levels.reshape(*levels.shape[:-2], count // run, run, levels.shape[-1])
         if self.zero_points is not None:
             values -= per_run(self.zero_points).astype(jnp.float32)
-        scales = row.decode_scales(per_run(self.scales))
+        scales = row.decode_scales(scales)
         values *= scales if self.outer_scales is None else scales * self.outer_scales[..., None, :]
-        if self.offsets is not None:
-            values += per_run(self.offsets).astype(jnp.float32)
+        if offsets is not None:
+            values += offsets.astype(jnp.float32)
         return values.reshape(levels.shape)
 
     def _columns(self, indices: Any) -> jax.Array:

@@ -8,6 +8,7 @@ import numpy as np
 
 from portakern._quant import formats, layout
 from portakern._quant.array import QuantizedArray
+from portakern._quant.units import UNIT_ROWS
 
 
 def assemble(
@@ -20,6 +21,8 @@ def assemble(
     offsets: np.ndarray | None = None,
     outer_scales: Any = None,
     row_order: np.ndarray | None = None,
+    scale_units: np.ndarray | None = None,
+    offset_units: np.ndarray | None = None,
 ) -> QuantizedArray:
     """A `QuantizedArray` with NumPy leaves. See that class for what each part means.
 
@@ -32,6 +35,7 @@ def assemble(
       offsets: shaped as `scales`, in the dtype to be kept.
       outer_scales: what broadcasts to [..., 1, N].
       row_order: [..., K].
+      scale_units, offset_units: float16 [..., K / 256, N].
     """
     row = formats.lookup(format)
     *leading, rows, columns = codes.shape
@@ -62,6 +66,8 @@ def assemble(
         offsets=tiled(offsets, groups),
         outer_scales=tiled(outer_scales, 1, np.float32),
         row_order=None if row_order is None else np.asarray(row_order, np.int32),
+        scale_units=tiled(scale_units, rows // UNIT_ROWS),
+        offset_units=tiled(offset_units, rows // UNIT_ROWS),
     )
 
 

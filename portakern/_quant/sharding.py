@@ -7,6 +7,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from portakern._quant import layout
+from portakern._quant.units import UNIT_ROWS
 
 
 class InUnits(str):
@@ -36,6 +37,7 @@ def leaf_axes(w: Any, axes: tuple[Any, ...]) -> list[tuple[Any, ...]]:
         *((leaf, grouped) for leaf in (w.codes, w.scales, w.zero_points, w.offsets)),
         (w.outer_scales, (*leading, columns, None, None)),
         (w.row_order, (*leading, None)),
+        *((leaf, grouped) for leaf in (w.scale_units, w.offset_units)),
     ]
     return [names for leaf, names in leaves if leaf is not None]
 
@@ -66,7 +68,8 @@ def leaf_shardings(w: Any, sharding: Any) -> Any:
 
 
 def _row_unit(w: Any) -> int:
-    return math.lcm(w.group_size, layout.ROW_BLOCK, w.rotation or 1)
+    block = layout.ROW_BLOCK if w.scale_units is None else UNIT_ROWS
+    return math.lcm(w.group_size, block, w.rotation or 1)
 
 
 def _objection(w: Any, dimension: int, shards: int) -> str | None:

@@ -5,7 +5,6 @@ import difflib
 import os
 
 import jax
-import numpy as np
 
 from portakern._checkpoints.gguf.blocks import Tensor
 from portakern._checkpoints.gguf.container import open_container
@@ -40,5 +39,8 @@ def load_gguf_weight(
         tensor = Tensor(tensors[name])
         tensor.check_type()
         value = tensor.read()
-    value = value.mT if isinstance(value, np.ndarray) and value.ndim > 1 else value
+    if isinstance(value, QuantizedArray):
+        value = value._with_float_scales()
+    elif value.ndim > 1:
+        value = value.mT
     return jax.device_put(value, sharding)  # type: ignore[no-any-return]

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from portakern._quant import QuantizedArray
+from portakern.device._detection import platform_of
 from portakern.device._placement import Placement, placement
 from portakern.models._slots import Role, Slot
 
@@ -40,6 +41,11 @@ class Layout:
 
     def place(self, value: Any, slot: Slot, settings: Any) -> Any:
         """Sends each device its own part of a host array or a `QuantizedArray`."""
+        # Only the CPU's kernels read units, and a mesh may cut the rows that share one.
+        platform = platform_of(self.local_device)
+        is_compact = not isinstance(self.whole, NamedSharding) and platform == "cpu"
+        if isinstance(value, QuantizedArray) and not is_compact:
+            value = value._with_float_scales()
         if not isinstance(self.whole, NamedSharding):
             return jax.device_put(value, self.whole)
         mesh = self.whole.mesh

@@ -114,7 +114,9 @@ def _values(model: Model) -> Iterator[tuple[str, Any, str | None]]:
 def as_stored(slot: Slot) -> np.ndarray | QuantizedArray:
     """A parameter's value on the host, as `Entry.read` would give it."""
     value = jax.tree.map(_on_host, slot.parameter.get_value())
-    return value.mT if slot.role.is_transposed and isinstance(value, np.ndarray) else value
+    if isinstance(value, QuantizedArray):
+        return value._with_float_scales()
+    return value.mT if slot.role.is_transposed else value
 
 
 def _on_host(leaf: Any) -> np.ndarray:

@@ -54,8 +54,10 @@ def pack(weights: Sequence[Any], transposed: bool = False) -> tuple[list[Any], n
                 FORMATS[w.format],
                 w.offsets if w.zero_points is None else w.zero_points,
             )
-            operands += [v for v in (w.codes, w.scales, shifts, w.outer_scales) if v is not None]
+            leaves = w.codes, w.scales, shifts, w.outer_scales, w.scale_units, w.offset_units
+            operands += [leaf for leaf in leaves if leaf is not None]
             parts = (shifts is not None) + 2 * (w.outer_scales is not None) + 4 * row.power_scales
+            parts += 16 * (w.scale_units is not None)
             numbers += [_DECODER_NUMBERS[row.numbers], _group_size(w), parts + invariant]
         else:
             operands.append(w)

@@ -1,7 +1,7 @@
 """Turns each of GGUF's block types into codes, scales and offsets, without changing a value.
 
 A decoder takes uint8 [blocks, the bytes of a block]. Its codes are [blocks, the weights of a
-block], and its scales and offsets [blocks, the groups of a block].
+block], its scales and offsets [blocks, the groups of a block], and any units [blocks, 1].
 """
 
 import dataclasses
@@ -10,14 +10,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from portakern._checkpoints.gguf.container import Stored
 from portakern._quant import QuantizedArray
 from portakern._quant.assemble import assemble
+from portakern._quant.units import centred
 
-_Parts = tuple[np.ndarray, np.ndarray, np.ndarray | None]
+
+class _Parts(NamedTuple):
+    codes: np.ndarray
+    scales: np.ndarray
+    offsets: np.ndarray | None = None
+    scale_units: np.ndarray | None = None
+    offset_units: np.ndarray | None = None
 
 
 def _fields(data: np.ndarray, bits: int, run: int) -> np.ndarray:
@@ -32,21 +40,16 @@ def _half(blocks: np.ndarray, start: int) -> np.ndarray:
     return blocks[:, start : start + 2].copy().view("<f2")
 
 
-def _centred(minima: np.ndarray, scales: np.ndarray, bits: int) -> np.ndarray:
-    """GGUF's offset is the value of code 0; ours is that of the middle code. It needs float32."""
-    return minima + scales.astype(np.float32) * (1 << (bits - 1))
-
-
 def _small(blocks: np.ndarray, bits: int, has_minimum: bool) -> _Parts:
     """A scale, perhaps a minimum, perhaps 32 fifth bits, and 32 nibbles."""
     codes, scales = _fields(blocks[:, -16:], 4, 16), _half(blocks, 0)
     if bits == 5:
         codes |= np.unpackbits(blocks[:, -20:-16], axis=1, bitorder="little") << 4
-    return codes, scales, _centred(_half(blocks, 2), scales, bits) if has_minimum else None
+    return _Parts(codes, scales, centred(_half(blocks, 2), scales, bits) if has_minimum else None)
 
 
 def _q8_0(blocks: np.ndarray) -> _Parts:
-    return blocks[:, 2:] ^ 0x80, _half(blocks, 0), None
+    return _Parts(blocks[:, 2:] ^ 0x80, _half(blocks, 0))
 
 
 def _large(blocks: np.ndarray, bits: int) -> _Parts:
@@ -55,26 +58,25 @@ def _large(blocks: np.ndarray, bits: int) -> _Parts:
     if bits == 5:
         codes |= _fields(blocks[:, 16:48], 1, 32) << 4
 
-    def multiples(unit: int, head: np.ndarray, nibbles: np.ndarray) -> np.ndarray:
+    def multiples(head: np.ndarray, nibbles: np.ndarray) -> np.ndarray:
         """Four fill the low bits of `head`. Four more have their top two bits above those."""
-        counts = np.concatenate([head & 63, (head >> 6) << 4 | nibbles], 1)
-        return _half(blocks, unit).astype(np.float32) * counts
+        return np.concatenate([head & 63, (head >> 6) << 4 | nibbles], 1).view(np.int8)
 
-    scales = multiples(0, blocks[:, 4:8], blocks[:, 12:16] & 15)
-    minima = -multiples(2, blocks[:, 8:12], blocks[:, 12:16] >> 4)
-    return codes, scales, _centred(minima, scales, bits)
+    scales = multiples(blocks[:, 4:8], blocks[:, 12:16] & 15)
+    minima = -multiples(blocks[:, 8:12], blocks[:, 12:16] >> 4)
+    return _Parts(codes, scales, minima, _half(blocks, 0), _half(blocks, 2))
 
 
 def _q6_k(blocks: np.ndarray) -> _Parts:
     """256 nibbles, 256 pairs of high bits, 16 signed multiples of a unit, and the unit."""
     codes = _fields(blocks[:, :128], 4, 64)
     codes |= _fields(blocks[:, 128:192], 2, 32) << 4
-    return codes, _half(blocks, 208).astype(np.float32) * blocks[:, 192:208].view(np.int8), None
+    return _Parts(codes, blocks[:, 192:208].astype(np.int8), scale_units=_half(blocks, 208))
 
 
 def _mxfp4(blocks: np.ndarray) -> _Parts:
     """A power of two, and 32 nibbles."""
-    return _fields(blocks[:, 1:], 4, 16), blocks[:, :1].copy(), None
+    return _Parts(_fields(blocks[:, 1:], 4, 16), blocks[:, :1].copy())
 
 
 class _Type(NamedTuple):
@@ -133,10 +135,13 @@ class Tensor:
         kind = _TYPES[self.stored.type]
         blocks = self.stored.read().reshape(-1, kind.block_bytes)
         with np.errstate(invalid="ignore"):
-            codes, scales, offsets = kind.decode(blocks)
+            codes, scales, *others = kind.decode(blocks)
         del blocks
+        parts = {
+            name: x for name, x in zip(_Parts._fields[2:], others, strict=True) if x is not None
+        }
         numbers = scales.view(jnp.float8_e8m0fnu) if scales.dtype == np.uint8 else scales
-        if not np.isfinite(numbers if offsets is None else offsets).all():
+        if not all(np.isfinite(part).all() for part in (numbers, *parts.values())):
             raise ValueError(f"{self.path}: tensor {self.name} has a scale that is not finite.")
 
         def by_column(part: np.ndarray) -> np.ndarray:
@@ -147,5 +152,5 @@ class Tensor:
             kind.format,
             by_column(scales),
             codes.size // scales.size,
-            offsets=None if offsets is None else by_column(offsets),
+            **jax.tree.map(by_column, parts),
         )
