@@ -58,9 +58,9 @@ class Strip {
   int64_t stride_, ahead_;
 };
 
-// `panel` is [blocks][rows].
-template <class Codes, int kRows, int kVectors>
-[[gnu::noinline]] void AddStrip(Rows<const Int8Block> panel, const Slab& slab, int64_t column,
+// `panel` is [blocks][rows]. kSpan is the blocks of a span, or 0 if only the slab knows them.
+template <class Codes, int kRows, int kVectors, int kSpan>
+[[gnu::noinline]] void AddSpans(Rows<const Int8Block> panel, const Slab& slab, int64_t column,
                                 Rows<float> out) {
   Strip<Codes::kBits, kVectors> strip(slab, slab.columns.begin + column);
   // One chain of additions runs through all the slabs, so that their size changes no result.
@@ -69,7 +69,7 @@ template <class Codes, int kRows, int kVectors>
   PK_UNROLL for (int r = 0; r < kRows; ++r) {
     PK_UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] = Load(out[r] + v * kLanes);
   }
-  const int64_t span = slab.span_rows / kRowBlock;
+  const int64_t span = kSpan ? kSpan : slab.span_rows / kRowBlock;
   const Int8Block* x = panel[slab.blocks.begin];
   const float* scales = slab.scales[0] + column;
   for (int64_t left = slab.blocks.size(); left > 0; left -= span, scales += slab.scales.stride) {
@@ -94,7 +94,7 @@ template <class Codes, int kRows, int kVectors>
       }
       strip.Advance();
       x += panel.stride;
-    } while (x != end);
+    } while (kSpan != 1 && x != end);
     PK_UNROLL for (int r = 0; r < kRows; ++r) {
       PK_UNROLL for (int v = 0; v < kVectors; ++v) {
         totals[r][v] += Scaled(ToFloat(dots[r][v].Sum()), Load(scales + v * kLanes), first[r]);
@@ -104,6 +104,18 @@ template <class Codes, int kRows, int kVectors>
   PK_UNROLL for (int r = 0; r < kRows; ++r) {
     PK_UNROLL for (int v = 0; v < kVectors; ++v) Store(out[r] + v * kLanes, totals[r][v]);
   }
+}
+
+template <class Codes, int kRows, int kVectors>
+PK_INLINE void AddStrip(Rows<const Int8Block> panel, const Slab& slab, int64_t column,
+                        Rows<float> out) {
+  // In int4's usual groups, a loop over each span's blocks would spill the sums round every block.
+  if constexpr (Codes::kBits == 4) {
+    if (slab.span_rows == kRowBlock) {
+      return AddSpans<Codes, kRows, kVectors, 1>(panel, slab, column, out);
+    }
+  }
+  AddSpans<Codes, kRows, kVectors, 0>(panel, slab, column, out);
 }
 
 template <class Codes, int kRows, int kVectors>
