@@ -39,7 +39,8 @@ def _jax_step(
 
     model = pk.models.load(MODEL, device="cpu", dtype=dtype)
     optimizer = optax.adamw(LEARNING_RATE, weight_decay=0.01)
-    state = [model, optimizer.init(model)]
+    # Unless the step count is placed as a result is, the second step would compile again.
+    state = [model, jax.device_put(optimizer.init(model), jax.devices("cpu")[0])]
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def update(model: Any, moments: Any, tokens: Any) -> Any:
