@@ -8,26 +8,15 @@ namespace {
 template <class Form, int kRows, int kVectors>
 [[gnu::noinline]] void GemmTile(LeftOperand left, Rows<const float> right, Rows<float> out,
                                 int64_t depth, Into into) {
-  F32 sums[kRows][kVectors] = {};
+  GemmSums<Form, kRows, kVectors> sums;
   const float* inputs = left.data;
   const float* columns = right.data;
   _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; ++k) {
-    F32 vectors[kVectors];
-    PK_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = Load(columns + v * kLanes);
-    PK_UNROLL for (int r = 0; r < kRows; ++r) {
-      PK_UNROLL for (int v = 0; v < kVectors; ++v) {
-        Form::AddProduct(sums[r][v], inputs + r * left.row_stride, vectors[v]);
-      }
-    }
+    sums.Add(inputs, left.row_stride, columns);
     inputs += left.depth_stride;
     columns += right.stride;
   }
-  PK_UNROLL for (int r = 0; r < kRows; ++r) {
-    PK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      float* to = out[r] + v * kLanes;
-      Store(to, into == Into::kAdd ? Load(to) + sums[r][v] : sums[r][v]);
-    }
-  }
+  sums.Leave(out, into);
 }
 
 template <class Form>

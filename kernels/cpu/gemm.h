@@ -29,6 +29,34 @@ struct Rows {
 
 enum class Into { kOverwrite, kAdd };
 
+// A tile of a product, in registers.
+template <class Form, int kRows, int kVectors>
+class GemmSums {
+ public:
+  // One step of the depth: a column of the left operand, by a row of the right.
+  PK_INLINE void Add(const float* left, int64_t row_stride, const float* right) {
+    F32 vectors[kVectors];
+    PK_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = Load(right + v * kLanes);
+    PK_UNROLL for (int r = 0; r < kRows; ++r) {
+      PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+        Form::AddProduct(sums_[r][v], left + r * row_stride, vectors[v]);
+      }
+    }
+  }
+
+  PK_INLINE void Leave(Rows<float> out, Into into) const {
+    PK_UNROLL for (int r = 0; r < kRows; ++r) {
+      PK_UNROLL for (int v = 0; v < kVectors; ++v) {
+        float* to = out[r] + v * kLanes;
+        Store(to, into == Into::kAdd ? Load(to) + sums_[r][v] : sums_[r][v]);
+      }
+    }
+  }
+
+ private:
+  F32 sums_[kRows][kVectors] = {};
+};
+
 // out[rows, columns] = left[rows, depth] * right[depth, columns]. The columns are rounded up to
 // whole vectors, for which `right` and `out` must have room. With `pairs`, the operands hold those,
 // and the depth counts them.

@@ -9,8 +9,9 @@
 namespace portakern {
 namespace {
 
-// Rows go through in batches, which bounds the scratch memory and keeps the inputs in the cache.
-constexpr int64_t kMostBatchRows = 264;
+// Rows go through in batches, which bounds the scratch memory and keeps int8 inputs in the cache.
+// Each batch of floats lays the weight out anew, so those are larger.
+constexpr int64_t kBatchRows = 264, kFloatBatchRows = 528;
 constexpr int64_t kRowUnit = 12;  // whole panels and whole Gemm tiles
 static_assert(kRowUnit % kPanelRows == 0 && kRowUnit % kGemmRows == 0);
 
@@ -26,15 +27,16 @@ double CyclesFor(int64_t rows, const Weight& weight) {
 }
 
 template <class Function>
-void ForEachBatch(int64_t rows, Function function) {
+void ForEachBatch(int64_t rows, bool as_int8, Function function) {
   if (rows == 0) return;
-  const int64_t batches = CeilDiv(rows, kMostBatchRows);
+  const int64_t batches = CeilDiv(rows, as_int8 ? kBatchRows : kFloatBatchRows);
   ForEachPiece({0, rows}, RoundUp(CeilDiv(rows, batches), kRowUnit), function);
 }
 
 // Cuts a batch's result into shares, and calls task(rows, columns) on each, in parallel.
 template <class Task>
-void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, const Task& task) {
+void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, bool as_int8,
+                  const Task& task) {
   if (weight.columns == 0) return;
   const int64_t threads = workers.ThreadsFor(CyclesFor(rows, weight));
   const bool few = rows <= kFewRows;
@@ -42,11 +44,14 @@ void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, co
   // memory in short runs, which costs more than that gains.
   const bool long_runs = few && !weight.IsQuantized() && !weight.transposed;
   const int64_t wanted = threads == 1 || long_runs ? threads : threads * 4;
-  const int64_t widest = long_runs ? 8192 : few ? kColumnUnit : 256;
+  const int64_t widest = long_runs ? 8192 : few ? kColumnUnit : as_int8 ? 256 : kPanelColumns;
   const int64_t shares = RoundUp(std::max(wanted, CeilDiv(weight.columns, widest)), threads);
-  const int64_t width = RoundUp(CeilDiv(weight.columns, shares), ColumnUnitOf(weight));
+  const int64_t unit = few || weight.tile_width ? ColumnUnitOf(weight) : 2 * kGemmColumns;
+  const int64_t width =
+      RoundUp(CeilDiv(weight.columns, shares), std::min(unit, ColumnUnitOf(weight)));
   const int64_t across = CeilDiv(weight.columns, width);
-  const int64_t height = RoundUp(CeilDiv(rows, CeilDiv(wanted, across)), kRowUnit);
+  const int64_t height = RoundUp(
+      CeilDiv(rows, CeilDiv(few || as_int8 ? wanted : CeilDiv(wanted, 2), across)), kRowUnit);
   const int64_t down = CeilDiv(rows, height);
   workers.RunNeighbours(threads, across * down, [&](int64_t index) {
     task(Range{0, rows}.Piece(index % down, height),
@@ -71,7 +76,7 @@ Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Ran
       AddStreamedProduct(inputs.Values().From(rows.begin, 0), rows.size(), weight, depth, columns,
                          out);
     } else {
-      AddPanelProduct(inputs, rows, weight, depth, columns, out);
+      PanelProduct(inputs, rows, weight, depth, columns, out, Into::kAdd);
     }
   });
   sums.Finish();
@@ -80,6 +85,13 @@ Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Ran
 
 void MultiplyShare(const Inputs& inputs, Range rows, const Weight& weight, Range columns,
                    Matrix out, Into into) {
+  const bool takes_panels = !inputs.IsInt8() && !AreFew(rows.size(), weight);
+  if (takes_panels && out.floats.type == FloatType::kFloat32 && columns.size() % kLanes == 0 &&
+      weight.rows > 0 && weight.rows <= kMostDepth) {
+    const Rows<float> whole{static_cast<float*>(out.floats.data), out.stride};
+    return PanelProduct(inputs, rows, weight, {0, weight.rows}, columns,
+                        whole.From(rows.begin, columns.begin), into);
+  }
   thread_local Scratch<float> scratch;
   const Rows<float> share = Multiply(inputs, rows, weight, columns, scratch);
   for (int64_t r = 0; r < rows.size(); ++r) {
@@ -95,7 +107,7 @@ void MultiplyShare(const Inputs& inputs, Range rows, const Weight& weight, Range
 
 void MultiplyBatch(const Workers& workers, const Inputs& inputs, int64_t height,
                    const Weight& weight, Matrix out, Into into) {
-  ForEachShare(workers, height, weight, [&](Range rows, Range columns) {
+  ForEachShare(workers, height, weight, inputs.IsInt8(), [&](Range rows, Range columns) {
     MultiplyShare(inputs, rows, weight, columns, out, into);
   });
 }
@@ -123,7 +135,7 @@ void Matmul(const Workers& workers, Matrix x, int64_t rows, const Weight& weight
     inputs.Prepare(crew, x.FromRow(batch.begin), batch.size(), weight, as_int8);
     MultiplyBatch(crew, inputs, batch.size(), weight, out.FromRow(batch.begin), into);
   };
-  if (rows > kMostBatchRows && weight.rows * weight.columns <= kSmallWeight) {
+  if (rows > kBatchRows && weight.rows * weight.columns <= kSmallWeight) {
     const int64_t threads = workers.ThreadsFor(CyclesFor(rows, weight));
     return workers.RunNeighbours(threads, CeilDiv(rows, kOwnBatchRows), [&](int64_t index) {
       const Range batch = Range{0, rows}.Piece(index, kOwnBatchRows);
@@ -136,7 +148,7 @@ void Matmul(const Workers& workers, Matrix x, int64_t rows, const Weight& weight
     });
   }
   Inputs inputs;
-  ForEachBatch(rows, [&](Range batch) { multiply(workers, inputs, batch); });
+  ForEachBatch(rows, as_int8, [&](Range batch) { multiply(workers, inputs, batch); });
 }
 
 void Project(const Workers& workers, Matrix x, int64_t rows, const Projections& parts,
@@ -152,12 +164,12 @@ void Project(const Workers& workers, Matrix x, int64_t rows, const Projections& 
   const auto inputs_of = [&](size_t i) -> Inputs& {
     return inputs[Inputs::Serves(parts[0].weight, parts[i].weight, as_int8) ? 0 : i];
   };
-  ForEachBatch(rows, [&](Range batch) {
+  ForEachBatch(rows, as_int8, [&](Range batch) {
     for (size_t i = 0; i < parts.size(); ++i) {
       if (&inputs_of(i) != &inputs[i]) continue;
       inputs[i].Prepare(workers, x.FromRow(batch.begin), batch.size(), parts[i].weight, as_int8);
     }
-    ForEachShare(workers, batch.size(), all, [&](Range some, Range columns) {
+    ForEachShare(workers, batch.size(), all, as_int8, [&](Range some, Range columns) {
       for (size_t i = 0; i < parts.size(); ++i) {
         const auto& [weight, out] = parts[i];
         if (const Range own = columns.Within({0, weight.columns}); !own.empty()) {
@@ -177,7 +189,7 @@ void GatedMlp(const Workers& workers, Matrix x, int64_t rows, const GatedWeights
   const int64_t stride = PaddedStride(gate.columns);
   Inputs inputs, up_inputs;
   Scratch<float> scratch;
-  ForEachBatch(rows, [&](Range batch) {
+  ForEachBatch(rows, as_int8, [&](Range batch) {
     inputs.Prepare(workers, x.FromRow(batch.begin), batch.size(), gate, as_int8);
     if (!shared_inputs)
       up_inputs.Prepare(workers, x.FromRow(batch.begin), batch.size(), up, as_int8);
@@ -185,7 +197,7 @@ void GatedMlp(const Workers& workers, Matrix x, int64_t rows, const GatedWeights
     const Matrix hidden{{scratch.Reserve(batch.size() * stride),
                          narrow ? FloatType::kBFloat16 : FloatType::kFloat32},
                         stride};
-    ForEachShare(workers, batch.size(), gate, [&](Range part, Range columns) {
+    ForEachShare(workers, batch.size(), gate, as_int8, [&](Range part, Range columns) {
       thread_local Scratch<float> gate_scratch, up_scratch;
       const Rows<float> gates = Multiply(inputs, part, gate, columns, gate_scratch);
       const Rows<float> ups =

@@ -6,8 +6,10 @@
 namespace portakern {
 namespace {
 
-constexpr int64_t kPanelDepth = 256;  // in words
-constexpr int64_t kPanelColumns = 256;
+// In words. A panel takes half of an L2 cache of 512 KiB.
+constexpr int64_t kPanelDepth = 512;
+// With this many fetched for each strip, a whole panel fetches the next tile of rows.
+constexpr int kRowsAhead = CeilDiv(kGemmRows, kPanelColumns / kGemmColumns);
 
 // Strips of kGemmColumns columns, each contiguous, as Gemm reads them.
 struct Panel {
@@ -21,11 +23,11 @@ struct Panel {
 
 template <class Form, class T>
 void ExpandRows(Rows<const T> from, int64_t depth, int64_t columns, Panel panel) {
-  constexpr int64_t kRowsAhead = 8 * Form::kDepth;
+  constexpr int64_t kLead = 8 * Form::kDepth;
   for (int64_t k = 0; k < depth; k += Form::kDepth) {
     for (int64_t n = 0; n < columns; n += kLanes) {
       PK_UNROLL for (int64_t i = 0; i < Form::kDepth; ++i) {
-        Prefetch(from[k] + n, (kRowsAhead + i) * from.stride * int64_t{sizeof(T)});
+        Prefetch(from[k] + n, (kLead + i) * from.stride * int64_t{sizeof(T)});
       }
       Store(panel.At(n)[k / Form::kDepth],
             Form::Across(from[k] + n, from.stride, depth - k, columns - n));
@@ -75,10 +77,10 @@ void ExpandCodes(const Weight& weight, Range depth, Range columns, Panel panel) 
   WithDecoder(weight.format, [&](auto codes) { expand = ExpandBlock<decltype(codes)>; });
   const Range down = weight.transposed ? columns : depth;
   const Range across = weight.transposed ? depth : columns;
-  constexpr int64_t kSide = std::max(kPanelDepth, kPanelColumns), kHalves = kSide / kHalfBlock;
+  const int64_t halves = CeilDiv(down.size(), kRowBlock) * 2, stride = PaddedStride(across.size());
   thread_local Scratch<float> scratch;
-  const Rows<float> scales{scratch.Reserve(2 * kHalves * kSide), kSide};
-  const Rows<float> offsets = scales.From(kHalves, 0);
+  const Rows<float> scales{scratch.Reserve(2 * halves * stride), stride};
+  const Rows<float> offsets = scales.From(halves, 0);
   weight.DecodeGroups({down.begin, RoundUp(down.end, kRowBlock)}, kHalfBlock, across, scales,
                       offsets);
   alignas(kCacheLine) float block[kRowBlock][kLanes];
@@ -116,22 +118,65 @@ void Expand(const Weight& weight, Range depth, Range columns, bool pairs, Panel 
       [&](const auto* data) { ExpandFloats<Singles>(data, weight, depth, columns, panel); });
 }
 
+// One strip of a tile of rows. Meanwhile it fetches kRowsAhead rows from `ahead`.
+template <class Form, int kRows, int kVectors>
+[[gnu::noinline]] void MultiplyStrip(Rows<const float> x, const float* strip, int64_t words,
+                                     const float* ahead, Rows<float> out, Into into) {
+  constexpr int64_t kLine = kCacheLine / sizeof(float);
+  GemmSums<Form, kRows, kVectors> sums;
+  PK_UNROLL for (int r = 0; r < kRows; ++r) {
+    PK_UNROLL for (int v = kVectors; v > 0; v -= kLine / kLanes) {
+      Prefetch<1>(out[r], v * int64_t{sizeof(F32)} - 1);
+    }
+  }
+  const auto add = [&](int64_t k) { sums.Add(x.data + k, x.stride, strip + k * kGemmColumns); };
+  int64_t k = 0;
+  for (; k + kLine <= words; k += kLine) {
+    PK_UNROLL for (int r = 0; r < kRowsAhead; ++r) Prefetch(ahead + k, r * x.stride * 4);
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < kLine; ++i) add(k + i);
+  }
+  _Pragma("GCC unroll 1") for (; k < words; ++k) add(k);
+  sums.Leave(out, into);
+}
+
+// A tile of rows stays in L1 while the panel streams past it from L2. So the rows and the result
+// are each passed once, and need no room in a cache however many they are.
+template <class Form>
+void MultiplyPanel(Rows<const float> x, int64_t rows, Panel panel, int64_t words, int64_t columns,
+                   Rows<float> out, Into into) {
+  ForEachPiece({0, rows}, kGemmRows, [&](Range tile) {
+    WithConstant<kGemmRows>(tile.size(), [&](auto height) {
+      int64_t ahead = tile.end;
+      ForEachPiece({0, columns}, kGemmColumns, [&](Range strip) {
+        WithConstant<kGemmVectors>(CeilDiv(strip.size(), kLanes), [&](auto vectors) {
+          MultiplyStrip<Form, decltype(height)::value, vectors>(
+              x.From(tile.begin, 0), panel.At(strip.begin).data, words,
+              x[std::min(ahead, rows - 1)], out.From(tile.begin, strip.begin), into);
+        });
+        ahead += kRowsAhead;
+      });
+    });
+  });
+}
+
 }  // namespace
 
-void AddPanelProduct(const Inputs& inputs, Range rows, const Weight& weight, Range depth,
-                     Range columns, Rows<float> out) {
+void PanelProduct(const Inputs& inputs, Range rows, const Weight& weight, Range depth,
+                  Range columns, Rows<float> out, Into into) {
   thread_local Scratch<float> scratch;
   const Panel panel{scratch.Reserve(kPanelDepth * kPanelColumns)};
-  const Rows<const float> x = inputs.Values().From(rows.begin, 0);
   const bool pairs = inputs.ArePairs();
   const int64_t per_word = pairs ? Pairs::kDepth : 1;
+  const int64_t panels = std::max<int64_t>(CeilDiv(depth.size(), kPanelDepth * per_word), 1);
+  const int64_t step = RoundUp(CeilDiv(depth.size(), panels), kColumnUnit);
   ForEachPiece(columns, kPanelColumns, [&](Range part) {
-    ForEachPiece(depth, kPanelDepth * per_word, [&](Range down) {
+    ForEachPiece(depth, step, [&](Range down) {
       Expand(weight, down, part, pairs, panel);
-      ForEachPiece({0, part.size()}, kGemmColumns, [&](Range strip) {
-        Gemm({x[0] + down.begin / per_word, x.stride}, panel.At(strip.begin),
-             out.From(0, part.begin - columns.begin + strip.begin), rows.size(),
-             CeilDiv(down.size(), per_word), strip.size(), Into::kAdd, pairs);
+      WithForm(pairs, [&](auto form) {
+        MultiplyPanel<decltype(form)>(inputs.Values().From(rows.begin, down.begin / per_word),
+                                      rows.size(), panel, CeilDiv(down.size(), per_word),
+                                      part.size(), out.From(0, part.begin - columns.begin),
+                                      down.begin == depth.begin ? into : Into::kAdd);
       });
     });
   });

@@ -2,7 +2,7 @@
 // columns].
 //
 // `out` starts at the share's first row and column. The columns begin at a multiple of
-// ColumnUnitOf(weight), and `out` has room for a whole number of those. For AddPanelProduct,
+// ColumnUnitOf(weight), and `out` has room for a whole number of those. For PanelProduct,
 // whole vectors are enough. The depth begins at a multiple of kMostDepth.
 #pragma once
 
@@ -41,7 +41,8 @@ void AddStreamedProduct(Rows<const float> x, int64_t rows, const Weight& weight,
                         Range columns, Rows<float> out);
 
 // Many rows of floats, by any weight, which is expanded a cache-sized panel at a time.
-void AddPanelProduct(const Inputs& inputs, Range rows, const Weight& weight, Range depth,
-                     Range columns, Rows<float> out);
+constexpr int64_t kPanelColumns = 128;
+void PanelProduct(const Inputs& inputs, Range rows, const Weight& weight, Range depth,
+                  Range columns, Rows<float> out, Into into);
 
 }  // namespace portakern
