@@ -175,12 +175,12 @@ void BlockAttender::Logits(const T* keys, Range step, const Work& next, CacheSid
         if (!std::exchange(is_staged, true)) {
           using Word = std::decay_t<decltype(*data)>;
           const Vectors<Word> own{data + head * words, indices_ + (step.begin - base_), words};
-          TransposeKeys(own, staged_);
+          TransposeKeys(own, staged_, lookahead_of(head).Half(0, lines.stride));
         }
         WithConstant<kGemmRows>(tile.size(), [&](auto height) {
           MultiplyKeys<height, Feature>(queries_.From(tile.begin, 0), staged_, words,
                                         logits_.From(tile.begin, step.begin - base_),
-                                        lookahead_of(head));
+                                        lookahead_of(head).Half(1, lines.stride));
         });
       });
     }

@@ -21,6 +21,9 @@ struct Lookahead {
   const char* const* lines;
   int shift = 0;  // if a loop reads its operand 2^shift times wider than it is stored
 
+  // For two loops that share `count` lines.
+  Lookahead Half(int which, int64_t count) const { return {lines + which * count / 2, shift + 1}; }
+
   // For the loop's own kBytes from `offset`.
   template <int64_t kBytes>
   PK_INLINE void Fetch(int64_t offset) const {
@@ -32,6 +35,8 @@ struct Lookahead {
 
 // With many rows the time goes in arithmetic, and nothing is fetched ahead.
 struct NoLookahead {
+  NoLookahead Half(int /*which*/, int64_t /*count*/) const { return *this; }
+
   template <int64_t kBytes>
   PK_INLINE void Fetch(int64_t /*offset*/) const {}
 };
@@ -57,12 +62,14 @@ struct Vectors {
 };
 
 // to[size][kStepKeys], as float32. Read as float, narrower keys move whole words of features.
-template <class T>
-void TransposeKeys(Vectors<T> keys, float* to) {
+template <class T, class Ahead>
+void TransposeKeys(Vectors<T> keys, float* to, Ahead ahead) {
   for (int64_t first = 0; first < kStepKeys; first += kLanes) {
     for (int64_t i = 0; i < keys.size; i += kLanes) {
       F32 rows[kLanes];
       if (i + kLanes <= keys.size) {
+        ahead.template Fetch<sizeof rows>((first * keys.size + i * kLanes) *
+                                          int64_t{sizeof(float)});
         PK_UNROLL for (int k = 0; k < kLanes; ++k) rows[k] = Load(keys[first + k] + i);
       } else {
         PK_UNROLL for (int k = 0; k < kLanes; ++k) {
