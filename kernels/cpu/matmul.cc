@@ -15,6 +15,8 @@ constexpr int64_t kBatchRows = 264, kFloatBatchRows = 528;
 constexpr int64_t kRowUnit = 12;  // whole panels and whole Gemm tiles
 static_assert(kRowUnit % kPanelRows == 0 && kRowUnit % kGemmRows == 0);
 
+constexpr int64_t kPanelUnit = std::min(2 * kGemmColumns, kColumnUnit);
+
 // By a weight of no more values than this, a batch is not worth sharing, so threads take whole
 // ones.
 constexpr int64_t kSmallWeight = 32768, kOwnBatchRows = 8 * kRowUnit;
@@ -46,12 +48,13 @@ void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, bo
   const int64_t wanted = threads == 1 || long_runs ? threads : threads * 4;
   const int64_t widest = long_runs ? 8192 : few ? kColumnUnit : as_int8 ? 256 : kPanelColumns;
   const int64_t shares = RoundUp(std::max(wanted, CeilDiv(weight.columns, widest)), threads);
-  const int64_t unit = few || weight.tile_width ? ColumnUnitOf(weight) : 2 * kGemmColumns;
-  const int64_t width =
-      RoundUp(CeilDiv(weight.columns, shares), std::min(unit, ColumnUnitOf(weight)));
+  // Each share of panels lays out its own columns, so those are cut finely before any rows are.
+  const bool in_panels = !few && !as_int8;
+  const int64_t unit = in_panels && !weight.tile_width ? kPanelUnit : ColumnUnitOf(weight);
+  const int64_t width = RoundUp(CeilDiv(weight.columns, shares), unit);
   const int64_t across = CeilDiv(weight.columns, width);
-  const int64_t height = RoundUp(
-      CeilDiv(rows, CeilDiv(few || as_int8 ? wanted : CeilDiv(wanted, 2), across)), kRowUnit);
+  const int64_t height =
+      RoundUp(CeilDiv(rows, CeilDiv(in_panels ? CeilDiv(wanted, 2) : wanted, across)), kRowUnit);
   const int64_t down = CeilDiv(rows, height);
   workers.RunNeighbours(threads, across * down, [&](int64_t index) {
     task(Range{0, rows}.Piece(index % down, height),
@@ -85,8 +88,9 @@ Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Ran
 
 void MultiplyShare(const Inputs& inputs, Range rows, const Weight& weight, Range columns,
                    Matrix out, Into into) {
+  // Whole float32 vectors need no scratch. It is the same for every share, and so are the sums.
   const bool takes_panels = !inputs.IsInt8() && !AreFew(rows.size(), weight);
-  if (takes_panels && out.floats.type == FloatType::kFloat32 && columns.size() % kLanes == 0 &&
+  if (takes_panels && out.floats.type == FloatType::kFloat32 && weight.columns % kLanes == 0 &&
       weight.rows > 0 && weight.rows <= kMostDepth) {
     const Rows<float> whole{static_cast<float*>(out.floats.data), out.stride};
     return PanelProduct(inputs, rows, weight, {0, weight.rows}, columns,

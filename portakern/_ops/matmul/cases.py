@@ -177,7 +177,7 @@ CASES = [
     *case("straight_through", (6, 70, 19), "int8", "int8", gradients=True).in_dtypes(),
     *case("fp8_input", (6, 70, 19), "int4", "fp8").in_dtypes(),
     *case("wide_weight", (7, 45, 19), "float32", gradients=True).in_dtypes(FLOATS[1:]),
-    *case("large_gradients", (271, 531, 131), None, gradients=True).in_dtypes(["bfloat16"]),
+    *case("large_gradients", (535, 1030, 40), None, gradients=True).in_dtypes(["bfloat16"]),
     case("transposed_gradients", (6, 45, 19), None, transposed=True, gradients=True),
     case("long_int8_gradient", (3, 2100, 1024), "int8", gradients=True),
     case("float_weight_int8_input", (6, 45, 19), None, "int8", gradients=True),
