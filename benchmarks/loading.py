@@ -13,11 +13,12 @@ import json
 import math
 import multiprocessing
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -91,6 +92,33 @@ def write_checkpoint(folder: Path, quantization: dict[str, Any]) -> None:
     save_file(tensors, folder / "model.safetensors")
 
 
+def write_gguf(path: Path) -> None:
+    """The same layer, with every matrix in Q4_K."""
+    writer, kind = gguf.GGUFWriter(path, "llama"), gguf.GGMLQuantizationType.Q4_K
+    writer.add_block_count(1)
+    writer.add_context_length(8192)
+    writer.add_embedding_length(FEATURES)
+    writer.add_feed_forward_length(HIDDEN)
+    writer.add_head_count(32)
+    writer.add_head_count_kv(8)
+    writer.add_layer_norm_rms_eps(1e-5)
+    for norm in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
+        writer.add_tensor(f"{norm}.weight", np.ones(FEATURES, np.float32))
+    matrices = {f"blk.0.attn_{name}": (FEATURES, FEATURES) for name in ("q", "output")}
+    matrices |= {f"blk.0.attn_{name}": (KEYS, FEATURES) for name in "kv"}
+    matrices |= {f"blk.0.ffn_{name}": (HIDDEN, FEATURES) for name in ("gate", "up")}
+    matrices |= {"blk.0.ffn_down": (FEATURES, HIDDEN), "token_embd": (VOCABULARY, FEATURES)}
+    for name, shape in matrices.items():
+        # Small bytes make finite scales.
+        size = gguf.quant_shape_to_byte_shape(shape, kind)
+        blocks = np.random.default_rng(0).integers(0, 120, size, np.uint8)
+        writer.add_tensor(f"{name}.weight", blocks, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def measure(source: Any, options: dict[str, str]) -> tuple[int, int, int]:
     """The loaded size, the largest tensor in float32, and the peak."""
     load = pk.models.load
@@ -113,6 +141,8 @@ def usual_cases() -> Iterator[tuple[str, Any, dict[str, str]]]:
         for name, quantization in CONFIGS.items():
             write_checkpoint(Path(folder), quantization)
             yield f"8B layer, {name}", folder, {}
+        write_gguf(path := Path(folder, "layer.gguf"))
+        yield f"8B layer, Q4_K in a file of {path.stat().st_size / MIB:.0f}", path, {}
 
 
 def main() -> None:
@@ -123,10 +153,14 @@ def main() -> None:
     options = {"quantize": arguments.quantize}
     cases = [(Path(source).name, source, options) for source in arguments.sources]
 
+    report(cases or usual_cases())
+
+
+def report(cases: Iterable[tuple[str, Any, dict[str, str]]]) -> None:
     print(f"jax {jax.__version__}; MiB")
     print(f"{'':40}{'loaded':>8}{'largest':>8}{'peak':>8}{'limit':>8}")
     over = []
-    for name, source, options in cases or usual_cases():
+    for name, source, options in cases:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             loaded, largest, peak = process.submit(measure, source, options).result()
         limit = loaded + 2 * largest

@@ -57,7 +57,7 @@ def compare_gguf(kind: str, chunks: np.ndarray, arguments: argparse.Namespace) -
     report(f"portakern {kind}", score, size, f": {ratios}")
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="such as the test split of WikiText-2")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--chunks", type=int, default=16)
     parser.add_argument("--peer-threads", type=int, default=timing.threads())
     parser.add_argument("--gguf-folder", type=Path, default=Path(tempfile.gettempdir(), "gguf"))
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     tokens = pk.models.load_tokenizer(arguments.model).encode(arguments.text.read_text("utf-8"))
     if len(tokens) < arguments.chunks * CHUNK:
         parser.error(f"the text has only {len(tokens) // CHUNK} chunks of {CHUNK} tokens")

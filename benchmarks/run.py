@@ -17,7 +17,10 @@ import chart
 import encoders
 import generation
 import limits
+import loading
+import memory
 import numpy as np
+import perplexity
 import serving
 import startup
 import timing
@@ -102,10 +105,21 @@ def _accelerated_decoding(rounds: int) -> Iterator[tuple[str, Result]]:
     yield "Accelerated int4 decode", _result(OURS, times, {}, ours=ACCELERATED)
 
 
-def _calibration(text: Path) -> Iterator[tuple[str, Result]]:
+def _losses(text: Path) -> Iterator[tuple[str, Result]]:
     # These print losses, which have no place among the timings.
+    perplexity.main([str(text), "--peer-threads", "1"])
     calibration.compare(text)
     serving.cache_perplexity(text)
+    return iter(())
+
+
+def _gradient_memory() -> Iterator[tuple[str, Result]]:
+    memory.main()
+    return iter(())
+
+
+def _loading_memory() -> Iterator[tuple[str, Result]]:
+    loading.report(loading.usual_cases())
     return iter(())
 
 
@@ -166,8 +180,9 @@ def main() -> None:
         parts[part] = functools.partial(_compared, *comparison)
     if arguments.release:
         parts["startup"] = functools.partial(_first_token, arguments.release, rounds)
+    parts |= {"memory of gradients": _gradient_memory, "memory of loading": _loading_memory}
     if arguments.text:
-        parts["losses"] = functools.partial(_calibration, arguments.text)
+        parts["losses"] = functools.partial(_losses, arguments.text)
     chosen = [name for name in parts if any(part in name for part in arguments.only or [""])]
     if not chosen:
         parser.error(f"nothing matches; the parts are: {'; '.join(parts)}")
