@@ -39,12 +39,14 @@ class Layout:
     def local_device(self) -> jax.Device:
         return min(self.whole.addressable_devices, key=operator.attrgetter("id"))
 
+    @property
+    def _keeps_units(self) -> bool:
+        """Only the CPU's kernels read them, and a mesh may cut the rows that share one."""
+        return not isinstance(self.whole, NamedSharding) and platform_of(self.local_device) == "cpu"
+
     def place(self, value: Any, slot: Slot, settings: Any) -> Any:
         """Sends each device its own part of a host array or a `QuantizedArray`."""
-        # Only the CPU's kernels read units, and a mesh may cut the rows that share one.
-        platform = platform_of(self.local_device)
-        is_compact = not isinstance(self.whole, NamedSharding) and platform == "cpu"
-        if isinstance(value, QuantizedArray) and not is_compact:
+        if isinstance(value, QuantizedArray) and not self._keeps_units:
             value = value._with_float_scales()
         if not isinstance(self.whole, NamedSharding):
             return jax.device_put(value, self.whole)
