@@ -46,8 +46,8 @@ def pack(codes: Any, bits: int) -> Any:
     for plane, below in _planes(bits):
         fields = codes.reshape(*leading, blocks, plane, 32 // plane, width) >> below
         planes.append(((fields & (1 << plane) - 1) << _shifts(plane)).sum(-2, dtype=np.uint32))
-    join = np.concatenate if isinstance(codes, np.ndarray) else jnp.concatenate
-    return join(planes, -2).reshape(*leading, blocks * bits, width)
+    words = codes.__array_namespace__().concat(planes, axis=-2)
+    return words.reshape(*leading, blocks * bits, width)
 
 
 def unpack(words: Any, bits: int) -> jax.Array:
