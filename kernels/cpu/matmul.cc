@@ -62,10 +62,14 @@ void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, bo
   });
 }
 
+bool TakesPanels(const Inputs& inputs, int64_t rows, const Weight& weight) {
+  return !inputs.IsInt8() && !AreFew(rows, weight);
+}
+
 Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Range columns,
                      Scratch<float>& scratch) {
   const bool few = AreFew(rows.size(), weight);
-  const int64_t unit = few || inputs.IsInt8() ? ColumnUnitOf(weight) : kLanes;
+  const int64_t unit = TakesPanels(inputs, rows.size(), weight) ? kLanes : ColumnUnitOf(weight);
   const int64_t stride = PaddedStride(RoundUp(columns.size(), unit));
   const Rows<float> out{scratch.ReserveZeros(rows.size() * stride), stride};
   LongSums sums(out.data, rows.size() * stride, 1);
@@ -89,9 +93,8 @@ Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Ran
 void MultiplyShare(const Inputs& inputs, Range rows, const Weight& weight, Range columns,
                    Matrix out, Into into) {
   // Whole float32 vectors need no scratch. It is the same for every share, and so are the sums.
-  const bool takes_panels = !inputs.IsInt8() && !AreFew(rows.size(), weight);
-  if (takes_panels && out.floats.type == FloatType::kFloat32 && weight.columns % kLanes == 0 &&
-      weight.rows > 0 && weight.rows <= kMostDepth) {
+  if (TakesPanels(inputs, rows.size(), weight) && out.floats.type == FloatType::kFloat32 &&
+      weight.columns % kLanes == 0 && weight.rows > 0 && weight.rows <= kMostDepth) {
     const Rows<float> whole{static_cast<float*>(out.floats.data), out.stride};
     return PanelProduct(inputs, rows, weight, {0, weight.rows}, columns,
                         whole.From(rows.begin, columns.begin), into);

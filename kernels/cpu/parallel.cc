@@ -20,6 +20,9 @@ namespace {
 // of tasks watches for the next kernel's this long, before it gives its thread back to XLA.
 constexpr std::chrono::microseconds kLinger{100};
 constexpr double kCyclesPerThread = 10000;
+// A shorter kernel takes only helpers that are watching. In a program of nothing but those, a woken
+// helper costs more than it gives, and keeps a thread from XLA's own work.
+constexpr double kCyclesToWake = 100000;
 constexpr int kSpinsPerYield = 64;
 
 // One caller's tasks, and the pool threads that help with them. A helper touches the tasks only
@@ -98,6 +101,7 @@ Workers::Workers(int64_t pool_threads, Schedule schedule) : schedule_(std::move(
 }
 
 int64_t Workers::ThreadsFor(double cycles) const {
+  planned_cycles_ += cycles;
   return static_cast<int64_t>(std::clamp(cycles / kCyclesPerThread, 1.0, double(threads_)));
 }
 
@@ -113,8 +117,9 @@ void Workers::Share(int64_t threads, int64_t count, void (*call)(const void*, in
   crew->count = count;
   crew->unfinished = count;
   crew->unclaimed = count;
+  const int64_t wanted = planned_cycles_ < kCyclesToWake ? 0 : std::min(threads, count) - 1;
   try {
-    for (int64_t i = crew->helpers.load(); i < std::min(threads, count) - 1; ++i) {
+    for (int64_t i = crew->helpers.load(); i < wanted; ++i) {
       ++crew->helpers;
       schedule_([crew] { crew->Help(); });
     }

@@ -8,6 +8,7 @@ namespace {
 
 // In words. A panel takes half of an L2 cache of 512 KiB.
 constexpr int64_t kPanelDepth = 512;
+constexpr int64_t kMostRowsInPlace = 64;
 // With this many fetched for each strip, a whole panel fetches the next tile of rows.
 constexpr int kRowsAhead = CeilDiv(kGemmRows, kPanelColumns / kGemmColumns);
 
@@ -159,15 +160,30 @@ void MultiplyPanel(Rows<const float> x, int64_t rows, Panel panel, int64_t words
   });
 }
 
+// For few rows by a small weight, laying it out costs more than it saves. One panel's sums are
+// the same to the bit either way.
+bool IsReadInPlace(int64_t rows, const Weight& weight) {
+  return rows <= kMostRowsInPlace && weight.rows <= kPanelDepth &&
+         weight.rows * weight.columns <= kPanelDepth * kPanelColumns && !weight.IsQuantized() &&
+         weight.floats.type == FloatType::kFloat32 && !weight.transposed &&
+         weight.columns % kLanes == 0;
+}
+
 }  // namespace
 
 void PanelProduct(const Inputs& inputs, Range rows, const Weight& weight, Range depth,
                   Range columns, Rows<float> out, Into into) {
+  if (IsReadInPlace(rows.size(), weight)) {
+    const Rows<const float> x = inputs.Values().From(rows.begin, 0);
+    const Rows<const float> stored{static_cast<const float*>(weight.floats.data), weight.stride};
+    return Gemm({x.data, x.stride}, stored.From(0, columns.begin), out, rows.size(), weight.rows,
+                columns.size(), into);
+  }
   thread_local Scratch<float> scratch;
   const Panel panel{scratch.Reserve(kPanelDepth * kPanelColumns)};
   const bool pairs = inputs.ArePairs();
   const int64_t per_word = pairs ? Pairs::kDepth : 1;
-  const int64_t panels = std::max<int64_t>(CeilDiv(depth.size(), kPanelDepth * per_word), 1);
+  const int64_t panels = CeilDiv(depth.size(), kPanelDepth * per_word);
   const int64_t step = RoundUp(CeilDiv(depth.size(), panels), kColumnUnit);
   ForEachPiece(columns, kPanelColumns, [&](Range part) {
     ForEachPiece(depth, step, [&](Range down) {
