@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,7 +15,6 @@ from portakern._quant.formats import FORMATS
 from portakern._quant.hadamard import rotate
 from portakern._quant.misuse import NotAnArray
 from portakern._quant.sharding import leaf_axes, leaf_shardings
-from portakern._quant.units import UNIT_ROWS, multiplied_out
 from portakern._quant.view import Folding, View
 
 
@@ -30,9 +30,6 @@ class QuantizedArray(NotAnArray):
     `quantize_weights` also makes them of weights with other axes. Those are stored as [..., K, N]
     too, while `shape`, `dequantize` and `leaf_shardings` speak of the weight as it was.
 
-    `models.load` keeps GGUF's K types compact on a CPU: their `scales` and `offsets` are int8
-    multiples of units. A kernel that you register gets them multiplied out, as float32.
-
     Attributes:
       codes: uint32 [..., tiles, words, tile width].
       scales: [..., tiles, groups, tile width]; float32, bfloat16, float16, or bytes that hold
@@ -47,8 +44,6 @@ class QuantizedArray(NotAnArray):
       rotation: the size of the Hadamard blocks that rotated the rows before they were rounded.
       view: how the stored matrices unfold into the weight, or None if they are the weight.
       float_dtype: the name of `dtype`.
-      scale_units: float16 [..., tiles, K / 256, tile width], if `scales` holds multiples.
-      offset_units: likewise for `offsets`, whose multiples then give the value of code 0.
     """
 
     codes: Any
@@ -63,8 +58,6 @@ class QuantizedArray(NotAnArray):
     rotation: int | None = dataclasses.field(default=None, metadata={"static": True})
     view: View | None = dataclasses.field(default=None, metadata={"static": True})
     float_dtype: str = dataclasses.field(default="float32", metadata={"static": True})
-    scale_units: Any = None
-    offset_units: Any = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -130,6 +123,15 @@ class QuantizedArray(NotAnArray):
         return self.codes.shape[-2] * 32 // FORMATS[self.format].bits
 
     @property
+    def _group_leaves(self) -> tuple[Any, Any]:
+        """The scales and the offsets, as they are held."""
+        return self.scales, self.offsets
+
+    @property
+    def _unit_leaves(self) -> tuple[Any, ...]:
+        return ()
+
+    @property
     def _is_mixed(self) -> bool:
         """Whether the stored rows are not the weight's own. Kernels never get such a weight."""
         return self.rotation is not None or self.row_order is not None
@@ -145,9 +147,10 @@ class QuantizedArray(NotAnArray):
         if not isinstance(words, int):
             return
         expected = (*leading, tiles, -(-self.shape[-2] // self.group_size), width)
-        if words % FORMATS[self.format].bits or self.scales.shape != expected:
+        scales, _ = self._group_leaves
+        if words % FORMATS[self.format].bits or scales.shape != expected:
             raise ValueError(
-                f"{name} has codes {self.codes.shape} and scales {self.scales.shape}, which are "
+                f"{name} has codes {self.codes.shape} and scales {scales.shape}, which are "
                 f"not whole blocks and groups of {self}. To shard it, use its leaf_shardings()."
             )
 
@@ -156,16 +159,12 @@ class QuantizedArray(NotAnArray):
         return dataclasses.replace(self, row_order=None, rotation=None)
 
     def _with_float_scales(self) -> "QuantizedArray":
-        """The same weight with no units. Its leaves may be NumPy's, JAX's or only types."""
-        if self.scale_units is None:
-            return self
-        parts = self.scales, self.scale_units, self.offsets, self.offset_units
-        multiply = functools.partial(multiplied_out, FORMATS[self.format].bits)
-        is_abstract = isinstance(self.scales, jax.ShapeDtypeStruct)
-        scales, offsets = jax.eval_shape(multiply, *parts) if is_abstract else multiply(*parts)
-        return dataclasses.replace(
-            self, scales=scales, offsets=offsets, scale_units=None, offset_units=None
-        )
+        """The same weight, if it is not a `CompactArray`, or else one whose scales are leaves."""
+        return self
+
+    def _scales_and_offsets(self, pick: Callable[[Any, int], Any]) -> tuple[Any, Any]:
+        """`pick` takes some groups' values from a leaf, given how many groups share each value."""
+        return pick(self.scales, 1), pick(self.offsets, 1)
 
     def _unmix(self, values: jax.Array) -> jax.Array:
         """Undoes the rotation and the row order, for float32 [..., any number of vectors, K]."""
@@ -195,12 +194,7 @@ class QuantizedArray(NotAnArray):
                 return None
             return jnp.take(leaf, groups // shared_by, axis=-2, mode="clip")[..., None, :]
 
-        scales, offsets = per_run(self.scales), per_run(self.offsets)
-        if self.scale_units is not None:
-            per_unit = functools.partial(per_run, shared_by=UNIT_ROWS // self.group_size)
-            scales, offsets = multiplied_out(
-                row.bits, scales, per_unit(self.scale_units), offsets, per_unit(self.offset_units)
-            )
+        scales, offsets = self._scales_and_offsets(per_run)
         values = levels.reshape(*levels.shape[:-2], count // run, run, levels.shape[-1])
         if self.zero_points is not None:
             values -= per_run(self.zero_points).astype(jnp.float32)

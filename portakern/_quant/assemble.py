@@ -8,6 +8,7 @@ import numpy as np
 
 from portakern._quant import formats, layout
 from portakern._quant.array import QuantizedArray
+from portakern._quant.compact import CompactArray
 from portakern._quant.units import UNIT_ROWS
 
 
@@ -35,7 +36,8 @@ def assemble(
       offsets: shaped as `scales`, in the dtype to be kept.
       outer_scales: what broadcasts to [..., 1, N].
       row_order: [..., K].
-      scale_units, offset_units: float16 [..., K / 256, N].
+      scale_units, offset_units: float16 [..., K / 256, N]. They make a `CompactArray`, with
+        `scales` and `offsets` as its multiples and with no other parts.
     """
     row = formats.lookup(format)
     *leading, rows, columns = codes.shape
@@ -56,6 +58,17 @@ def assemble(
         return np.ascontiguousarray(padded.reshape(*leading, count, tiles, width).swapaxes(-3, -2))
 
     groups = -(-rows // group_size)
+    if scale_units is not None:
+        return CompactArray(
+            codes=words,
+            format=row.name,
+            group_size=group_size,
+            padding=padding,
+            scale_multiples=tiled(scales, groups),
+            offset_multiples=tiled(offsets, groups),
+            scale_units=tiled(scale_units, rows // UNIT_ROWS),
+            offset_units=tiled(offset_units, rows // UNIT_ROWS),
+        )
     return QuantizedArray(
         words,
         tiled(scales, groups),
@@ -66,8 +79,6 @@ def assemble(
         offsets=tiled(offsets, groups),
         outer_scales=tiled(outer_scales, 1, np.float32),
         row_order=None if row_order is None else np.asarray(row_order, np.int32),
-        scale_units=tiled(scale_units, rows // UNIT_ROWS),
-        offset_units=tiled(offset_units, rows // UNIT_ROWS),
     )
 
 

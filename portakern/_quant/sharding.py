@@ -29,15 +29,15 @@ def units(name: str | None, size: Any) -> Any:
 def leaf_axes(w: Any, axes: tuple[Any, ...]) -> list[tuple[Any, ...]]:
     """Carries the names of the dimensions over to each leaf, less those that cannot be cut."""
     *leading, rows, columns = axes
-    count, rest = divmod(w.shape[-2], _row_unit(w))
+    count, rest = divmod(w.shape[-2], math.lcm(_row_unit(w), UNIT_ROWS if w._unit_leaves else 1))
     rows = None if rows is None or rest or w.row_order is not None else InUnits(rows, count)
     columns = None if w.padding[1] else columns
     grouped = (*leading, columns, rows, None)
     leaves = [
-        *((leaf, grouped) for leaf in (w.codes, w.scales, w.zero_points, w.offsets)),
+        *((leaf, grouped) for leaf in (w.codes, *w._group_leaves, w.zero_points)),
         (w.outer_scales, (*leading, columns, None, None)),
         (w.row_order, (*leading, None)),
-        *((leaf, grouped) for leaf in (w.scale_units, w.offset_units)),
+        *((leaf, grouped) for leaf in w._unit_leaves),
     ]
     return [names for leaf, names in leaves if leaf is not None]
 
@@ -52,24 +52,26 @@ def leaf_shardings(w: Any, sharding: Any) -> Any:
     if len(spec) > w.ndim:
         raise ValueError(f"sharding {spec} has more dimensions than {w}.")
     entries = {str(i): entry for i, entry in enumerate(spec)}
+    cuts_units = False
     for dimension, entry in enumerate(spec):
         sizes = [mesh.shape.get(axis) for axis in jax.tree.leaves(entry)]
         shards = None if None in sizes else math.prod(sizes)
         if shards != 1 and (reason := _objection(w, dimension - w.ndim, shards or 1)):
             raise ValueError(f"{w} cannot be sharded as {spec}: {reason}.")
+        cuts_units |= dimension == w.ndim - 2 and w.shape[-2] % ((shards or 1) * UNIT_ROWS) != 0
 
-    specs = [
-        PartitionSpec(*map(entries.get, names))
-        for names in leaf_axes(w, tuple(map(str, range(w.ndim))))
-    ]
+    axes = leaf_axes(w, tuple(map(str, range(w.ndim))))
+    if cuts_units:  # Units are few, and are the last leaves. Each shard gets all of its columns'.
+        cut = len(axes) - len(jax.tree.leaves(w._unit_leaves))
+        axes[cut:] = [(*names[:-2], None, None) for names in axes[cut:]]
+    specs = [PartitionSpec(*map(entries.get, names)) for names in axes]
     if isinstance(sharding, NamedSharding):
         return jax.tree.unflatten(jax.tree.structure(w), [sharding.update(spec=s) for s in specs])
     return jax.tree.unflatten(jax.tree.structure(w), specs)
 
 
 def _row_unit(w: Any) -> int:
-    block = layout.ROW_BLOCK if w.scale_units is None else UNIT_ROWS
-    return math.lcm(w.group_size, block, w.rotation or 1)
+    return math.lcm(w.group_size, layout.ROW_BLOCK, w.rotation or 1)
 
 
 def _objection(w: Any, dimension: int, shards: int) -> str | None:

@@ -8,7 +8,7 @@ UNIT_ROWS = 256  # the rows of a column that share a unit
 
 
 def multiplied_out(
-    bits: int, scales: Any, scale_units: Any, offsets: Any, offset_units: Any
+    bits: int, scales: Any, offsets: Any, scale_units: Any, offset_units: Any
 ) -> tuple[Any, Any]:
     """The float32 scales and offsets, in NumPy or JAX. Each product is exact."""
 

@@ -13,6 +13,8 @@ from models.gguf_files import FOLDER, reader, stored
 import portakern as pk
 from portakern._checkpoints.gguf.blocks import Tensor
 from portakern._checkpoints.gguf.container import open_container
+from portakern._quant.compact import CompactArray
+from portakern.models import _layout
 
 K_TYPES = ("Q4_K", "Q5_K", "Q6_K")
 MODEL = FOLDER / "qwen3.gguf"  # a Q4_K_M
@@ -21,7 +23,7 @@ MODEL = FOLDER / "qwen3.gguf"  # a Q4_K_M
 def compact(kind):
     with contextlib.ExitStack() as files:
         weight = Tensor(open_container(FOLDER / "types.gguf", files).tensors[kind]).read()
-    assert weight.scale_units is not None
+    assert isinstance(weight, CompactArray)
     return jax.device_put(weight)
 
 
@@ -91,8 +93,8 @@ def test_anyone_elses_kernel_gets_float_scales():
     with restoring_registry():
         pk.register("matmul", platform="cpu", name="mine", forward=forward, supports=supports)
         y = pk.matmul(x, compact("Q4_K"), implementation="mine")
-    assert {(w.scales.dtype.name, w.offsets.dtype.name, w.scale_units) for w in seen} == {
-        ("float32", "float32", None)
+    assert {(type(w), w.scales.dtype.name, w.offsets.dtype.name) for w in seen} == {
+        (pk.QuantizedArray, "float32", "float32")
     }
     assert relative_error(y, x @ plain("Q4_K").dequantize()) < 1e-5
 
@@ -104,11 +106,41 @@ def test_a_mesh_and_a_saved_model_get_the_same_values_with_float_scales(tmp_path
     for source, device in ((tmp_path / "saved", "cpu"), (MODEL, mesh)):
         other = pk.models.load(source, device=device)
         for ours, theirs in zip(weights_of(model), weights_of(other), strict=True):
-            assert theirs.scale_units is None
+            assert type(theirs) is pk.QuantizedArray
             np.testing.assert_array_equal(ours.dequantize(), jax.device_get(theirs).dequantize())
 
 
-def test_a_shard_keeps_the_rows_that_share_a_unit():
-    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ("k",)), jax.P("k"))
-    with pytest.raises(ValueError, match="a multiple of 256 rows"):
-        compact("Q4_K").leaf_shardings(sharding)
+def test_an_accelerator_gets_float_scales(monkeypatch):
+    monkeypatch.setattr(_layout, "platform_of", lambda device: "cuda")
+    assert {type(w) for w in weights_of(pk.models.load(MODEL, device="cpu"))} == {pk.QuantizedArray}
+
+
+@pytest.mark.parametrize("kind", K_TYPES)
+def test_its_scales_and_offsets_read_as_floats(kind):
+    ours, wanted = compact(kind), plain(kind)
+    assert ours.scales.dtype == np.float32
+    np.testing.assert_array_equal(ours.scales, wanted.scales)
+    np.testing.assert_array_equal(ours.offsets, wanted.offsets)
+
+
+@pytest.mark.parametrize("shards", [2, 4])
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+def test_its_rows_can_be_sharded_inside_a_unit_too(shards, axis_type):
+    mesh = jax.make_mesh((shards,), ("k",), (jax.sharding.AxisType[axis_type],))
+    w, x = compact("Q4_K"), inputs(3, 512)
+    placed = jax.device_put(w, w.leaf_shardings(jax.NamedSharding(mesh, jax.P("k"))))
+    assert placed.codes.addressable_shards[0].data.size == w.codes.size // shards
+    assert relative_error(jax.jit(pk.matmul)(x, placed), x @ w.dequantize()) < 1e-5
+
+
+def test_shard_map_is_refused_a_part_of_a_unit():
+    w, specs = compact("Q4_K"), (jax.P(None, "k"), jax.P("k"))
+    mesh = jax.sharding.Mesh(jax.devices(), ("k",))
+    in_specs = (
+        specs[0],
+        jax.tree.map(lambda s: s.spec, w.leaf_shardings(jax.NamedSharding(mesh, specs[1]))),
+    )
+    with pytest.raises(ValueError, match="load the model onto the mesh"):
+        jax.shard_map(pk.matmul, mesh=mesh, in_specs=in_specs, out_specs=specs[1])(
+            inputs(3, 512), w
+        )

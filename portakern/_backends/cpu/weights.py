@@ -36,7 +36,7 @@ def objection(call: Call, x: Any, weights: Sequence[Any]) -> str | None:
         elif _group_size(w) % _LEAST_GROUP:
             return f"it takes groups of a multiple of {_LEAST_GROUP} rows, not {w.group_size}"
         else:
-            floats += [v for v in (w.scales, w.offsets) if v is not None and v.dtype != jnp.uint8]
+            floats += [v for v in jax.tree.leaves(w._group_leaves) if v.dtype.itemsize > 1]
     return library.objection(call, floats)
 
 
@@ -50,14 +50,12 @@ def pack(weights: Sequence[Any], transposed: bool = False) -> tuple[list[Any], n
     for w in weights:
         numbers += [columns(w, transposed), transposed]
         if isinstance(w, QuantizedArray):
-            row, shifts = (
-                FORMATS[w.format],
-                w.offsets if w.zero_points is None else w.zero_points,
-            )
-            leaves = w.codes, w.scales, shifts, w.outer_scales, w.scale_units, w.offset_units
+            row, (scales, offsets) = FORMATS[w.format], w._group_leaves
+            shifts = offsets if w.zero_points is None else w.zero_points
+            leaves = w.codes, scales, shifts, w.outer_scales, *w._unit_leaves
             operands += [leaf for leaf in leaves if leaf is not None]
             parts = (shifts is not None) + 2 * (w.outer_scales is not None) + 4 * row.power_scales
-            parts += 16 * (w.scale_units is not None)
+            parts += 16 * bool(w._unit_leaves)
             numbers += [_DECODER_NUMBERS[row.numbers], _group_size(w), parts + invariant]
         else:
             operands.append(w)
