@@ -53,6 +53,12 @@ def dense(w: Any) -> np.ndarray:
     def each_row(leaf: Any, absent: float, rows: np.ndarray = groups) -> Any:
         return absent if leaf is None else _untiled(w, leaf).astype(np.float64)[..., rows, :]
 
+    if hasattr(w, "scale_units"):
+        units = np.arange(codes.shape[-2]) // 256
+        step = each_row(w.scale_multiples, 1) * each_row(w.scale_units, 1, units)
+        if w.offset_units is None:
+            return LEVELS[w.format][codes] * step
+        return codes * step + each_row(w.offset_multiples, 0) * each_row(w.offset_units, 0, units)
     scales = np.asarray(w.scales)
     scales = scales.view(byte_scale_dtype(w.format)) if scales.dtype == np.uint8 else scales
     step = each_row(scales, 1) * each_row(w.outer_scales, 1, 0 * groups)

@@ -24,7 +24,8 @@ class Quantized:
     """A kind of quantized weight.
 
     Attributes:
-      scales: their dtype. The MX formats and nvfp4 have bytes whatever this says.
+      scales: their dtype. The MX formats and nvfp4 have bytes whatever this says. "units" are
+        bytes that count a float16 for each 256 rows, as GGUF's K types have.
       shift: None, "zero_points" or "offsets".
       outer: whether there are outer scales. E4M3 scales always have them.
       codes: those to draw from, where None is all that stand for a number.
@@ -85,11 +86,15 @@ class Quantized:
         if self._scales == "uint8":
             scales = np.where(scales == 0, abs(scales).max(), abs(scales)) if is_power else scales
             scales = scales.astype(byte_scale_dtype(self.format)).view(np.uint8)
+        elif self._scales == "units":
+            scales, parts["scale_units"] = _in_units(rng, scales, rows)
         else:
             scales = scales.astype(jnp.dtype(self._scales))
 
         if self.shift == "zero_points":
             parts["zero_points"] = rng.choice(levels, groups).astype(np.int8)
+        elif self.shift and self._scales == "units":
+            parts["offsets"], parts["offset_units"] = _in_units(rng, sizes, rows)
         elif self.shift == "offsets":
             dtype = jnp.dtype("bfloat16" if self._scales == "uint8" else self._scales)
             parts["offsets"] = (sizes * rng.uniform(-1, 1, groups)).astype(dtype)
@@ -97,6 +102,11 @@ class Quantized:
             parts["row_order"] = rng.random((*leading, rows)).argsort()
         w = assemble(rng.choice(choices, shape), self.format, scales, self.group_size, **parts)
         return dataclasses.replace(w, rotation=self.rotation)
+
+
+def _in_units(rng: np.random.Generator, like: np.ndarray, rows: int) -> tuple[np.ndarray, ...]:
+    units = rng.uniform(1, 2, (*like.shape[:-2], rows // 256, like.shape[-1])) * abs(like).max()
+    return rng.integers(-63, 64, like.shape).astype(np.int8), (units / 64).astype(np.float16)
 
 
 # A format's name, a dtype's, or None for the case's own dtype.

@@ -132,6 +132,7 @@ CASES = [
     case("vector", (576, 1030, 523), _INT4, "int8"),
     case("many_rows", (271, 64, 257, 45), _INT8, "int8"),
     *case("many_narrow_rows", (271, 65, 531, 45), gradients=True).in_dtypes(["bfloat16"]),
+    case("many_wide_rows", (271, 65, 300, 45), ("bfloat16", "int4", "float16"), gradients=True),
     case("many_float_rows", (535, 65, 150, 45), ("bfloat16", "int4", "float16"), gradients=True),
     case(
         "unlike_groups",

@@ -137,6 +137,13 @@ def _checkpoint_kinds() -> list[Case]:
     return [_of(kind, shape, "int8") for kind in kinds for shape in shapes]
 
 
+def _k_types() -> Iterator[Case]:
+    """GGUF's Q4_K, Q5_K and Q6_K, as `models.load` keeps them on a CPU."""
+    yield _of(Quantized("int4", 32, "units", "offsets"), (1, 512, 130), "int8")
+    yield _of(Quantized("int5", 32, "units", "offsets"), (7, 512, 45), None, gradients=True)
+    yield _of(Quantized("int6", 16, "units"), (3, 768, 19), None)
+
+
 def _smallest_levels(format: str, rows: int) -> Case:
     """Subnormals and their neighbours, whose errors would be lost beside the large levels."""
     codes = [sign + code for sign in (0, 2 ** (BITS[format] - 1)) for code in range(12)]
@@ -178,6 +185,8 @@ CASES = [
     *case("fp8_input", (6, 70, 19), "int4", "fp8").in_dtypes(),
     *case("wide_weight", (7, 45, 19), "float32", gradients=True).in_dtypes(FLOATS[1:]),
     *case("large_gradients", (535, 1030, 40), None, gradients=True).in_dtypes(["bfloat16"]),
+    *case("large_odd_gradients", (271, 531, 131), None, gradients=True).in_dtypes(["bfloat16"]),
+    case("few_rows_small_weight", (34, 77, 144), None, gradients=True),
     case("transposed_gradients", (6, 45, 19), None, transposed=True, gradients=True),
     case("long_int8_gradient", (3, 2100, 1024), "int8", gradients=True),
     case("float_weight_int8_input", (6, 45, 19), None, "int8", gradients=True),
@@ -229,5 +238,6 @@ CASES = [
     *_every_format(),
     *_one_row_of_integers(),
     *_checkpoint_kinds(),
+    *_k_types(),
     *_small(),
 ]
