@@ -19,6 +19,9 @@ import portakern as pk
 OURS, LLAMA_CPP, FIXED = "portakern", "llama.cpp", "fixed batches"
 NO_PREFIX, NO_SPECULATION = "new prefix", "no guesses"
 _BATCH, _CACHE_TOKENS, _PREFIX_TOKENS, _GUESSES = 16, 8192, 1500, 7
+_OPENING = (
+    4  # tokens of the answer that are given. With none, the model may set itself other tasks.
+)
 _PASSAGE = (
     "The lighthouse on the northern cape was built in 1874 from granite that was quarried on the "
     "island. Its first keeper, a retired sailor, kept a diary of every ship that passed, and of "
@@ -108,7 +111,7 @@ def shared_prefix(rounds: int) -> dict[str, timing.Timing]:
 
 def speculation(rounds: int) -> dict[str, timing.Timing]:
     model, tokenizer = _model(), pk.models.load_tokenizer(generation.MODEL)
-    count, answers = len(tokenizer.encode(_PASSAGE)), {}
+    passage, answers = tokenizer.encode(_PASSAGE), {}
 
     def rival(name: str, guesses: int) -> Any:
         engine, numbers = _engine(model, speculation=guesses), itertools.count()
@@ -116,7 +119,10 @@ def speculation(rounds: int) -> dict[str, timing.Timing]:
         def run() -> None:
             # The number keeps the prompt from being found in the cache.
             message = f"Task {next(numbers)}. Repeat this text exactly:\n\n{_PASSAGE}"
-            answers[name] = _serve(engine, [tokenizer.encode_chat(message)], [count])
+            prompt = tokenizer.encode_chat(message) + passage[:_OPENING]
+            answers[name] = _serve(engine, [prompt], [len(passage) - _OPENING])[0]
+            if np.mean(np.equal(answers[name], passage[_OPENING:])) < 0.5:
+                raise RuntimeError(f"The model did not copy: {tokenizer.decode(answers[name])}")
 
         return run
 
