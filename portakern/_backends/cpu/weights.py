@@ -36,7 +36,7 @@ def objection(call: Call, x: Any, weights: Sequence[Any]) -> str | None:
         elif _group_size(w) % _LEAST_GROUP:
             return f"it takes groups of a multiple of {_LEAST_GROUP} rows, not {w.group_size}"
         else:
-            floats += [v for v in jax.tree.leaves(w._group_leaves) if v.dtype.itemsize > 1]
+            floats += [leaf for leaf in jax.tree.leaves(_groups_of(w)) if leaf.dtype.itemsize > 1]
     return library.objection(call, floats)
 
 
@@ -50,17 +50,23 @@ def pack(weights: Sequence[Any], transposed: bool = False) -> tuple[list[Any], n
     for w in weights:
         numbers += [columns(w, transposed), transposed]
         if isinstance(w, QuantizedArray):
-            row, (scales, offsets) = FORMATS[w.format], w._group_leaves
-            shifts = offsets if w.zero_points is None else w.zero_points
-            leaves = w.codes, scales, shifts, w.outer_scales, *w._unit_leaves
+            row, (scales, shifts, *units) = FORMATS[w.format], _groups_of(w)
+            leaves = w.codes, scales, shifts, w.outer_scales, *units
             operands += [leaf for leaf in leaves if leaf is not None]
             parts = (shifts is not None) + 2 * (w.outer_scales is not None) + 4 * row.power_scales
-            parts += 16 * bool(w._unit_leaves)
+            parts += 16 * bool(units)
             numbers += [_DECODER_NUMBERS[row.numbers], _group_size(w), parts + invariant]
         else:
             operands.append(w)
             numbers += [0, 0, invariant]
     return operands, np.array(numbers, np.int64)
+
+
+def _groups_of(w: Any) -> tuple[Any, ...]:
+    """The scales and the shifts. GGUF's K types hold them as multiples, and their units follow."""
+    if hasattr(w, "scale_units"):
+        return w.scale_multiples, w.offset_multiples, w.scale_units, w.offset_units
+    return w.scales, w.offsets if w.zero_points is None else w.zero_points
 
 
 def _group_size(w: QuantizedArray) -> int:
