@@ -59,12 +59,12 @@ def _generation(quantize: str, rounds: int) -> Iterator[tuple[str, Result]]:
 
 
 def _trained(
-    dtype: str, rounds: int, *turns: tuple[str, ...]
+    dtype: str, rounds: int, *turns: tuple[str, ...], tokens: int = training.TOKENS
 ) -> tuple[dict[str, timing.Timing], dict[str, int]]:
     """Only those in one tuple take turns, because plain JAX alone needs about 19 GiB."""
     times, peaks, losses = {}, {}, {}
     for names in turns:
-        trainers = {name: training.Trainer(name, dtype) for name in names}
+        trainers = {name: training.Trainer(name, dtype, tokens) for name in names}
         with contextlib.ExitStack() as stack:
             for trainer in trainers.values():
                 stack.enter_context(trainer.process)
@@ -84,8 +84,11 @@ def _training(rounds: int) -> Iterator[tuple[str, Result]]:
     yield "Accelerated training step", _result(PLAIN, *measured, ours=ACCELERATED)
 
 
-def _bfloat16_training(rounds: int) -> Iterator[tuple[str, Result]]:
-    yield "bfloat16 training step", _result(PYTORCH, *_trained("bfloat16", rounds, (OURS, PYTORCH)))
+def _bfloat16_training(rounds: int, machine: limits.Limits) -> Iterator[tuple[str, Result]]:
+    # With no bfloat16 instructions, PyTorch would take most of an hour for a usual step.
+    tokens = training.TOKENS if machine.bfloat16_operations else 64
+    measured = _trained("bfloat16", rounds, (OURS, PYTORCH), tokens=tokens)
+    yield f"bfloat16 training step, {tokens:,} tokens", _result(PYTORCH, *measured)
 
 
 def _compared(name: str, measure: Any, rounds: int, *peers: str) -> Iterator[tuple[str, Result]]:
@@ -154,7 +157,7 @@ def main() -> None:
         **{name: functools.partial(_kernel, name, rounds, machine) for name in _WORKLOADS},
         **{f"generation {q}": functools.partial(_generation, q, rounds) for q in ("int4", "int8")},
         "training float32": functools.partial(_training, long_rounds),
-        "training bfloat16": functools.partial(_bfloat16_training, long_rounds),
+        "training bfloat16": functools.partial(_bfloat16_training, long_rounds, machine),
         "accelerated decoding": functools.partial(_accelerated_decoding, rounds),
     }
     for part, *comparison in (

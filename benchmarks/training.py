@@ -83,8 +83,8 @@ _STEPS: dict[str, Callable[[np.ndarray, str], Step]] = {
 }
 
 
-def _serve(name: str, dtype: str) -> None:
-    step = _STEPS[name](np.random.default_rng(0).integers(0, 49152, (1, TOKENS)), dtype)
+def _serve(name: str, dtype: str, tokens: str) -> None:
+    step = _STEPS[name](np.random.default_rng(0).integers(0, 49152, (1, int(tokens))), dtype)
     for _ in sys.stdin:
         loss = step()
         # Linux's own figure, since `getrusage` would count the parent's peak too.
@@ -95,11 +95,12 @@ def _serve(name: str, dtype: str) -> None:
 class Trainer:
     """Trains in a process that imports only its own libraries, so that the peak is its own."""
 
-    def __init__(self, name: str, dtype: str) -> None:
+    def __init__(self, name: str, dtype: str, tokens: int) -> None:
         self.losses: list[float] = []
         self.peak_bytes = 0
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen([sys.executable, __file__, name, dtype], text=True, **pipes)
+        command = [sys.executable, __file__, name, dtype, str(tokens)]
+        self.process = subprocess.Popen(command, text=True, **pipes)
 
     def __call__(self) -> None:
         print(file=self.process.stdin, flush=True)
