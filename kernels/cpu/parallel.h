@@ -17,8 +17,8 @@ class Workers {
   // For work that is already one task among others.
   static Workers Alone() { return {1, nullptr}; }
 
-  // How many threads to cut work of about `cycles` processor cycles for. It does not depend on which
-  // of them are awake, so no result does. Only the kernel's own thread may ask.
+  // How many threads to cut work of about `cycles` processor cycles for. It does not depend on
+  // which of them are awake, so no result does. Only the kernel's own thread may ask.
   int64_t ThreadsFor(double cycles) const;
 
   // Runs task(0) to task(count - 1), begun in that order, on at most about `threads` threads.
