@@ -17,6 +17,8 @@ from portakern._quant.layout import ROW_BLOCK
 
 # How much of a quantized weight is expanded at a time.
 _SLAB_ELEMENTS = BlockSize(cpu=1 << 20, accelerator=1 << 24)
+# XLA's CPU code may add a narrow product's terms in one chain, which drifts if it is longer.
+_MOST_SLAB_ROWS = BlockSize(cpu=512, accelerator=1 << 24)
 
 
 def matmul(
@@ -161,7 +163,7 @@ def _slab_rows(x: jax.Array, columns: int) -> int:
     wanted = max(
         _SLAB_ELEMENTS() // max(columns, 1), min(batch, 512) if isinstance(batch, int) else 0
     )
-    return max(wanted // ROW_BLOCK, 1) * ROW_BLOCK
+    return max(min(wanted, _MOST_SLAB_ROWS()) // ROW_BLOCK, 1) * ROW_BLOCK
 
 
 def _portable(
