@@ -41,5 +41,6 @@ def _with_the_same_parts(weights: Sequence[QuantizedArray]) -> Sequence[Quantize
 
 def _storage(weight: np.ndarray | QuantizedArray) -> str:
     if isinstance(weight, QuantizedArray):
-        return f"{weight.format} in groups of {weight.group_size} with {weight.scales.dtype} scales"
+        scales, _ = weight._group_leaves
+        return f"{weight.format} in groups of {weight.group_size} with {scales.dtype} scales"
     return str(weight.dtype)
