@@ -19,9 +19,8 @@ import portakern as pk
 OURS, LLAMA_CPP, FIXED = "portakern", "llama.cpp", "fixed batches"
 NO_PREFIX, NO_SPECULATION = "new prefix", "no guesses"
 _BATCH, _CACHE_TOKENS, _PREFIX_TOKENS, _GUESSES = 16, 8192, 1500, 7
-_OPENING = (
-    4  # tokens of the answer that are given. With none, the model may set itself other tasks.
-)
+# Tokens of the answer that are given. With none, the model may set itself other tasks.
+_OPENING = 4
 _PASSAGE = (
     "The lighthouse on the northern cape was built in 1874 from granite that was quarried on the "
     "island. Its first keeper, a retired sailor, kept a diary of every ship that passed, and of "
