@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from layers.support import assert_close, jit, normal
-from rewrite.support import arguments_of, check, reasons
+from rewrite.support import arguments_of, changed, check, reasons
 
 import portakern as pk
 
@@ -103,6 +103,74 @@ def test_a_softmax_with_where_gives_zeros():
         return attend(lambda x: x, functools.partial(jax.nn.softmax, where=seen))(q, k, v)
 
     check(function, Q, K, V, PADDING, ops=ONE, gradients=False)
+
+
+ZEROINGS = {"select": lambda p, seen: jnp.where(seen, p, 0), "product": lambda p, seen: p * seen}
+# The second head's keys are as low as the hidden ones, which then take a share of the weight.
+LOW_BIAS = np.float32([0, -1024, 0, 0])[:, None, None] + 0.125 * COLUMNS.astype(np.float32)
+
+
+def zeroed(zero, fill):
+    def function(q, k, v, seen, bias):
+        def change(logits):
+            return jnp.where(seen, logits + bias, fill)
+
+        return attend(change, lambda x: zero(jax.nn.softmax(x), seen))(q, k, v)
+
+    return function
+
+
+@pytest.mark.parametrize("zeroing", ZEROINGS)
+def test_masked_weights_of_biased_logits(zeroing):
+    function = zeroed(ZEROINGS[zeroing], -1024.0)
+    check(function, Q, K, V, PADDING, LOW_BIAS, ops=ONE, tolerance=2e-4)  # of sums near 1,024
+
+
+def test_masked_weights_copy_no_key_if_the_bias_is_known_to_be_small():
+    function = functools.partial(zeroed(ZEROINGS["select"], -1e9), bias=0.1 * COLUMNS)
+    assert arguments_of(function, Q, K, V, PADDING)["key"].shape == K.shape
+    check(function, Q, K, V, PADDING, ops=ONE)
+
+
+@pytest.mark.parametrize(("zeroing", "wanted"), [("select", 0), ("product", np.nan)])
+def test_masked_weights_of_a_row_of_minus_infinity(zeroing, wanted):
+    function = zeroed(ZEROINGS[zeroing], -jnp.inf)
+    assert changed(function, Q, K, V, PADDING, LOW_BIAS) == ONE
+    for form in (function, pk.accelerate(function)):
+        np.testing.assert_array_equal(jit(form)(Q, K, V, PADDING, LOW_BIAS)[1], wanted)
+
+
+def test_weights_times_another_mask_are_left():
+    def function(q, k, v, seen):
+        return attend(lambda x: jnp.where(seen, x, -1e9), lambda x: jax.nn.softmax(x) * tril())(
+            q, k, v
+        )
+
+    assert "the weights pass through `mul`" in reasons(function, Q, K, V, PADDING)
+
+
+@pytest.mark.parametrize("fill", [-1e30, -2.0])
+def test_the_fill_may_be_an_argument(fill):
+    function = attend(lambda x, seen, fill: 2 * jnp.where(seen, x, fill))
+    check(function, Q, K, V, PADDING, jnp.float32(fill), ops=ONE)
+
+
+@pytest.mark.parametrize(
+    "scale", [lambda x, by: jnp.einsum("bnts,n->bnts", x, by), lambda x, by: x / by[:, None, None]]
+)
+def test_each_head_may_scale_its_logits_and_its_weights(scale):
+    def function(q, k, v, by):
+        return attend(lambda x: scale(x, by), lambda x: scale(jax.nn.softmax(x), by))(q, k, v)
+
+    check(function, Q, K, V, np.float32([1, 0.5, -2, 3]), ops=ONE)
+
+
+def test_weights_that_are_scaled_by_their_own_sum_are_left():
+    def softmax(logits):
+        weights = jax.nn.softmax(logits)
+        return weights / (weights * weights).sum(-1, keepdims=True)
+
+    assert "also feed another" in reasons(attend(lambda x: x, softmax), Q, K, V)
 
 
 def joined(logits, sinks):

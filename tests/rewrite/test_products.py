@@ -120,6 +120,33 @@ def test_a_mean_loss_is_summed_by_the_op_and_its_table_is_not_copied(losses):
     assert not given["return_statistics"]
 
 
+@pytest.mark.parametrize(
+    ("change", "by"),
+    [
+        (lambda logits, by: logits / by, jnp.float32(0.7)),
+        (lambda logits, by: 2 * jnp.tanh(logits * by[..., None]), jnp.tri(2, 3)),
+        (lambda logits, by: by * logits + 1.0 * jnp.arange(5), jnp.float32([[1], [2], [-1]])),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rows_of_logits_may_be_scaled_by_an_argument(change, by, dtype):
+    def function(x, table, labels, by):
+        return by_optax(change(x @ table.T, by), labels).mean()
+
+    arrays, tolerance = (X.astype(dtype), TABLE.astype(dtype)), 2e-5 if dtype == "float32" else 2e-2
+    check(function, *arrays, LABELS, by, ops=LOSS, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("factor", [lambda logits: TABLE[:, 0], lambda logits: logits.std()])
+def test_other_scalings_of_the_logits_are_left(factor):
+    def function(x, table, labels):
+        logits = x @ table.T
+        return by_optax(logits * factor(logits), labels)
+
+    assert changed(function, X, TABLE, LABELS) == {"matmul": 1}
+    assert "linear_cross_entropy" in reasons(function, X, TABLE, LABELS)
+
+
 def test_soft_targets_are_left():
     def function(x, table, targets):
         return optax.softmax_cross_entropy(x @ table.T, targets)

@@ -24,7 +24,15 @@ from portakern._rewrite.match import (
     type_name,
 )
 from portakern._rewrite.patterns.hiding import Hiding
-from portakern._rewrite.patterns.logits import Logits, Select, Step, in_the_way, is_product, paths
+from portakern._rewrite.patterns.logits import (
+    Logits,
+    Select,
+    Step,
+    in_the_way,
+    is_product,
+    paths,
+    scale_rows,
+)
 from portakern._rewrite.patterns.masks import Condition, conditions
 from portakern._rewrite.patterns.softmax import Softmax, quotient
 from portakern._rewrite.terms import Term, attempt
@@ -119,7 +127,7 @@ def _logits(reading: _Reading) -> Logits:
 
 def _match(result: Term, reading: _Reading) -> Match:
     logits, sink = _logits(reading), reading.softmax.sink
-    gain, is_zeroed = _after_softmax(reading, logits)
+    gains, is_zeroed = _after_softmax(reading, logits)
     query, key, value = (term.source for term in (reading.query, reading.key, reading.value))
     dtype = float_type(query, key, value, reading.mixed)
     precision = precision_of(reading.scores.node, reading.mixed.node)
@@ -128,16 +136,14 @@ def _match(result: Term, reading: _Reading) -> Match:
     heads = key_heads + groups
     per_query, per_logit = (batch, queries, heads), (batch, heads, queries, reading.keys)
     hiding = Hiding.of(logits.changes, per_logit, is_zeroed=is_zeroed, has_sink=sink is not None)
-    scalings = [(step.other.source, step.node.name) for step in logits.scalings]
-    inputs = [term.value for term in (query, key, value, *(term for term, _ in scalings))]
+    factors = [step.other.source for step in (*logits.scalings, *gains)]
+    inputs = [term.value for term in (query, key, value, *factors)]
     inputs += hiding.inputs + ([] if sink is None else [sink.value])
     check_private([reading.scores.core.value], result.value, inputs, "the logits or weights")
 
     def compute(operands: Operands) -> Any:
         q = operands.arranged(query, *per_query, reading.depth)
-        for term, name in scalings:
-            factor = operands.arranged(term, *per_query, (), compact=True)
-            q = q * factor if name == "mul" else q / factor
+        q = scale_rows(q, logits.scalings, operands, per_query)
         k = operands.arranged(key, batch, reading.keys, key_heads, reading.depth)
         v = operands.arranged(value, batch, reading.keys, key_heads, columns)
         attend = functools.partial(
@@ -148,7 +154,7 @@ def _match(result: Term, reading: _Reading) -> Match:
         )
         with precision():
             out = hiding.call(attend, operands, *(array.astype(dtype) for array in (q, k, v)))
-        out = out if gain == 1 else out * gain
+        out = scale_rows(out, gains, operands, per_query)
         return axes.arrange(out, tuple(map(tuple, (*per_query, columns))), result.layout)
 
     shapes = ((*per_query, reading.depth), (batch, reading.keys, key_heads, reading.depth))
@@ -158,8 +164,8 @@ def _match(result: Term, reading: _Reading) -> Match:
     return Match(result.value, inputs, compute, ", ".join(words))
 
 
-def _after_softmax(reading: _Reading, logits: Logits) -> tuple[float, bool]:
-    """What the weights are multiplied by, and whether those of the hidden keys are set to 0."""
+def _after_softmax(reading: _Reading, logits: Logits) -> tuple[list[Step], bool]:
+    """The scalings of whole rows of weights, and whether the hidden keys' weights are set to 0."""
     selects = [change for change in logits.changes if isinstance(change, Select)]
     hidden = [found for select in selects for found in conditions(select.term, select.wanted)]
 
@@ -167,10 +173,17 @@ def _after_softmax(reading: _Reading, logits: Logits) -> tuple[float, bool]:
         pairs = ((given, hidden), (hidden, given))
         return all(any(map(a.same, others)) for ours, others in pairs for a in ours)
 
-    gain, is_zeroed = 1.0, False
+    gains, is_zeroed = [], False
     for step in reading.after:
-        if step.factor is not None:
-            gain *= step.factor
+        if step.is_scaling and not axes.among(step.other.source.axes, reading.keys):
+            gains += [] if step.factor == 1 else [step]
+        elif (
+            step.name == "mul"
+            and _is_boolean(step.other)
+            and is_the_mask(conditions(step.other, True))
+        ):
+            # A fill of -inf makes a row that sees no key NaN, and a product leaves it so.
+            is_zeroed |= any(select.amount != -math.inf for select in selects)
         elif (
             step.is_select
             and step.other.number == 0
@@ -181,10 +194,18 @@ def _after_softmax(reading: _Reading, logits: Logits) -> tuple[float, bool]:
             advice = "; if that is dropout, turn it off or give pk.dot_product_attention its rate"
             is_dropout = step.is_select or step.is_scaling
             raise Leave(f"the weights pass through {describe(step.node)}" + advice * is_dropout)
-    guard = reading.softmax.guard
-    if guard is not None and not (is_zeroed and is_the_mask(conditions(guard, True))):
-        raise Leave("the softmax's sum has a mask that its logits and its weights do not")
-    return gain, is_zeroed
+    if (guard := reading.softmax.guard) is not None:
+        if not (is_zeroed and is_the_mask(conditions(guard, True))):
+            raise Leave("the softmax's sum has a mask that its logits and its weights do not")
+        # A key that is left out of the sum has no weight, whatever its fill.
+        logits.changes = [
+            Select(c.term, -math.inf, c.wanted) if c in selects else c for c in logits.changes
+        ]
+    return gains, is_zeroed
+
+
+def _is_boolean(term: Term) -> bool:
+    return term.op == "convert_element_type" and term.operands()[0].dtype == bool
 
 
 def _labels(reading: _Reading, logits: Logits) -> tuple[list[Axis], ...]:

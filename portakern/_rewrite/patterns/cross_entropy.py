@@ -23,7 +23,14 @@ from portakern._rewrite.match import (
     float_type,
     precision_of,
 )
-from portakern._rewrite.patterns.logits import Bias, Logits, in_the_way, is_product, paths
+from portakern._rewrite.patterns.logits import (
+    Bias,
+    Logits,
+    in_the_way,
+    is_product,
+    paths,
+    scale_rows,
+)
 from portakern._rewrite.patterns.matmul import Product
 from portakern._rewrite.patterns.softmax import read_offset
 from portakern._rewrite.patterns.statistics import Pick, Statistic
@@ -65,7 +72,9 @@ class _Projection:
 
     def check(self) -> None:
         logits = self.logits
-        for step in (*logits.scalings, *logits.cuts[1:]):
+        rows = () if logits.cuts else axes.flat(*self.rows)
+        uneven = [step for step in logits.scalings if axes.without(step.other.source.axes, rows)]
+        for step in (*uneven, *logits.cuts[1:]):
             raise in_the_way(step)
         for index, change in enumerate(logits.changes):
             is_bias = isinstance(change, Bias) and not axes.without(
@@ -80,13 +89,15 @@ class _Projection:
     @property
     def inputs(self) -> list[Value]:
         biases = [change.term for change in self.logits.changes]
-        return [term.value for term in (self.product.x, self.product.weight, *biases)]
+        factors = [step.other.source for step in self.logits.scalings]
+        return [term.value for term in (self.product.x, self.product.weight, *biases, *factors)]
 
     def arguments(self, operands: Operands) -> dict[str, Any]:
         """`x`, `w` and the options that go with them."""
         product, logits, x = self.product, self.logits, self._x(operands)
-        if logits.scale != 1:
+        if logits.scale != 1 or logits.scalings:
             x = logits.scale * (x.astype(jnp.float32) if x.dtype == jnp.float16 else x)
+            x = scale_rows(x, logits.scalings, operands, self.rows)
         transposed = product.is_transposed
         w = product.matrix(operands, transposed=transposed)
         for bias in logits.changes:
@@ -176,7 +187,7 @@ def _find(log: Term) -> Match:
         raise Leave("the logits meet two sets of labels")
     inputs = [*projection.inputs, picking[0].statistic.pick.labels.value]  # type: ignore[union-attr]
     if any(value.node in inner for value in inputs):
-        raise Leave("the labels or the bias are computed from the logits")
+        raise Leave("the labels, the bias or a scaling are computed from the logits")
     precision, detail = (
         precision_of(projection.product.node),
         f"by {projection.product.description}",

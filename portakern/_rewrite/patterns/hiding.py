@@ -40,6 +40,7 @@ class Hiding:
       changes: the biases, in order.
       empty_rows: what a query that sees no key gives: "zeros", "nan" or "mean". It is "changes" if
         that depends on the sizes of fills and biases. The selects are then among `changes`.
+      is_zeroed: whether the code sets the weights of the hidden keys to 0.
     """
 
     layout: Sequence[Sequence[Axis]]
@@ -47,6 +48,7 @@ class Hiding:
     masks: Sequence[Condition]
     changes: Sequence[Bias | Select]
     empty_rows: str
+    is_zeroed: bool = False
 
     @classmethod
     def of(
@@ -57,9 +59,14 @@ class Hiding:
         is_zeroed: bool,
         has_sink: bool,
     ) -> "Hiding":
-        """`is_zeroed` says that the code sets the weights of the hidden keys to 0."""
+        as_written = cls(layout, Band(), [], changes, "changes", is_zeroed)
+        selects = [change for change in changes if isinstance(change, Select)]
+        if any(select.factor for select in selects):
+            if has_sink:
+                raise Leave("it has sinks, and its mask's fill is an array; make that a number")
+            return as_written
         band, masks, fills = Band(), [], set()
-        for select in (change for change in changes if isinstance(change, Select)):
+        for select in selects:
             if not select.amount < -_FAR:
                 raise Leave(
                     f"a select fills logits with {select.amount:g}, which does not hide a key; "
@@ -79,13 +86,15 @@ class Hiding:
             return cls(layout, band, masks, biases, "zeros" if is_zeroed else "nan")
         if len(fills) == 1 and not biases:
             return cls(layout, band, masks, [], "zeros" if is_zeroed else "mean")
-        if is_zeroed:
-            raise Leave("it masks the weights as well as biased logits; fill the logits with -inf")
-        return cls(layout, Band(), [], changes, "changes")
+        if is_zeroed and _outweigh(biases, max(fills)):
+            return cls(layout, band, masks, biases, "zeros")
+        return as_written
 
     @property
     def inputs(self) -> list[Value]:
-        return [part.term.value for part in (*self.masks, *self.changes)]  # type: ignore[attr-defined]
+        terms = [mask.term for mask in self.masks] + [change.term for change in self.changes]
+        terms += [c.factor for c in self.changes if isinstance(c, Select) and c.factor]
+        return [term.value for term in terms]
 
     @property
     def words(self) -> list[str]:
@@ -110,10 +119,11 @@ class Hiding:
                 bias = added if bias is None else bias + added
             else:
                 tests.append(_TESTS[change.wanted](read(change.term)))
-                bias = jnp.where(tests[-1], dtype.type(0) if bias is None else bias, change.amount)
+                fill = change.amount * (read(change.factor).astype(dtype) if change.factor else 1)
+                bias = jnp.where(tests[-1], dtype.type(0) if bias is None else bias, fill)
         mask = functools.reduce(operator.and_, tests) if tests else None
         if self.empty_rows == "changes":
-            return _with_hidden_keys(attend, query, key, value, bias, mask)
+            return _with_hidden_keys(attend, query, key, value, bias, mask, self.is_zeroed)
         options = {"bias": bias, "mask": mask, **self.band.options(*self._sizes)}
         if self.empty_rows == "zeros":
             return attend(query, key, value, **options)
@@ -143,19 +153,24 @@ def _never_empty(
     band: Band, biases: Sequence[Bias], fills: set[float], layout: Sequence[Sequence[Axis]]
 ) -> tuple[Band, list[Bias]] | None:
     """The band with the additive masks in it, and the other biases, if no fill can have weight."""
-    others, highest, spread = [], max(fills, default=-math.inf), 0.0
+    others, highest = [], max(fills, default=-math.inf)
     for bias in biases:
         if (extremes := _extremes(bias)) is None:
             return None
-        least, most = extremes
+        most = extremes[1]
         if most < -_FAR and (found := band_of(bias.term, _TESTS[False], *layout[2:])):
             band, highest = band & found, max(highest, most)
         else:
             others.append(bias)
-            spread += max(abs(least), abs(most))
     sizes = map(axes.size_of, layout[2:])
     is_seen = band == Band() or band.counts(*sizes).all()
-    return (band, others) if is_seen and highest + 2 * spread < -_FAR else None
+    return (band, others) if is_seen and _outweigh(others, highest) else None
+
+
+def _outweigh(biases: Sequence[Bias], fill: float) -> bool:
+    """Whether the logits, with the biases, are known to stay far above the fill."""
+    spread = sum(max(map(abs, _extremes(bias) or [math.inf])) for bias in biases)
+    return fill + 2 * spread < -_FAR
 
 
 def _extremes(bias: Bias) -> list[float] | None:
@@ -172,7 +187,7 @@ def _extremes(bias: Bias) -> list[float] | None:
 
 
 def _with_hidden_keys(
-    attend: Attend, query: Any, key: Any, value: Any, bias: Any, mask: Any
+    attend: Attend, query: Any, key: Any, value: Any, bias: Any, mask: Any, is_zeroed: bool
 ) -> Any:
     """Gives each key a twin of zeros, whose logit is the bias alone, to stand in for it if hidden.
 
@@ -185,8 +200,9 @@ def _with_hidden_keys(
     out = attend(
         query,
         jnp.concatenate([key, jnp.zeros_like(key)], 1),
-        jnp.concatenate([value, value], 1),
+        jnp.concatenate([value, jnp.zeros_like(value) if is_zeroed else value], 1),
         bias=jnp.concatenate([bias, bias], -1),
         mask=jnp.concatenate([mask, ~mask & (fixed >= peak - _FAR)], -1),
     )
-    return jnp.where((peak == -jnp.inf).swapaxes(1, 2), jnp.nan, out)
+    is_nan = (peak == -jnp.inf) & (mask.any(-1, keepdims=True) | (not is_zeroed))
+    return jnp.where(is_nan.swapaxes(1, 2), jnp.nan, out)

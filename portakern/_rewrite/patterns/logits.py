@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 from portakern._rewrite import axes
+from portakern._rewrite.axes import Axis
 from portakern._rewrite.constants import ELEMENTWISE
 from portakern._rewrite.graph import Node
-from portakern._rewrite.match import Leave, describe
+from portakern._rewrite.match import Leave, Operands, describe
 from portakern._rewrite.terms import Term
 
 # More than `Logits` can take, so that the report can name the step that is in the way.
@@ -30,26 +32,40 @@ class Step:
         return self.result.node
 
     @property
+    def name(self) -> str | None:
+        return _name(self.result)
+
+    @property
     def other(self) -> Term:
         """The other operand of arithmetic, or the other case of a select."""
         return self.operands[-1 if self.index < len(self.operands) - 1 else -2]
 
     @property
     def is_select(self) -> bool:
-        return self.node.name == "select_n" and self.operands[0].dtype == bool
+        return self.name == "select_n" and self.operands[0].dtype == bool
 
     @property
     def is_scaling(self) -> bool:
-        return self.node.name == "mul" or (self.node.name == "div" and self.index == 0)
+        return self.name == "mul" or (self.name == "div" and self.index == 0)
 
     @property
     def factor(self) -> float | None:
         """What it multiplies by, if that is all that it does and the number is known."""
-        if self.node.name == "neg":
+        if self.name == "neg":
             return -1.0
         if not self.is_scaling or not (number := self.other.number):
             return None
-        return number if self.node.name == "mul" else 1 / number
+        return number if self.name == "mul" else 1 / number
+
+
+def scale_rows(
+    array: Any, steps: Sequence[Step], operands: Operands, rows: Sequence[Sequence[Axis]]
+) -> Any:
+    """Scales `array`, which is [*rows, any], as `steps` do. They must vary only along `rows`."""
+    for step in steps:
+        factor = operands.arranged(step.other.source, *rows, (), compact=True)
+        array = array * factor if step.name == "mul" else array / factor
+    return array
 
 
 def paths(
@@ -61,7 +77,7 @@ def paths(
     """Each start that `term` is computed from, with the steps from there on."""
     if is_start(term):
         yield term, []
-    elif depth and term.op in through and (operands := _operands(term)):
+    elif depth and _name(term) in through and (operands := _operands(term)):
         for index, operand in enumerate(operands):
             if operand.dtype == term.core.dtype and operand.number is None:
                 for start, steps in paths(operand, is_start, through, depth - 1):
@@ -74,14 +90,22 @@ def _operands(term: Term) -> list[Term]:
         sides = zip(node.inputs[0].shape, core.value.shape, core.layout, strict=True)
         layout = (group if size == kept else axes.fresh([size])[0] for size, kept, group in sides)
         return [core.with_(node.inputs[0], layout)]
+    if node.name == "dot_general":
+        return list(term.multiplied()[:2])
     is_elementwise = node.name in ELEMENTWISE or all(
         value.shape in ((), core.value.shape) for value in node.inputs
     )
     return term.operands() if is_elementwise else []
 
 
+def _name(term: Term) -> str | None:
+    """An einsum that sums over nothing only multiplies."""
+    sums_nothing = term.op == "dot_general" and not term.node.params["dimension_numbers"][0][0]
+    return "mul" if sums_nothing else term.op
+
+
 def is_product(term: Term) -> bool:
-    return term.op == "dot_general"
+    return _name(term) == "dot_general"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,11 +118,16 @@ class Bias:
 
 @dataclasses.dataclass(frozen=True)
 class Select:
-    """Keeps a logit where `term` equals `wanted`, and puts `amount` elsewhere."""
+    """Keeps a logit where `term` equals `wanted`, and puts `amount` elsewhere.
+
+    Attributes:
+      factor: of `amount`, if the fill is a number that is not known now.
+    """
 
     term: Term
     amount: float
     wanted: bool
+    factor: Term | None = None
 
 
 @dataclasses.dataclass
@@ -126,7 +155,7 @@ class Logits:
         return logits
 
     def _take(self, step: Step) -> None:
-        name = step.node.name
+        name = step.name
         if step.factor is not None:
             self._multiply(step.factor)
         elif step.is_scaling and not self.changes and self.cap is None:
@@ -139,6 +168,8 @@ class Logits:
                 self.changes.append(Bias(step.other.source, sign))
         elif step.is_select and (fill := step.other.number) is not None:
             self.changes.append(Select(step.operands[0], fill, wanted=step.index == 2))
+        elif step.is_select and not step.other.source.axes:
+            self.changes.append(Select(step.operands[0], 1.0, step.index == 2, step.other.source))
         elif name == "tanh" and self.cap is None:
             self.cap, self.capped = 1.0, len(self.changes)
         elif name == "slice":

@@ -21,7 +21,7 @@ from portakern._rewrite.match import (
     type_name,
 )
 from portakern._rewrite.patterns.logits import Step
-from portakern._rewrite.terms import MOVES, Term, attempt, either_order, scaled
+from portakern._rewrite.terms import MOVES, Term, attempt, either_order, scaled, summands
 
 _ARITHMETIC = ("add", "div", "integer_pow", "mul")
 _MOST_USERS = 12
@@ -38,16 +38,36 @@ class _Spread:
     flaw: str | None = None
 
 
+@dataclasses.dataclass
+class _Reading:
+    """The product of `factors`, over `root`, plus `bias`.
+
+    Attributes:
+      mean: what is taken from the first factor, if the code does that apart.
+    """
+
+    root: Term
+    factors: list[Term]
+    bias: Term | None = None
+    mean: Term | None = None
+    flaw: str | None = None
+
+
 def _find(root: Term) -> Match:
     if root.op == "pow" and root.operands()[1].number not in (0.5, -0.5):
         raise Mismatch
     # The longest run of its users that is a norm takes in the scale, the bias and the last cast.
-    users = list(_users(root.value))
+    chain = [root.value, *_users(root.value, _ARITHMETIC)]
+    readings = [(end, _as_product, chain[: i + 2]) for i, end in enumerate(chain[1:])]
+    if len(chain[-1].users) == 2:
+        ends = _users(chain[-1].users[0].outputs[0], ("add", "sub"))
+        readings += [(end, _as_two_products, chain) for end in ends]
     reasons = []
-    for end in range(len(users), 0, -1):
-        if users[end - 1].node.name not in MOVES:  # type: ignore[union-attr]
+    for end, read, values in reversed(readings):
+        if end.node.name not in MOVES:  # type: ignore[union-attr]
+            result = Term.of(end, root.constants)
             try:
-                return _match(Term.of(users[end - 1], root.constants), [root.value, *users[:end]])
+                return _match(result, read(result, values))
             except Mismatch:
                 continue
             except Leave as reason:
@@ -55,10 +75,10 @@ def _find(root: Term) -> Match:
     raise reasons[-1] if reasons else Mismatch
 
 
-def _users(value: Value) -> Iterator[Value]:
+def _users(value: Value, names: Sequence[str]) -> Iterator[Value]:
     for _ in range(_MOST_USERS):
         user = value.only_user
-        if user is None or user.name not in (*_ARITHMETIC, *MOVES, "convert_element_type"):
+        if user is None or user.name not in (*names, *MOVES, "convert_element_type"):
             return
         yield (value := user.outputs[0])
 
@@ -75,7 +95,7 @@ def _steps(result: Term, chain: Sequence[Value]) -> tuple[Term, list[Step]]:
     return term, steps[::-1]
 
 
-def _match(result: Term, chain: Sequence[Value]) -> Match:
+def _as_product(result: Term, chain: Sequence[Value]) -> _Reading:
     root, steps = _steps(result, chain)
     is_inverse = root.op == "rsqrt" or (root.op == "pow" and root.operands()[1].number == -0.5)
     factors, bias, flaw = [], None, None
@@ -96,9 +116,37 @@ def _match(result: Term, chain: Sequence[Value]) -> Match:
             bias = step.other.source
         else:
             raise Mismatch
+    if not is_inverse:
+        raise Mismatch
+    return _Reading(root, factors, bias, flaw=flaw)
 
-    variance, epsilon = _without_epsilon(root.operands()[0])
-    spread, before, after = _spread_among(variance, factors)
+
+def _as_two_products(result: Term, chain: Sequence[Value]) -> _Reading:
+    """`x * inverse - mean * inverse + bias`, as Keras has it. `inverse` is the last of `chain`."""
+    products, rest, end = [], [], Term.of(chain[-1], result.constants).core.value
+    for part, sign in summands(result):
+        found = [(a, b) for a, b in either_order(part, "mul") if a.core.value is end]
+        products += [(*_without_sign(other, sign), inverse) for inverse, other in found]
+        rest += [] if found else [(part.source, sign)]
+    products.sort(key=lambda product: -product[1])
+    if [sign for _, sign, _ in products] != [1, -1] or [sign for _, sign in rest] not in ([], [1]):
+        raise Mismatch
+    (x, _, inverse), (mean, _, again) = products
+    reading = _as_product(inverse, chain)
+    if reading.bias or not inverse.same(again):
+        raise Mismatch
+    bias = rest[0][0] if rest else None
+    return dataclasses.replace(reading, factors=[x, *reading.factors], bias=bias, mean=mean)
+
+
+def _without_sign(term: Term, sign: float) -> tuple[Term, float]:
+    return (term.operands()[0], -sign) if term.op == "neg" else (term, sign)
+
+
+def _match(result: Term, reading: _Reading) -> Match:
+    bias = reading.bias
+    variance, epsilon = _without_epsilon(reading.root.operands()[0])
+    spread, before, after = _spread_among(variance, reading.factors, reading.mean)
     if any(axes.without(term.axes, spread.over) for term in filter(None, (*after, bias))):
         raise Mismatch
     scales = [term for term in (*before, *after) if term.number != 1]
@@ -106,7 +154,7 @@ def _match(result: Term, chain: Sequence[Value]) -> Match:
     scales = [term for term in scales if term not in outer]
     if outer and bias is not None:
         raise Mismatch
-    if flaw := flaw or spread.flaw:
+    if flaw := reading.flaw or spread.flaw:
         raise Leave(flaw)
     if epsilon is None or epsilon < 0:
         raise Leave("epsilon must be a Python number that is not negative")
@@ -146,8 +194,12 @@ def _without_epsilon(term: Term) -> tuple[Term, float | None]:
     return term, 0.0
 
 
-def _spread_among(variance: Term, factors: list[Term]) -> tuple[_Spread, list[Term], list[Term]]:
+def _spread_among(
+    variance: Term, factors: list[Term], mean: Term | None
+) -> tuple[_Spread, list[Term], list[Term]]:
     """Finds the factor that is normalised, and gives the others that come before it and after."""
+    if mean is not None:
+        return _spread(variance, factors[0], mean), [term.source for term in factors[1:]], []
     for index, factor in enumerate(factors):
         choices = [(factor, []), *((a, [b]) for a, b in either_order(factor, "mul"))]
         for x, beside in choices:
@@ -157,11 +209,11 @@ def _spread_among(variance: Term, factors: list[Term]) -> tuple[_Spread, list[Te
     raise Mismatch
 
 
-def _spread(variance: Term, normalised: Term) -> _Spread:
+def _spread(variance: Term, normalised: Term, mean: Term | None = None) -> _Spread:
     for inner, floor in either_order(variance, "max"):
         if floor.number == 0:
-            return _spread(inner, normalised)
-    centred = attempt(_centred, normalised)
+            return _spread(inner, normalised, mean)
+    centred = attempt(_centred, normalised) if mean is None else _centred(normalised, mean)
     if variance.op == "sub" and centred:
         x, over, first = centred
         squares, square_of_mean = variance.operands()
@@ -184,14 +236,14 @@ def _spread(variance: Term, normalised: Term) -> _Spread:
         and centred[1] == again[1] == axes.flat(over)
     ):
         return _Spread(centred[0], over, True, [*sums, centred[2], again[2]], flaw)
-    if not over or not deviations.same(normalised):
+    if mean or not over or not deviations.same(normalised):
         raise Mismatch
     return _Spread(normalised, over, False, sums, flaw)
 
 
-def _centred(term: Term) -> tuple[Term, list[Axis], Value]:
-    """For `x - mean(x)`: x, the labels that the mean is over, and its sum."""
-    x, mean = term.operands("sub")
+def _centred(term: Term, apart: Term | None = None) -> tuple[Term, list[Axis], Value]:
+    """For `x - mean`, or x and its mean `apart`: x, the labels of the mean, and its sum."""
+    x, mean = term.operands("sub") if apart is None else (term, apart)
     over = axes.without(x.core.axes, scaled(mean)[0].core.axes)
     summed, total = _mean(mean, over)
     if not over or not summed.same(x):

@@ -1,0 +1,48 @@
+"""A layer norm that multiplies x and its mean apart, and what only looks like one."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from layers.support import normal
+from rewrite.support import changed, check
+
+ARGUMENTS = normal(3, 6, 6) + 1, normal(6, seed=1), normal(6, seed=2)
+
+
+def norm(finish, gain=lambda scale: scale):
+    def function(x, scale, bias):
+        inverse = gain(scale) * jax.lax.rsqrt(x.var(-1, keepdims=True) + 0.1)
+        return finish(x, x.mean(-1, keepdims=True), inverse, bias)
+
+    return function
+
+
+@pytest.mark.parametrize("gain", [lambda scale: scale, lambda scale: 1])
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda x, mean, inverse, bias: x * inverse + (-mean * inverse + bias),
+        lambda x, mean, inverse, bias: bias - inverse * mean + inverse * x,
+        lambda x, mean, inverse, bias: x * inverse - mean * inverse,
+        lambda x, mean, inverse, bias: x + (x * inverse - mean * inverse + bias),
+    ],
+)
+def test_it_is_found(finish, gain):
+    check(norm(finish, gain), *ARGUMENTS, ops={"layer_norm": 1})
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda x, mean, inverse, bias: x * inverse + mean * inverse,
+        lambda x, mean, inverse, bias: mean * inverse - x * inverse,
+        lambda x, mean, inverse, bias: x * inverse - 2 * mean * inverse,
+        lambda x, mean, inverse, bias: x * inverse - bias * inverse,
+        lambda x, mean, inverse, bias: x * inverse - x.mean(1, keepdims=True) * inverse,
+        lambda x, mean, inverse, bias: x * inverse - (mean * inverse).mT,
+        lambda x, mean, inverse, bias: jnp.tanh(x) * inverse - mean * inverse,
+        lambda x, mean, inverse, bias: x * inverse - jax.lax.stop_gradient(mean) * inverse,
+    ],
+)
+def test_a_near_miss_is_left(finish):
+    assert not changed(norm(finish), *ARGUMENTS)
