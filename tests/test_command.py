@@ -32,8 +32,9 @@ def assert_one_line(result, message):
     assert message in err
 
 
-def test_the_default_model_answers(tmp_path):
+def test_the_default_model_answers(tmp_path, monkeypatch):
     require_pretrained()
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
     command = [sys.executable, "-m", "portakern", "generate", "What is the capital of France?"]
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "HF_HOME": constants.HF_HOME}
     done = subprocess.run(
