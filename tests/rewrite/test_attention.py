@@ -165,6 +165,13 @@ def test_each_head_may_scale_its_logits_and_its_weights(scale):
     check(function, Q, K, V, np.float32([1, 0.5, -2, 3]), ops=ONE)
 
 
+def test_a_constant_gain_may_have_the_shape_of_the_weights():
+    def softmax(logits):
+        return jax.nn.softmax(logits) * jnp.full(logits.shape, 2).astype(logits.dtype)
+
+    check(attend(lambda x: x, softmax), Q, K, V, ops=ONE)
+
+
 def test_weights_that_are_scaled_by_their_own_sum_are_left():
     def softmax(logits):
         weights = jax.nn.softmax(logits)

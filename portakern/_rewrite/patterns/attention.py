@@ -175,7 +175,9 @@ def _after_softmax(reading: _Reading, logits: Logits) -> tuple[list[Step], bool]
 
     gains, is_zeroed = [], False
     for step in reading.after:
-        if step.is_scaling and not axes.among(step.other.source.axes, reading.keys):
+        if step.factor or (
+            step.is_scaling and not axes.among(step.other.source.axes, reading.keys)
+        ):
             gains += [] if step.factor == 1 else [step]
         elif (
             step.name == "mul"

@@ -63,7 +63,7 @@ def scale_rows(
 ) -> Any:
     """Scales `array`, which is [*rows, any], as `steps` do. They must vary only along `rows`."""
     for step in steps:
-        factor = operands.arranged(step.other.source, *rows, (), compact=True)
+        factor = step.other.number or operands.arranged(step.other.source, *rows, (), compact=True)
         array = array * factor if step.name == "mul" else array / factor
     return array
 
