@@ -116,7 +116,7 @@ def _logits(reading: _Reading) -> Logits:
         raise Leave(reading.softmax.flaw)
     logits = Logits.after(reading.before)
     for step in (*logits.cuts, *logits.scalings):
-        if step.node.name == "slice" or axes.among(step.other.source.axes, reading.keys):
+        if step.name == "slice" or axes.among(step.other.source.axes, reading.keys):
             raise in_the_way(step)
     if logits.capped:
         raise Leave("the tanh comes after a bias or a mask, and the op caps the logits first")
@@ -135,7 +135,13 @@ def _match(result: Term, reading: _Reading) -> Match:
     columns = axes.without(reading.value.axes, reading.weights.axes)
     heads = key_heads + groups
     per_query, per_logit = (batch, queries, heads), (batch, heads, queries, reading.keys)
-    hiding = Hiding.of(logits.changes, per_logit, is_zeroed=is_zeroed, has_sink=sink is not None)
+    changes = logits.changes
+    if reading.softmax.guard is not None:
+        # A key that is left out of the sum has no weight, whatever its fill.
+        changes = [
+            Select(c.term, -math.inf, c.wanted) if isinstance(c, Select) else c for c in changes
+        ]
+    hiding = Hiding.of(changes, per_logit, is_zeroed=is_zeroed, has_sink=sink is not None)
     factors = [step.other.source for step in (*logits.scalings, *gains)]
     inputs = [term.value for term in (query, key, value, *factors)]
     inputs += hiding.inputs + ([] if sink is None else [sink.value])
@@ -196,13 +202,9 @@ def _after_softmax(reading: _Reading, logits: Logits) -> tuple[list[Step], bool]
             advice = "; if that is dropout, turn it off or give pk.dot_product_attention its rate"
             is_dropout = step.is_select or step.is_scaling
             raise Leave(f"the weights pass through {describe(step.node)}" + advice * is_dropout)
-    if (guard := reading.softmax.guard) is not None:
-        if not (is_zeroed and is_the_mask(conditions(guard, True))):
-            raise Leave("the softmax's sum has a mask that its logits and its weights do not")
-        # A key that is left out of the sum has no weight, whatever its fill.
-        logits.changes = [
-            Select(c.term, -math.inf, c.wanted) if c in selects else c for c in logits.changes
-        ]
+    guard = reading.softmax.guard
+    if guard is not None and not (is_zeroed and is_the_mask(conditions(guard, True))):
+        raise Leave("the softmax's sum has a mask that its logits and its weights do not")
     return gains, is_zeroed
 
 

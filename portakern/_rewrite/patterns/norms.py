@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,21 +20,11 @@ from portakern._rewrite.match import (
     type_name,
 )
 from portakern._rewrite.patterns.logits import Step
-from portakern._rewrite.terms import MOVES, Term, attempt, either_order, scaled, summands
+from portakern._rewrite.patterns.spread import spread_among, without_epsilon
+from portakern._rewrite.terms import MOVES, Term, either_order, summands
 
 _ARITHMETIC = ("add", "div", "integer_pow", "mul")
 _MOST_USERS = 12
-
-
-@dataclasses.dataclass
-class _Spread:
-    """The root of `variance + epsilon`, where the variance is that of `x` over `over`."""
-
-    x: Term
-    over: Sequence[Axis]
-    is_centred: bool
-    sums: list[Value]
-    flaw: str | None = None
 
 
 @dataclasses.dataclass
@@ -100,7 +89,7 @@ def _as_product(result: Term, chain: Sequence[Value]) -> _Reading:
     is_inverse = root.op == "rsqrt" or (root.op == "pow" and root.operands()[1].number == -0.5)
     factors, bias, flaw = [], None, None
     for step in steps:
-        name = step.node.name
+        name = step.name
         if bias is not None:
             raise Mismatch
         if not is_inverse and name == "add" and step.other.number is not None:
@@ -145,8 +134,8 @@ def _without_sign(term: Term, sign: float) -> tuple[Term, float]:
 
 def _match(result: Term, reading: _Reading) -> Match:
     bias = reading.bias
-    variance, epsilon = _without_epsilon(reading.root.operands()[0])
-    spread, before, after = _spread_among(variance, reading.factors, reading.mean)
+    variance, epsilon = without_epsilon(reading.root.operands()[0])
+    spread, before, after = spread_among(variance, reading.factors, reading.mean)
     if any(axes.without(term.axes, spread.over) for term in filter(None, (*after, bias))):
         raise Mismatch
     scales = [term for term in (*before, *after) if term.number != 1]
@@ -182,104 +171,6 @@ def _match(result: Term, reading: _Reading) -> Match:
 
     detail = f"of {type_name(dtype, *map(axes.size_of, (*rows, over)))}"
     return Match(result.value, inputs, compute, detail, "layer_norm" if spread.is_centred else None)
-
-
-def _without_epsilon(term: Term) -> tuple[Term, float | None]:
-    for variance, epsilon in either_order(term, "add"):
-        if not epsilon.core.axes and epsilon.op not in ("div", "max", "mul", "select_n", "sub"):
-            return variance, epsilon.number
-    for variance, epsilon in either_order(term, "add"):
-        if epsilon.number is not None:
-            return variance, epsilon.number
-    return term, 0.0
-
-
-def _spread_among(
-    variance: Term, factors: list[Term], mean: Term | None
-) -> tuple[_Spread, list[Term], list[Term]]:
-    """Finds the factor that is normalised, and gives the others that come before it and after."""
-    if mean is not None:
-        return _spread(variance, factors[0], mean), [term.source for term in factors[1:]], []
-    for index, factor in enumerate(factors):
-        choices = [(factor, []), *((a, [b]) for a, b in either_order(factor, "mul"))]
-        for x, beside in choices:
-            if spread := attempt(_spread, variance, _without_zero(x)):
-                before, after = [*factors[:index], *beside], factors[index + 1 :]
-                return spread, [term.source for term in before], [term.source for term in after]
-    raise Mismatch
-
-
-def _spread(variance: Term, normalised: Term, mean: Term | None = None) -> _Spread:
-    for inner, floor in either_order(variance, "max"):
-        if floor.number == 0:
-            return _spread(inner, normalised, mean)
-    centred = attempt(_centred, normalised) if mean is None else _centred(normalised, mean)
-    if variance.op == "sub" and centred:
-        x, over, first = centred
-        squares, square_of_mean = variance.operands()
-        (summed, second), (again, third) = _mean(squares, over), _mean(_root(square_of_mean), over)
-        if not (_root(summed).same(x) and again.same(x)):
-            raise Mismatch
-        return _Spread(x, over, True, [first, second, third])
-
-    total, share = scaled(variance)
-    over = axes.without(normalised.core.axes, total.core.axes)
-    deviations, sums = _root(total.reduced("reduce_sum", over)), [total.core.value]
-    flaw = (
-        None if _is_mean(share, over) else "it does not divide the sum of squares by their number"
-    )
-    again = attempt(_centred, deviations)
-    if (
-        centred
-        and again
-        and centred[0].same(again[0])
-        and centred[1] == again[1] == axes.flat(over)
-    ):
-        return _Spread(centred[0], over, True, [*sums, centred[2], again[2]], flaw)
-    if mean or not over or not deviations.same(normalised):
-        raise Mismatch
-    return _Spread(normalised, over, False, sums, flaw)
-
-
-def _centred(term: Term, apart: Term | None = None) -> tuple[Term, list[Axis], Value]:
-    """For `x - mean`, or x and its mean `apart`: x, the labels of the mean, and its sum."""
-    x, mean = term.operands("sub") if apart is None else (term, apart)
-    over = axes.without(x.core.axes, scaled(mean)[0].core.axes)
-    summed, total = _mean(mean, over)
-    if not over or not summed.same(x):
-        raise Mismatch
-    return x, axes.flat(over), total
-
-
-def _mean(term: Term, over: Sequence[Axis]) -> tuple[Term, Value]:
-    total, share = scaled(term)
-    if not _is_mean(share, over):
-        raise Mismatch
-    return total.reduced("reduce_sum", over), total.core.value
-
-
-def _is_mean(share: float, over: Sequence[Axis]) -> bool:
-    size = axes.size_of(over)
-    return isinstance(size, int) and math.isclose(share * size, 1, rel_tol=2e-7)
-
-
-def _root(square: Term) -> Term:
-    """What was squared."""
-    operands = square.operands()
-    if not (
-        square.op == "square"
-        or (square.op == "integer_pow" and square.node.params["y"] == 2)
-        or (square.op == "pow" and operands[1].number == 2)
-        or (square.op == "mul" and operands[0].same(operands[1]))
-    ):
-        raise Mismatch
-    return operands[0]
-
-
-def _without_zero(term: Term) -> Term:
-    """Flax's RMS norm subtracts a mean of zeros."""
-    is_unchanged = term.op == "sub" and term.operands()[1].number == 0
-    return term.operands()[0] if is_unchanged else term
 
 
 def _stored_last(x: Term, over: Sequence[Axis]) -> Term:
