@@ -23,9 +23,12 @@ _SMALL_WEIGHT, _FEW_ROWS = 1 << 14, 512
 class Leave(Exception):
     """The code is the pattern, or nearly, but stays as it is. The message tells the user why.
 
-    No other pattern is tried on the nodes in `spared`.
+    Attributes:
+      op: for the report, if it is not the pattern's own.
+      spared: nodes on which no other pattern is tried.
     """
 
+    op: str | None = None
     spared: Sequence[Node] = ()
 
 

@@ -151,7 +151,7 @@ class _Search:
                 except Mismatch:
                     continue
                 except Leave as reason:
-                    self._add(node, _Note(pattern.op, node, str(reason)))
+                    self._add(node, _Note(reason.op or pattern.op, node, str(reason)))
                     spared.update(reason.spared)
                     continue
                 assert match.result.node is not None

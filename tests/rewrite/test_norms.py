@@ -6,6 +6,8 @@ import pytest
 from layers.support import normal
 from rewrite.support import changed, check
 
+import portakern as pk
+
 ARGUMENTS = normal(3, 6, 6) + 1, normal(6, seed=1), normal(6, seed=2)
 
 
@@ -46,3 +48,11 @@ def test_it_is_found(finish, gain):
 )
 def test_a_near_miss_is_left(finish):
     assert not changed(norm(finish), *ARGUMENTS)
+
+
+def test_a_layer_norm_that_is_left_is_reported_as_one():
+    def over_columns(x):
+        return jax.nn.standardize(x, axis=1)
+
+    (finding,) = pk.accelerate(over_columns).report(ARGUMENTS[0]).left
+    assert finding.op == "layer_norm"

@@ -147,6 +147,59 @@ def test_other_scalings_of_the_logits_are_left(factor):
     assert "linear_cross_entropy" in reasons(function, X, TABLE, LABELS)
 
 
+@pytest.mark.parametrize(
+    "weigh",
+    [
+        lambda logs, target, mask: logs * (target * mask),
+        lambda logs, target, mask: 2 * mask * logs * target,
+        lambda logs, target, mask: jnp.where(mask > 0, logs * target, 0),
+        lambda logs, target, mask: jnp.where(target, 1, 0.1) * logs * mask[:1] * mask,
+    ],
+)
+@pytest.mark.parametrize("axis", [None, -1])
+def test_rows_may_be_masked_inside_the_sum_over_the_vocabulary(weigh, axis):
+    def function(x, table, labels, mask):
+        logs, target = jax.nn.log_softmax(x @ table.T), labels[..., None] == jnp.arange(5)
+        return -weigh(logs, target, mask[..., None]).sum(axis)
+
+    check(function, X, TABLE, ODD_LABELS, normal(2, 3), ops=LOSS)
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [
+        lambda logs: TABLE[:, 0],
+        lambda logs: normal(4, 2, 3, 1),
+        lambda logs: 1 - jnp.exp(logs).max(-1, keepdims=True),
+        lambda logs: jnp.exp((logs * jax.nn.one_hot(LABELS, 5)).sum(-1, keepdims=True)),
+    ],
+)
+def test_other_weights_inside_the_sum_are_left(weight):
+    def function(x, table, labels):
+        logs = jax.nn.log_softmax(x @ table.T)
+        return (logs * jax.nn.one_hot(labels, 5) * weight(logs)).sum()
+
+    check(function, X, TABLE, LABELS, ops={"matmul": 1})
+
+
+@pytest.mark.parametrize(
+    ("losses", "reason"),
+    [
+        (lambda logits, target: jnp.log(jax.nn.softmax(logits) + 1e-8) * target, "log of a"),
+        (lambda logits, target: jnp.log((jax.nn.softmax(logits) * target).sum(-1)), "log of a"),
+        (lambda logits, target: jnp.log(jax.nn.softmax(logits)[..., LABELS[0]]), "log of a"),
+        (optax.losses.safe_softmax_cross_entropy, "a derivative of its own"),
+    ],
+)
+def test_the_report_says_how_to_respell_a_loss_that_is_left(losses, reason):
+    def function(x, table, labels):
+        return losses(x @ table.T, jax.nn.one_hot(labels, 5))
+
+    (finding,) = pk.accelerate(function).report(X, TABLE, LABELS).left
+    assert finding.op == "linear_cross_entropy"
+    assert reason in finding.reason
+
+
 def test_soft_targets_are_left():
     def function(x, table, targets):
         return optax.softmax_cross_entropy(x @ table.T, targets)

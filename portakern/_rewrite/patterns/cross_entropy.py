@@ -32,6 +32,7 @@ from portakern._rewrite.patterns.logits import (
     scale_rows,
 )
 from portakern._rewrite.patterns.matmul import Product
+from portakern._rewrite.patterns.other_losses import near_miss
 from portakern._rewrite.patterns.softmax import read_offset
 from portakern._rewrite.patterns.statistics import Pick, Statistic
 from portakern._rewrite.terms import LOOKED_THROUGH, Term, attempt
@@ -143,9 +144,15 @@ class _Use:
         if logits.value is not projection.result or dimension != projection.dimension:
             raise Mismatch
         use = cls(term, statistic)
-        if statistic.pick and axes.without(statistic.pick.labels.axes, axes.flat(*use.rows)):
+        if any(axes.without(operand.axes, axes.flat(*use.rows)) for operand in use.operands):
             raise Mismatch
         return use
+
+    @property
+    def operands(self) -> list[Term]:
+        """What it reads for each row, beside the logits."""
+        pick = self.statistic.pick
+        return [*([pick.labels] if pick else []), *self.statistic.weights]
 
     @property
     def rows(self) -> Layout:
@@ -160,8 +167,11 @@ class _Use:
         is_alike = pick.outside is None or math.isnan(pick.outside) or not offset.log_sums
         return is_alike and offset.log_sums + pick.log_sums == -pick.logits
 
-    def finish(self, values: Any) -> Any:
+    def finish(self, values: Any, operands: Operands) -> Any:
         """The value, from its number for each row."""
+        for term in self.statistic.weights:
+            weight = operands.arranged(term, *self.rows)
+            values = jnp.where(weight, values, 0) if term.dtype == bool else values * weight
         rows = axes.flat(*self.rows)
         if summed := axes.without(rows, self.term.axes):
             kept = tuple((axis,) for axis in axes.without(rows, summed))
@@ -171,9 +181,9 @@ class _Use:
 
 
 def _find(log: Term) -> Match:
-    offset = read_offset(log, None)
-    if len(offset.logits) != 1:
-        raise Mismatch
+    offset = attempt(read_offset, log, None)
+    if offset is None or len(offset.logits) != 1:
+        raise near_miss(log)
     logits, dimension = Statistic(offset).logits
     projection = _Projection.read(logits.value, dimension, log.constants)
     uses, inner, escape = _uses(projection)
@@ -186,8 +196,9 @@ def _find(log: Term) -> Match:
     if len({_labels_key(use) for use in picking}) > 1:
         raise Leave("the logits meet two sets of labels")
     inputs = [*projection.inputs, picking[0].statistic.pick.labels.value]  # type: ignore[union-attr]
+    inputs += [weight.value for use in uses for weight in use.statistic.weights]
     if any(value.node in inner for value in inputs):
-        raise Leave("the labels, the bias or a scaling are computed from the logits")
+        raise Leave("the labels, the bias, a mask or a scaling are computed from the logits")
     precision, detail = (
         precision_of(projection.product.node),
         f"by {projection.product.description}",
@@ -275,7 +286,7 @@ def _later_loss(value: Value, projection: _Projection, inputs: list[Value]) -> _
         check_private(projection.product.node.outputs, value, inputs, "the logits")
     except (Mismatch, Leave):
         return None
-    return use if use.is_loss and use.statistic.pick.labels.value in inputs else None  # type: ignore[union-attr]
+    return use if use.is_loss and all(term.value in inputs for term in use.operands) else None
 
 
 def _labels(pick: Pick, use: _Use, size: int, operands: Operands) -> tuple[Any, Any]:
@@ -291,7 +302,7 @@ def _loss(projection: _Projection, use: _Use, operands: Operands) -> Any:
     labels, inside = _labels(pick, use, axes.size_of(projection.vocabulary), operands)
     arguments = projection.arguments(operands)
     # A sum has its gradient taken with the logits at hand, which saves a product.
-    is_sum = not axes.among(use.term.axes, axes.flat(*use.rows))
+    is_sum = not (axes.among(use.term.axes, axes.flat(*use.rows)) or use.statistic.weights)
     losses = -pick.logits * op.wide_loss(
         labels=jnp.where(inside, labels, _IGNORED),
         reduction="sum" if is_sum else "none",
@@ -300,7 +311,7 @@ def _loss(projection: _Projection, use: _Use, operands: Operands) -> Any:
     rest = jnp.where(inside, 0, pick.outside or 0).astype(losses.dtype)
     if is_sum:
         return jnp.broadcast_to(losses + rest.sum(), use.term.value.shape)
-    return use.finish(losses + rest)
+    return use.finish(losses + rest, operands)
 
 
 def _statistics(
@@ -320,7 +331,7 @@ def _statistics(
         if pick is not None:
             picked = pick.logits * logit + pick.log_sums * log_sum
             values += jnp.where(inside, picked, pick.outside or 0)
-        return use.finish(values)
+        return use.finish(values, operands)
 
     return list(map(compute, uses))
 

@@ -20,7 +20,7 @@ from portakern._rewrite.match import (
     type_name,
 )
 from portakern._rewrite.patterns.logits import Step
-from portakern._rewrite.patterns.spread import spread_among, without_epsilon
+from portakern._rewrite.patterns.spread import Spread, spread_among, without_epsilon
 from portakern._rewrite.terms import MOVES, Term, either_order, summands
 
 _ARITHMETIC = ("add", "div", "integer_pow", "mul")
@@ -133,9 +133,27 @@ def _without_sign(term: Term, sign: float) -> tuple[Term, float]:
 
 
 def _match(result: Term, reading: _Reading) -> Match:
-    bias = reading.bias
     variance, epsilon = without_epsilon(reading.root.operands()[0])
     spread, before, after = spread_among(variance, reading.factors, reading.mean)
+    op = "layer_norm" if spread.is_centred else "rms_norm"
+    try:
+        return dataclasses.replace(
+            _replacement(result, reading, epsilon, spread, before, after), op=op
+        )
+    except Leave as reason:
+        reason.op = op
+        raise
+
+
+def _replacement(
+    result: Term,
+    reading: _Reading,
+    epsilon: float | None,
+    spread: Spread,
+    before: list[Term],
+    after: list[Term],
+) -> Match:
+    bias = reading.bias
     if any(axes.without(term.axes, spread.over) for term in filter(None, (*after, bias))):
         raise Mismatch
     scales = [term for term in (*before, *after) if term.number != 1]
@@ -170,7 +188,7 @@ def _match(result: Term, reading: _Reading) -> Match:
         return y
 
     detail = f"of {type_name(dtype, *map(axes.size_of, (*rows, over)))}"
-    return Match(result.value, inputs, compute, detail, "layer_norm" if spread.is_centred else None)
+    return Match(result.value, inputs, compute, detail)
 
 
 def _stored_last(x: Term, over: Sequence[Axis]) -> Term:

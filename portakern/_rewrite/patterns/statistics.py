@@ -32,11 +32,16 @@ class Pick:
 
 @dataclasses.dataclass(frozen=True)
 class Statistic:
-    """`offset + totals * sum of the logits + pick`, summed over the rows that the value lacks."""
+    """`offset + totals * sum of the logits + pick`, summed over the rows that the value lacks.
+
+    Attributes:
+      weights: each row is first multiplied by these. A boolean one keeps the row, or gives 0.
+    """
 
     offset: Offset
     totals: float = 0.0
     pick: Pick | None = None
+    weights: tuple[Term, ...] = ()
 
     @classmethod
     def read(cls, term: Term) -> "Statistic":
@@ -58,7 +63,7 @@ class Statistic:
         return logits.core, _identity(logits, vocabulary)[1]
 
     def plus(self, other: "Statistic", factor: float) -> "Statistic":
-        if self.pick and other.pick:
+        if (self.pick and other.pick) or (self is not _NOTHING and (self.weights or other.weights)):
             raise Mismatch
         pick = other.pick and Pick(
             other.pick.labels,
@@ -67,7 +72,8 @@ class Statistic:
             other.pick.outside and factor * other.pick.outside,
         )
         totals = self.totals + factor * other.totals
-        return Statistic(self.offset.plus(other.offset, factor), totals, self.pick or pick)
+        offset = self.offset.plus(other.offset, factor)
+        return Statistic(offset, totals, self.pick or pick, other.weights)
 
 
 _NOTHING = Statistic(Offset())
@@ -119,6 +125,8 @@ def _entries(term: Term, vocabulary: Sequence[Axis]) -> tuple[Offset, float]:
 
 def _weighted(summed: Term, over: Sequence[Axis]) -> Statistic:
     """The sum over `over` of the entries, alone or times a target."""
+    if found := attempt(_with_row_weights, summed, over):
+        return found  # type: ignore[no-any-return]
     inner, factor = scaled(summed)
     if inner.op == "select_n":
         target, other, entries = inner.operands()
@@ -129,6 +137,31 @@ def _weighted(summed: Term, over: Sequence[Axis]) -> Statistic:
         return _NOTHING.plus(_by_target(pairs, over), factor)
     offset, factor = _entries(summed, over)
     return Statistic(_in_each_column(offset, factor, over), totals=factor)
+
+
+def _with_row_weights(summed: Term, over: Sequence[Axis]) -> Statistic:
+    """Log-probabilities times a target times a mask of the rows, in any order."""
+    factors, number = _factors(summed)
+    for target, found in ((term, attempt(_one_hot, term)) for term in factors):
+        weights = [t for t in factors if found and not axes.among(t.source.axes, found[1])]
+        rest = [term for term in factors if term is not target and term not in weights]
+        if weights and len(rest) == 1 and _entries(rest[0], found[1])[0].log_sums:
+            statistic = _NOTHING.plus(_by_target([(rest[0], target)], over), number)
+            return dataclasses.replace(statistic, weights=tuple(term.source for term in weights))
+    raise Mismatch
+
+
+def _factors(term: Term, depth: int = 3) -> tuple[list[Term], float]:
+    """`term` as a product of terms and a number. A select between 0 and a term is one too."""
+    term, number = scaled(term)
+    parts = term.operands() if term.op in ("mul", "select_n") and depth else []
+    if parts and term.op == "select_n":
+        is_product = parts[0].dtype == bool and parts[1].number == 0 and parts[2].number is None
+        parts = parts[::2] if is_product else []
+    if not parts:
+        return [term], number
+    (left, first), (right, second) = (_factors(part, depth - 1) for part in parts)
+    return left + right, number * first * second
 
 
 def _in_each_column(offset: Offset, factor: float, vocabulary: Sequence[Axis]) -> Offset:
