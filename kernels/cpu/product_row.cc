@@ -9,8 +9,13 @@
 namespace portakern {
 namespace {
 
-constexpr int64_t kLeadBytes = 8192;
 constexpr int64_t kScaleLeadBytes = 1024;
+
+// How far the prefetches run ahead. A span's first strip reads `skew` bytes beyond their order.
+// Zen 4 and 5 need a long lead, and Zen 3 reads a tenth faster with the shortest that is in time.
+constexpr int64_t LeadFor(int64_t skew) {
+  return kLanes == 8 ? std::max<int64_t>(3072, skew + 256) : skew + 8192;
+}
 
 constexpr int VectorsFor(int64_t tile_width) {
   return int(std::min<int64_t>(tile_width / kLanes, kRegisters / 4));
@@ -53,8 +58,7 @@ void AddTile(const Int8Block* x, const Weight& weight, Range blocks, int64_t fir
   Floats scales = FloatScales(weight.scales)
                       .From(weight.Start(first_column, weight.Groups()) + first_group * width);
   x += blocks.begin;
-  // A span's first strip reaches the span's end before the prefetches have come as far.
-  int64_t ahead = kLeadBytes + span * Codes::kBits * (width - kStrip) * 4;
+  int64_t ahead = LeadFor(span * Codes::kBits * (width - kStrip) * 4);
   // The tile before this one has asked for its start, if this thread took that.
   thread_local const uint32_t* reached = nullptr;
   if (std::exchange(reached, words + blocks.size() * block_words) != words) {
