@@ -120,9 +120,7 @@ void Inputs::Prepare(const Workers& workers, Matrix x, int64_t rows, const Weigh
     return;
   }
   const bool rows_share_cache_sets = rows > 1 && rows <= kFewRows && x.stride % 256 == 0;
-  const bool needs_padding = weight.IsQuantized() && depth % kRowBlock != 0;
-  if (x.floats.type == FloatType::kFloat32 && !x.transposed && !rows_share_cache_sets &&
-      !needs_padding) {
+  if (AreReadInPlace(x, weight) && !rows_share_cache_sets) {
     values_ = {static_cast<const float*>(x.floats.data), x.stride};
   } else {
     const Rows<float> copy{copy_.Reserve(RoundUp(rows, kLanes) * stride), stride};

@@ -52,6 +52,12 @@ class Inputs {
            weight.HasShifts() == other.HasShifts();
   }
 
+  // Whether many rows of floats need no copy. A quantized weight takes whole blocks.
+  static bool AreReadInPlace(Matrix x, const Weight& weight) {
+    return x.floats.type == FloatType::kFloat32 && !x.transposed &&
+           (!weight.IsQuantized() || weight.rows % kRowBlock == 0);
+  }
+
   bool IsInt8() const { return as_int8_; }
   bool ArePairs() const { return are_pairs_; }
 

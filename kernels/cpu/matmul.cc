@@ -12,6 +12,8 @@ namespace {
 // Rows go through in batches, which bounds the scratch memory and keeps int8 inputs in the cache.
 // Each batch of floats lays the weight out anew, so those are larger.
 constexpr int64_t kBatchRows = 264, kFloatBatchRows = 528;
+// Rows that are read in place need no scratch, so a batch may be as many as L3 holds.
+constexpr int64_t kMostBatchRows = 4 * kFloatBatchRows, kBatchValues = 5 << 20;
 constexpr int64_t kRowUnit = 12;  // whole panels and whole Gemm tiles
 static_assert(kRowUnit % kPanelRows == 0 && kRowUnit % kGemmRows == 0);
 
@@ -28,10 +30,17 @@ double CyclesFor(int64_t rows, const Weight& weight) {
   return weight.Bytes() / 4 + products / 32;
 }
 
+int64_t BatchRows(bool as_int8) { return as_int8 ? kBatchRows : kFloatBatchRows; }
+
+int64_t BatchRows(Matrix x, const Weight& weight, bool as_int8) {
+  if (as_int8 || !Inputs::AreReadInPlace(x, weight)) return BatchRows(as_int8);
+  return std::clamp(kBatchValues / (weight.rows + 1), kFloatBatchRows, kMostBatchRows);
+}
+
 template <class Function>
-void ForEachBatch(int64_t rows, bool as_int8, Function function) {
+void ForEachBatch(int64_t rows, int64_t most, Function function) {
   if (rows == 0) return;
-  const int64_t batches = CeilDiv(rows, as_int8 ? kBatchRows : kFloatBatchRows);
+  const int64_t batches = CeilDiv(rows, most);
   ForEachPiece({0, rows}, RoundUp(CeilDiv(rows, batches), kRowUnit), function);
 }
 
@@ -155,7 +164,7 @@ void Matmul(const Workers& workers, Matrix x, int64_t rows, const Weight& weight
     });
   }
   Inputs inputs;
-  ForEachBatch(rows, as_int8, [&](Range batch) { multiply(workers, inputs, batch); });
+  ForEachBatch(rows, BatchRows(x, weight, as_int8), [&](Range batch) { multiply(workers, inputs, batch); });
 }
 
 void Project(const Workers& workers, Matrix x, int64_t rows, const Projections& parts,
@@ -171,7 +180,7 @@ void Project(const Workers& workers, Matrix x, int64_t rows, const Projections& 
   const auto inputs_of = [&](size_t i) -> Inputs& {
     return inputs[Inputs::Serves(parts[0].weight, parts[i].weight, as_int8) ? 0 : i];
   };
-  ForEachBatch(rows, as_int8, [&](Range batch) {
+  ForEachBatch(rows, BatchRows(as_int8), [&](Range batch) {
     for (size_t i = 0; i < parts.size(); ++i) {
       if (&inputs_of(i) != &inputs[i]) continue;
       inputs[i].Prepare(workers, x.FromRow(batch.begin), batch.size(), parts[i].weight, as_int8);
@@ -196,7 +205,7 @@ void GatedMlp(const Workers& workers, Matrix x, int64_t rows, const GatedWeights
   const int64_t stride = PaddedStride(gate.columns);
   Inputs inputs, up_inputs;
   Scratch<float> scratch;
-  ForEachBatch(rows, as_int8, [&](Range batch) {
+  ForEachBatch(rows, BatchRows(as_int8), [&](Range batch) {
     inputs.Prepare(workers, x.FromRow(batch.begin), batch.size(), gate, as_int8);
     if (!shared_inputs)
       up_inputs.Prepare(workers, x.FromRow(batch.begin), batch.size(), up, as_int8);
