@@ -51,7 +51,7 @@ class Size:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`function(weights, *inputs)` is an array."""
+    """`function(weights, *inputs)` is a tree of float arrays."""
 
     function: Callable[..., Any]
     weights: Any
@@ -98,7 +98,7 @@ def _image(*shape: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((BATCH, *shape), np.float32)
 
 
-def gemma(flax: Path, size: Size, *, decode: bool = False) -> Case:
+def gemma(flax: Path, size: Size, *, decode: bool = False, keeps_cache: bool = False) -> Case:
     sys.path.insert(0, str(flax / "examples/gemma"))
     source = _imported(flax / "examples/gemma/transformer.py")
     kinds = source.modules.AttentionType
@@ -117,7 +117,8 @@ def gemma(flax: Path, size: Size, *, decode: bool = False) -> Case:
         positions = source.build_positions_from_mask(tokens > 0)
         mask = source.make_causal_attn_mask(tokens > 0)
         if decode:
-            return model(tokens[:, -1:], positions[:, -1:], cache, mask[:, -1:])[0]
+            logits, new = model(tokens[:, -1:], positions[:, -1:], cache, mask[:, -1:])
+            return logits, [(layer["k"], layer["v"]) for layer in new.values() if keeps_cache]
         return model(tokens, positions, None, mask)[0]
 
     entries = _image(size.tokens, 2, size.head)
@@ -202,7 +203,8 @@ def umt5(bonsai: Path, size: Size) -> Case:
 
 MODELS = {
     "gemma": ("flax", gemma),
-    "gemma decoding": ("flax", functools.partial(gemma, decode=True)),
+    "gemma decoding": ("flax", functools.partial(gemma, decode=True, keeps_cache=True)),
+    "gemma decoding, new cache unused": ("flax", functools.partial(gemma, decode=True)),
     "lm1b": ("flax", lm1b),
     **{make.__name__: ("bonsai", make) for make in (qwen3, vit, dinov3, umt5)},
 }
@@ -216,10 +218,14 @@ def _share(case: Case) -> float:
     return sum(size for size, is_taken in sizes if is_taken) / sum(size for size, _ in sizes)
 
 
+def _uneven(like: Any) -> Any:
+    return jnp.cos(jnp.arange(like.size, dtype=like.dtype)).reshape(like.shape)
+
+
 def _with_gradients(function: Callable[..., Any]) -> Callable[..., Any]:
     def both(weights: Any, *inputs: Any) -> Any:
         out, pull = jax.vjp(lambda weights: function(weights, *inputs), weights)
-        return out, pull(jnp.cos(jnp.arange(out.size, dtype=out.dtype)).reshape(out.shape))
+        return out, pull(jax.tree.map(_uneven, out))
 
     return both
 

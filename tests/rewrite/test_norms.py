@@ -1,10 +1,10 @@
-"""A layer norm that multiplies x and its mean apart, and what only looks like one."""
+"""Norms that are spelt in unusual ways, and what only looks like one."""
 
 import jax
 import jax.numpy as jnp
 import pytest
 from layers.support import normal
-from rewrite.support import changed, check
+from rewrite.support import arguments_of, changed, check
 
 import portakern as pk
 
@@ -56,3 +56,13 @@ def test_a_layer_norm_that_is_left_is_reported_as_one():
 
     (finding,) = pk.accelerate(over_columns).report(ARGUMENTS[0]).left
     assert finding.op == "layer_norm"
+
+
+@pytest.mark.parametrize(("rows", "is_in_the_op"), [(2, False), (2048, True)])
+def test_a_computed_scale_of_few_rows_is_left_for_xla_to_fuse(rows, is_in_the_op):
+    def gemma_norm(x, weight):
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 0.1) * (1 + weight)
+
+    arguments = normal(rows, 6), ARGUMENTS[1]
+    check(gemma_norm, *arguments, ops={"rms_norm": 1})
+    assert (arguments_of(gemma_norm, *arguments)["scale"] is not None) == is_in_the_op

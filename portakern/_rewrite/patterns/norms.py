@@ -9,12 +9,13 @@ from typing import Any
 from portakern._ops.norms import layer_norm, rms_norm
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Mismatch
-from portakern._rewrite.graph import Value
+from portakern._rewrite.graph import Role, Value
 from portakern._rewrite.match import (
     Leave,
     Match,
     Operands,
     Pattern,
+    at_most,
     check_private,
     float_type,
     type_name,
@@ -25,6 +26,7 @@ from portakern._rewrite.terms import MOVES, Term, either_order, summands
 
 _ARITHMETIC = ("add", "div", "integer_pow", "mul")
 _MOST_USERS = 12
+_FEW_VALUES = 1 << 13
 
 
 @dataclasses.dataclass
@@ -158,6 +160,9 @@ def _replacement(
         raise Mismatch
     scales = [term for term in (*before, *after) if term.number != 1]
     outer = [term for term in scales if axes.without(term.axes, spread.over)]
+    if bias is None and at_most(axes.size_of(result.axes), _FEW_VALUES):
+        # Such as Gemma's `1 + weight`, which XLA can then fuse, where it would be one more step.
+        outer = [t for t in scales if t in outer or t.value.role == Role.COMPUTED]
     scales = [term for term in scales if term not in outer]
     if outer and bias is not None:
         raise Mismatch
