@@ -164,7 +164,8 @@ void Matmul(const Workers& workers, Matrix x, int64_t rows, const Weight& weight
     });
   }
   Inputs inputs;
-  ForEachBatch(rows, BatchRows(x, weight, as_int8), [&](Range batch) { multiply(workers, inputs, batch); });
+  ForEachBatch(rows, BatchRows(x, weight, as_int8),
+               [&](Range batch) { multiply(workers, inputs, batch); });
 }
 
 void Project(const Workers& workers, Matrix x, int64_t rows, const Projections& parts,

@@ -25,6 +25,28 @@ constexpr double kCyclesPerThread = 10000;
 constexpr double kCyclesToWake = 100000;
 constexpr int kSpinsPerYield = 64;
 
+int CurrentCore() {
+#if defined(__linux__)
+  return sched_getcpu();
+#else
+  return -1;
+#endif
+}
+
+// Linux may wake a helper on its caller's core. Since neither then sleeps, they would take turns
+// there for milliseconds while another core idles.
+void LeaveCore([[maybe_unused]] int core) {
+#if defined(__linux__)
+  cpu_set_t allowed;
+  if (core < 0 || core != CurrentCore() || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) {
+    sched_setaffinity(0, sizeof allowed, &allowed);
+  }
+#endif
+}
+
 // One caller's tasks, and the pool threads that help with them. A helper touches the tasks only
 // after it has claimed one, so the caller never waits for a helper that has not started.
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the counters get a cache line each
@@ -33,6 +55,7 @@ struct alignas(kCacheLine) Crew {
   void (*call)(const void*, int64_t) = nullptr;
   const void* state = nullptr;
   int64_t count = 0;
+  std::atomic<int> callers_core{-1};
   alignas(kCacheLine) std::atomic<int64_t> unfinished{0};
   std::atomic<bool> out_of_memory{false};
   alignas(kCacheLine) std::atomic<int64_t> helpers{0};  // scheduled or running
@@ -59,6 +82,7 @@ struct alignas(kCacheLine) Crew {
     using Clock = std::chrono::steady_clock;
     auto deadline = Clock::now() + kLinger;
     for (int64_t spins = 1;; ++spins) {
+      if (spins == 1 || unclaimed.load() > 0) LeaveCore(callers_core.load());
       if (Drain()) deadline = Clock::now() + kLinger;
       Pause();
       if (spins % kSpinsPerYield != 0) continue;
@@ -112,6 +136,7 @@ void Workers::Share(int64_t threads, int64_t count, void (*call)(const void*, in
     for (int64_t i = 0; i < count; ++i) call(state, i);
     return;
   }
+  crew->callers_core.store(CurrentCore(), std::memory_order_relaxed);
   crew->call = call;
   crew->state = state;
   crew->count = count;

@@ -1,9 +1,12 @@
 """Calls every native kernel from many Python threads at once, on at most CORES cores."""
 
+import contextlib
 import os
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +30,19 @@ def loss(x, w, packed, kernel):
     return pk.linear_cross_entropy(heads.reshape(x.shape), w, np.arange(len(x)), **given)
 
 
+def affinities():
+    """Of all the process's threads. It is empty where the system does not tell."""
+    found = set()
+    for task in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(ProcessLookupError):
+            found.add(frozenset(os.sched_getaffinity(int(task.name))))
+    return found
+
+
 def main(cores):
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    allowed = affinities()
     step = jax.jit(jax.value_and_grad(loss, (0, 1)), static_argnums=3)
     random, devices = np.random.default_rng(0), jax.devices("cpu")
     w = random.standard_normal((256, 256), np.float32) / 16
@@ -51,6 +64,8 @@ def main(cores):
 
     with ThreadPoolExecutor(THREADS) as pool:
         finished = len(list(pool.map(call, inputs, alone)))
+    # A helper that leaves its caller's core may still be on its way.
+    assert any(affinities() <= allowed or time.sleep(0.1) for _ in range(100))
     print(f"{finished} threads agreed on {len(devices)} devices")
 
 

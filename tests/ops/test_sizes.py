@@ -50,6 +50,12 @@ def test_attention_with_no_features_takes_the_mean(kernel, queries):
     np.testing.assert_allclose(out, 2 * ones(1, queries, 1, 1), rtol=1e-6, strict=True)
 
 
+def test_more_rows_than_a_batch_that_is_read_in_place():
+    x, w = (np.random.default_rng(0).normal(size=shape) for shape in ((2200, 200), (200, 170)))
+    y = pk.matmul(np.float32(x), np.float32(w), implementation="native")
+    np.testing.assert_allclose(y, x @ w, atol=1e-4)
+
+
 @kernels
 @pytest.mark.parametrize(("m", "k", "n"), [(0, 40, 3), (7, 0, 3), (2, 40, 0)])
 def test_empty_products(kernel, m, k, n):
