@@ -1,6 +1,5 @@
 """Stacks the experts that a checkpoint stores one by one."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,8 +32,7 @@ def _with_the_same_parts(weights: Sequence[QuantizedArray]) -> Sequence[Quantize
     for part, make in neutral.items():
         if any(getattr(weight, part) is not None for weight in weights):
             weights = [
-                dataclasses.replace(w, **{part: make(w)}) if getattr(w, part) is None else w
-                for w in weights
+                w._replace(**{part: make(w)}) if getattr(w, part) is None else w for w in weights
             ]
     return weights
 

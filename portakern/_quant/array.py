@@ -102,7 +102,7 @@ class QuantizedArray(NotAnArray):
             raise ValueError(f"sharding {spec} has more dimensions than {self}.")
         spec = self.view.matrix_spec(spec, self._matrices.ndim)
         folded = sharding.update(spec=spec) if isinstance(sharding, NamedSharding) else spec
-        return dataclasses.replace(leaf_shardings(self._matrices, folded), view=self.view)
+        return leaf_shardings(self._matrices, folded)._replace(view=self.view)
 
     def __repr__(self) -> str:
         shape = list(self.shape) if getattr(self.codes, "ndim", 0) >= 3 else "[?]"
@@ -111,7 +111,7 @@ class QuantizedArray(NotAnArray):
     @property
     def _matrices(self) -> "QuantizedArray":
         """The weight as [..., K, N], which the methods below and every kernel take it to be."""
-        return self if self.view is None else dataclasses.replace(self, view=None)
+        return self if self.view is None else self._replace(view=None)
 
     @property
     def _folding(self) -> Folding:
@@ -154,9 +154,13 @@ class QuantizedArray(NotAnArray):
                 f"not whole blocks and groups of {self}. To shard it, use its leaf_shardings()."
             )
 
+    def _replace(self, **changes: Any) -> "QuantizedArray":
+        """As `dataclasses.replace`, but a `CompactArray` stays one."""
+        return dataclasses.replace(self, **changes)
+
     def _as_stored(self) -> "QuantizedArray":
         """The weight whose rows are the stored ones. Its input must be mixed as they were."""
-        return dataclasses.replace(self, row_order=None, rotation=None)
+        return self._replace(row_order=None, rotation=None)
 
     def _with_float_scales(self) -> "QuantizedArray":
         """The same weight, if it is not a `CompactArray`, or else one whose scales are leaves."""

@@ -1,6 +1,5 @@
 """Packs codes that were rounded elsewhere, on the host, without changing a value."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -93,5 +92,5 @@ def take_columns(weight: QuantizedArray, columns: slice | np.ndarray) -> Quantiz
         flat = np.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, padding[1])])
         return np.ascontiguousarray(flat.reshape(*flat.shape[:-1], -1, width).swapaxes(-3, -2))
 
-    taken = jax.tree.map(take, dataclasses.replace(weight, row_order=None))
-    return dataclasses.replace(taken, row_order=weight.row_order, padding=padding)  # type: ignore[no-any-return]
+    taken = jax.tree.map(take, weight._replace(row_order=None))
+    return taken._replace(row_order=weight.row_order, padding=padding)  # type: ignore[no-any-return]

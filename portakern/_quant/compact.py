@@ -19,10 +19,16 @@ _STATIC = ("format", "group_size", "padding", "rotation", "view", "float_dtype")
 
 
 def _worked_out(index: int) -> Any:
-    return dataclasses.field(init=False, default=property(lambda w: w._in_float32()[index]))
+    """A field that `__init__` may set, to no effect."""
+    return property(lambda w: w._in_float32()[index], lambda w, value: None)
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=_LEAVES, meta_fields=_STATIC)
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=_LEAVES,
+    meta_fields=_STATIC,
+    drop_fields=("scales", "offsets"),
+)
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class CompactArray(QuantizedArray):
     """`scales` and `offsets` mean what they always do, and are worked out when they are read.
@@ -39,6 +45,16 @@ class CompactArray(QuantizedArray):
     offset_multiples: Any
     scale_units: Any
     offset_units: Any
+
+    def __new__(cls, **fields: Any) -> Any:
+        """`dataclasses.replace` passes the float scales, which make an ordinary weight."""
+        if "scales" not in fields:
+            return super().__new__(cls)
+        names = (field.name for field in dataclasses.fields(QuantizedArray))
+        return QuantizedArray(**{name: fields[name] for name in names})
+
+    def _replace(self, **changes: Any) -> QuantizedArray:
+        return CompactArray(**{name: getattr(self, name) for name in _LEAVES + _STATIC} | changes)
 
     @property
     def _group_leaves(self) -> tuple[Any, Any]:

@@ -101,7 +101,7 @@ class Quantized:
         if self.reordered:
             parts["row_order"] = rng.random((*leading, rows)).argsort()
         w = assemble(rng.choice(choices, shape), self.format, scales, self.group_size, **parts)
-        return dataclasses.replace(w, rotation=self.rotation)
+        return w._replace(rotation=self.rotation)
 
 
 def _in_units(rng: np.random.Generator, like: np.ndarray, rows: int) -> tuple[np.ndarray, ...]:

@@ -1,6 +1,8 @@
 """On a CPU, `load` keeps the K types' two levels of scale apart, and nothing else can tell."""
 
 import contextlib
+import copy
+import dataclasses
 
 import gguf
 import jax
@@ -121,6 +123,16 @@ def test_its_scales_and_offsets_read_as_floats(kind):
     assert ours.scales.dtype == np.float32
     np.testing.assert_array_equal(ours.scales, wanted.scales)
     np.testing.assert_array_equal(ours.offsets, wanted.offsets)
+
+
+@pytest.mark.parametrize("kind", K_TYPES)
+def test_its_scales_can_be_replaced(kind):
+    ours, wanted = (
+        dataclasses.replace(w, scales=2 * w.scales) for w in (compact(kind), plain(kind))
+    )
+    assert type(ours) is pk.QuantizedArray
+    np.testing.assert_array_equal(ours.dequantize(), wanted.dequantize())
+    assert type(copy.deepcopy(compact(kind))) is CompactArray
 
 
 @pytest.mark.parametrize("shards", [2, 4])

@@ -1,6 +1,5 @@
 """`ragged_dot` in NumPy float64."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -40,4 +39,4 @@ def _expert(rhs: Any, index: int) -> Any:
     if isinstance(rhs, np.ndarray):
         return rhs[index]
     leaves = {name: leaf[index] for name, leaf in vars(rhs).items() if hasattr(leaf, "shape")}
-    return dataclasses.replace(rhs, **leaves)
+    return rhs._replace(**leaves)

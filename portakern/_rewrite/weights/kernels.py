@@ -1,6 +1,5 @@
 """Hands a tracked, quantized weight to the op that can use it as it is."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -121,7 +120,7 @@ def _covering(weight: Tracked, w: QuantizedArray) -> tuple[QuantizedArray, int]:
     if not weight.first_column and end == w.shape[-1]:
         return w, 0
     tiles = slice(weight.first_column // width, -(-end // width))
-    cut = jax.tree.map(lambda leaf: leaf[..., tiles, :, :], dataclasses.replace(w, row_order=None))
+    cut = jax.tree.map(lambda leaf: leaf[..., tiles, :, :], w._replace(row_order=None))
     padding = (w.padding[0], -end % width)
-    cut = dataclasses.replace(cut, padding=padding, row_order=w.row_order)
+    cut = cut._replace(padding=padding, row_order=w.row_order)
     return cut, weight.first_column % width
