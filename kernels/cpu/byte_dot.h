@@ -1,7 +1,7 @@
 // Dot products of weight codes with int8 activations: four bytes a lane, summed into 32 bits.
 #pragma once
 
-#include "simd.h"
+#include "short_dot.h"
 
 namespace portakern {
 
@@ -58,13 +58,6 @@ class ByteDot {
   }
 
  private:
-  // Keeps GCC from reordering the sums into a tree that spills.
-  template <class Vector>
-  PK_INLINE static Vector InOrder(Vector sum) {
-    asm("" : "+x"(sum));
-    return sum;
-  }
-
   PK_INLINE static I32 Widen(__m256i pairs) {
     return BitCast<I32>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
   }
@@ -97,18 +90,6 @@ class ByteDot {
   }
 
   PK_INLINE void EndBlock() {}
-
- private:
-  using I16 = int16_t __attribute__((vector_size(kLanes * 4)));
-
-  PK_INLINE static I32 PairProducts(I16 a, I16 b) {
-#if defined(__SSE2__)
-    return BitCast<I32>(_mm_madd_epi16(BitCast<__m128i>(a), BitCast<__m128i>(b)));
-#else
-    const U32 products = BitCast<U32>(a * b);
-    return (BitCast<I32>(products << 16) >> 16) + (BitCast<I32>(products) >> 16);
-#endif
-  }
 #endif
 
  public:

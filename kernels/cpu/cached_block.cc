@@ -25,6 +25,13 @@ Range StepAt(int64_t position) {
   return {begin, begin + kStepKeys};
 }
 
+// It must not depend on the batch, since the two routes round differently.
+bool SuitsIntegers(const Attention& call, const Cache& cache) {
+  return kHasShortDot && cache.type == Stored::kInt8 && call.query.type == FloatType::kBFloat16 &&
+         call.key_size % kLanes == 0 && call.key_size <= kMostCodesInASum &&
+         call.value_size % kCodeColumns == 0;
+}
+
 template <class T, class Ahead>
 void AddAllValues(Rows<const float> weights, Vectors<T> values, Range keys, int64_t rows,
                   Rows<float> sums, Ahead ahead) {
@@ -50,6 +57,7 @@ void BlockAttender::Begin(const CachedAttention& problem, const Work& work) {
   const Attention& call = problem.call;
   problem_ = &problem;
   work_ = work;
+  in_integers_ = SuitsIntegers(call, problem.cache);
   tiles_ = CeilDiv(work.rows.size(), kGemmRows);
   tile_rows_ = CeilDiv(work.rows.size(), tiles_);
   const int64_t count = work.size(), heads = work.heads.size();
@@ -65,6 +73,7 @@ void BlockAttender::Begin(const CachedAttention& problem, const Work& work) {
     const Query q = work.QueryAt(call, i);
     rows_.push_back({q, call.KeysOf(q)});
     call.query.Read(problem.IndexOf(q) * call.key_size, call.key_size, queries_[i]);
+    if (in_integers_) rows_.back().query_unit = RoundQuery(queries_[i], call.key_size);
   }
 }
 
@@ -83,20 +92,18 @@ void BlockAttender::Attend(Range keys, const Work& next, Rows<float> partials) {
   std::fill(index + (steps.begin - base_), index + (keys.begin - base_), index[keys.begin - base_]);
   std::fill(index + (keys.end - base_), index + (steps.end - base_), index[keys.end - 1 - base_]);
 
-  const auto after = [&](Range step) {
-    return Work{work_.batch, work_.heads, work_.rows, {step.end, keys.end}};
-  };
   cache.Visit(cache.keys, [&](const auto* data) {
     ForEachPiece(steps, kStepKeys, [&](Range step) {
       const bool is_last = step.end == steps.end;
-      Logits(data, step, is_last ? work_ : after(step), is_last ? cache.values : cache.keys);
+      Logits(data, step, is_last ? work_ : After(step), is_last ? cache.values : cache.keys);
     });
   });
   for (int64_t row = 0; row < work_.size(); ++row) Softmax(row, partials[row]);
+  if (in_integers_) return WeighInIntegers(steps, next, partials);
   cache.Visit(cache.values, [&](const auto* data) {
     ForEachPiece(steps, kStepKeys, [&](Range step) {
       const bool is_last = step.end == steps.end;
-      Weigh(data, step, is_last ? next : after(step), is_last ? cache.keys : cache.values,
+      Weigh(data, step, is_last ? next : After(step), is_last ? cache.keys : cache.values,
             partials);
     });
   });
@@ -178,18 +185,29 @@ void BlockAttender::Logits(const T* keys, Range step, const Work& next, CacheSid
           TransposeKeys(own, staged_, lookahead_of(head).Half(0, lines.stride));
         }
         WithConstant<kGemmRows>(tile.size(), [&](auto height) {
-          MultiplyKeys<height, Feature>(queries_.From(tile.begin, 0), staged_, words,
-                                        logits_.From(tile.begin, step.begin - base_),
-                                        lookahead_of(head).Half(1, lines.stride));
+          const auto ahead = lookahead_of(head).Half(1, lines.stride);
+          const Rows<const float> queries = queries_.From(tile.begin, 0);
+          const Rows<float> logits = logits_.From(tile.begin, step.begin - base_);
+          if constexpr (std::is_same_v<Feature, Int8>) {
+            if (in_integers_)
+              return MultiplyKeyCodes<height>(queries, staged_, words, logits, ahead);
+          }
+          MultiplyKeys<height, Feature>(queries, staged_, words, logits, ahead);
         });
       });
     }
   };
-  if (!has_few_rows) return multiply(keys, float{}, [](int64_t) { return NoLookahead{}; });
+  const auto* const as_words = reinterpret_cast<const float*>(keys);
+  if (!has_few_rows) {
+    const auto none = [](int64_t) { return NoLookahead{}; };
+    if constexpr (std::is_same_v<T, Int8>) {
+      if (in_integers_) return multiply(as_words, T{}, none);
+    }
+    return multiply(keys, float{}, none);
+  }
   if constexpr (std::is_same_v<T, BFloat16> || std::is_same_v<T, Int8>) {
     if (size * sizeof(T) % sizeof(float) == 0) {
-      return multiply(reinterpret_cast<const float*>(keys), T{},
-                      [&](int64_t head) { return Lookahead{lines[head]}; });
+      return multiply(as_words, T{}, [&](int64_t head) { return Lookahead{lines[head]}; });
     }
   }
   multiply(keys, float{}, [&](int64_t head) { return Lookahead{lines[head], kWidening<T>}; });
@@ -209,7 +227,7 @@ void BlockAttender::Logits(const T* keys, Range step, const Work& next, CacheSid
   const float* key_scales = cache.keys.scales ? key_scales_[head] : nullptr;
   const float* value_scales = cache.values.scales ? value_scales_[head] : nullptr;
   const float unit = cache.type == Stored::kFloat8 ? kFloat8Step : 1;
-  const float scale = call.scale * unit, cap = call.soft_cap;
+  const float scale = call.scale * unit * rows_[row].query_unit, cap = call.soft_cap;
   float* const logits = logits_[row];
   for (int64_t k = lanes.begin; k < lanes.end; k += kLanes) {
     F32 scaled = Load(logits + k) * scale;
@@ -259,6 +277,35 @@ void BlockAttender::Weigh(const T* values, Range step, const Work& next, CacheSi
         return WeighTile(staged, step, tile, partials, NoLookahead{});
       WeighTile(staged, step, tile, partials, Lookahead{lines[head], kWidening<T>});
     });
+  }
+}
+
+void BlockAttender::WeighInIntegers(Range steps, const Work& next, Rows<float> partials) {
+  const Cache& cache = problem_->cache;
+  const auto* const values = static_cast<const Int8*>(cache.values.data);
+  const int64_t size = cache.values.size;
+  const auto in_block = [&](Range keys) { return Range{keys.begin - base_, keys.end - base_}; };
+  for (int64_t row = 0; row < work_.size(); ++row) {
+    const Range seen = rows_[row].keys.Within(work_.keys);
+    rows_[row].weight_unit = RoundWeights(logits_[row], in_block(steps), in_block(seen));
+  }
+  ForEachPiece(steps, kStepKeys, [&](Range step) {
+    const int64_t first = step.begin - base_;
+    const Rows<const char*> lines = step.end == steps.end
+                                        ? Aim(next, cache.keys, cache.values)
+                                        : Aim(After(step), cache.values, cache.values);
+    for (int64_t head = 0; head < work_.heads.size(); ++head) {
+      PairValues({values + head * size, indices_ + first, size}, staged_);
+      ForEachTile(head, step, [&](Range tile) {
+        WithConstant<kGemmRows>(tile.size(), [&](auto height) {
+          AddValueCodes<height>(logits_.From(tile.begin, first / 2), staged_, size,
+                                partials.From(tile.begin, 0), Lookahead{lines[head]});
+        });
+      });
+    }
+  });
+  for (int64_t row = 0; row < work_.size(); ++row) {
+    FinishValueSums(partials[row], size, rows_[row].weight_unit);
   }
 }
 

@@ -6,11 +6,12 @@
 #pragma once
 
 #include "attention.h"
-#include "cached_tiles.h"
+#include "cached_codes.h"
 
 namespace portakern {
 
 constexpr int64_t kBlockKeys = 256;
+static_assert(kBlockKeys <= kMostCodesInASum);
 
 // Attention whose keys and values are `cache`'s. Without `rows`, the queries are not packed.
 struct CachedAttention {
@@ -58,6 +59,7 @@ class BlockAttender {
   struct Row {
     Query query;
     Range keys;
+    float query_unit = 1, weight_unit = 1;  // of those that are rounded to integers
   };
 
   template <class T>
@@ -68,7 +70,11 @@ class BlockAttender {
              Rows<float> partials);
   template <class T, class Ahead>
   void WeighTile(Vectors<T> values, Range step, Range tile, Rows<float> partials, Ahead ahead);
+  void WeighInIntegers(Range steps, const Work& next, Rows<float> partials);
 
+  Work After(Range step) const {
+    return {work_.batch, work_.heads, work_.rows, {step.end, work_.keys.end}};
+  }
   // Lists the lines of the first step of `next`, in a row for each head of the side being read.
   Rows<const char*> Aim(const Work& next, CacheSide next_side, CacheSide side);
   void GatherScales(CacheSide side, Range step, Rows<float> to) const;
@@ -80,6 +86,7 @@ class BlockAttender {
 
   const CachedAttention* problem_ = nullptr;
   Work work_;
+  bool in_integers_ = false;
   int64_t base_ = 0;  // the block's first position
   int64_t tiles_ = 0, tile_rows_ = 0;
   std::vector<Row> rows_;

@@ -1,5 +1,5 @@
-// Vectors as wide as the instruction set's. Only this file, byte_dot.h and pairs.h know which set
-// that is.
+// Vectors as wide as the instruction set's. Only this file, byte_dot.h, short_dot.h and pairs.h
+// know which set that is.
 #pragma once
 
 #include <cstdint>
@@ -101,6 +101,15 @@ PK_INLINE F32 MultiplyAdd(F32 a, F32 b, F32 c) {
 #else
   return a * b + c;
 #endif
+}
+
+// Keeps GCC from reordering integer sums into a tree that spills.
+template <class Vector>
+PK_INLINE Vector InOrder(Vector sum) {
+#if defined(__SSE2__) && !defined(SIMDE_VERSION)
+  asm("" : "+v"(sum));
+#endif
+  return sum;
 }
 
 // To the nearest integer, ties to even, for magnitudes below 2^22.
@@ -292,7 +301,7 @@ PK_INLINE Vector Pick(Vector a, Vector b) {
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, kIndex...);
 #else
-  return __builtin_shuffle(a, b, I32{kIndex...});
+  return __builtin_shuffle(a, b, decltype(a < b){kIndex...});
 #endif
 }
 

@@ -5,6 +5,7 @@
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/madd.h>
 #include <simde/x86/avx512/permutexvar.h>
 
 // Debian's SIMDe lacks the conversions, which are two of AVX2's each.

@@ -47,19 +47,20 @@ def served(tokens, cuts, stored, page_size, others, **options):
 
 
 @pytest.mark.parametrize(
-    ("stored", "heads", "sizes", "window", "cap"),
+    ("stored", "heads", "sizes", "window", "cap", "dtype"),
     [
-        ("bfloat16", (6, 2), (64, 64), None, None),
-        ("int8", (4, 4), (128, 64), 300, None),
-        ("fp8", (8, 1), (80, 48), None, 2.0),
-        ("float16", (14, 2), (64, 128), 3, None),
-        ("float32", (30, 1), (13, 7), 270, 5.0),
+        ("bfloat16", (6, 2), (64, 64), None, None, "float32"),
+        ("int8", (4, 4), (128, 64), 300, None, "float32"),
+        ("int8", (6, 2), (80, 64), 300, 4.0, "bfloat16"),
+        ("fp8", (8, 1), (80, 48), None, 2.0, "float32"),
+        ("float16", (14, 2), (64, 128), 3, None, "float32"),
+        ("float32", (30, 1), (13, 7), 270, 5.0, "float32"),
     ],
 )
-def test_chunks_pages_and_neighbours_change_no_bit(stored, heads, sizes, window, cap):
+def test_chunks_pages_and_neighbours_change_no_bit(stored, heads, sizes, window, cap, dtype):
     rng = np.random.default_rng(0)
     shapes = [(heads[0], sizes[0]), (heads[1], sizes[0]), (heads[1], sizes[1])]
-    tokens = [rng.normal(size=(LENGTH, *shape)).astype(np.float32) for shape in shapes]
+    tokens = [rng.normal(size=(LENGTH, *shape)).astype(dtype) for shape in shapes]
     tokens[2][-1] = np.nan  # It must reach no earlier token of its chunk.
     tokens.append(rng.normal(size=heads[0]).astype(np.float32) if cap else None)
     serve = functools.partial(served, tokens, stored=stored, window=window, cap=cap)
@@ -69,7 +70,7 @@ def test_chunks_pages_and_neighbours_change_no_bit(stored, heads, sizes, window,
     uneven = [2, 5, 9, 16, 29, 250, 254, 259, 400, 570, 575, 583, LENGTH]
     for cuts, page_size, others in (singles, 16, 0), (singles, 7, 30), (uneven, 7, 1):
         for got, want in zip(serve(cuts, page_size=page_size, others=others), whole, strict=True):
-            np.testing.assert_array_equal(got[:-1].view(np.uint32), want[:-1].view(np.uint32))
+            np.testing.assert_array_equal(got[:-1].view(np.uint8), want[:-1].view(np.uint8))
 
 
 @pytest.mark.parametrize("format", ["int8", "fp8"])

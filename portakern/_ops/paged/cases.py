@@ -160,6 +160,13 @@ CASES = [
     *attend("prompts_and_tokens", _MIXED, return_residual=True).in_dtypes(["float32", "bfloat16"]),
     *attend("long", _LONG).in_dtypes(),
     *attend("long_int8", _like(_LONG, stored="int8")).in_dtypes(["bfloat16"]),
+    *attend(
+        "int8_in_a_window",
+        Batch([300, 90, 61], [1, 12, 0], padding=1, stored="int8", sizes=(48, 64), freed=58),
+        local_window_size=20,
+        sinks=_SINKS,
+        return_residual=True,
+    ).in_dtypes(["bfloat16"]),
     *attend("long_fp8", _like(_LONG, stored="fp8")).in_dtypes(["float16"]),
     attend("bfloat16_cache", _like(_LONG, stored="bfloat16")),
     *attend("float32_cache", _like(_STEP, stored="float32")).in_dtypes(["bfloat16"]),
