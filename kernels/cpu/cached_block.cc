@@ -10,6 +10,8 @@ namespace {
 // With more tiles of rows, it pays to expand the keys and values to float32 once.
 constexpr int64_t kMostTilesInPlace = 2;
 
+constexpr int64_t kMemoryPage = 4096;
+
 constexpr auto kInOrder = [] {
   std::array<int64_t, kStepKeys> indices{};
   for (int64_t k = 0; k < kStepKeys; ++k) indices[k] = k;
@@ -23,6 +25,20 @@ constexpr int kWidening = __builtin_ctz(sizeof(uint32_t) / sizeof(T));
 Range StepAt(int64_t position) {
   const int64_t begin = position / kStepKeys * kStepKeys;
   return {begin, begin + kStepKeys};
+}
+
+// Even a prefetch waits for its address to be translated. Asked for together, the walks of the
+// processor's page tables overlap. The first for a page of the cache fetches what the others need.
+void TouchPages(const Cache& cache, int64_t b, Range keys) {
+  for (const bool is_first : {true, false}) {
+    cache.ForEachPage(b, keys, [&](Range positions, int64_t place) {
+      for (const CacheSide& side : {cache.keys, cache.values}) {
+        const int64_t bytes = cache.heads * side.size * cache.ElementBytes();
+        const int64_t end = is_first ? 1 : positions.size() * bytes;
+        for (int64_t at = 0; at < end; at += kMemoryPage) Prefetch(side.data, place * bytes + at);
+      }
+    });
+  }
 }
 
 // It must not depend on the batch, since the two routes round differently.
@@ -86,6 +102,7 @@ void BlockAttender::Attend(Range keys, const Work& next, Rows<float> partials) {
       indices_[k - base_] = place++ * cache.heads + work_.heads.begin;
     }
   });
+  if (tiles_ <= kMostTilesInPlace) TouchPages(cache, work_.batch, keys);
   // Spare lanes repeat a key at the edge, so no unfilled place is read.
   const Range steps{StepAt(keys.begin).begin, StepAt(keys.end - 1).end};
   int64_t* const index = indices_;

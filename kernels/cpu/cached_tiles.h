@@ -65,15 +65,17 @@ struct Vectors {
 template <class T, class Ahead>
 void TransposeKeys(Vectors<T> keys, float* to, Ahead ahead) {
   for (int64_t first = 0; first < kStepKeys; first += kLanes) {
+    const T* from[kLanes];
+    PK_UNROLL for (int k = 0; k < kLanes; ++k) from[k] = keys[first + k];
     for (int64_t i = 0; i < keys.size; i += kLanes) {
       F32 rows[kLanes];
       if (i + kLanes <= keys.size) {
         ahead.template Fetch<sizeof rows>((first * keys.size + i * kLanes) *
                                           int64_t{sizeof(float)});
-        PK_UNROLL for (int k = 0; k < kLanes; ++k) rows[k] = Load(keys[first + k] + i);
+        PK_UNROLL for (int k = 0; k < kLanes; ++k) rows[k] = Load(from[k] + i);
       } else {
         PK_UNROLL for (int k = 0; k < kLanes; ++k) {
-          rows[k] = LoadSome(keys[first + k] + i, keys.size - i);
+          rows[k] = LoadSome(from[k] + i, keys.size - i);
         }
       }
       Transpose(rows);

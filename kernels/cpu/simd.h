@@ -318,6 +318,14 @@ PK_INLINE void Exchange(F32& a, F32& b, std::index_sequence<kLane...>) {
   a = first;
 }
 
+// Within each four lanes, interleaves the first two of a and b, and the last two.
+template <size_t... kLane>
+PK_INLINE void Zip(F32& a, F32& b, std::index_sequence<kLane...>) {
+  const F32 first = Pick<F32, (kLane % 2 * kLanes + kLane / 4 * 4 + kLane % 4 / 2)...>(a, b);
+  b = Pick<F32, (kLane % 2 * kLanes + kLane / 4 * 4 + kLane % 4 / 2 + 2)...>(a, b);
+  a = first;
+}
+
 }  // namespace shuffles
 
 template <int kDistance = kLanes / 2, class Vector, class Combine>
@@ -358,7 +366,12 @@ PK_INLINE F32 SumEach(F32* rows) {
 template <int kRun = kLanes / 2>
 PK_INLINE void Transpose(F32* rows) {
   PK_UNROLL for (int i = 0; i < kLanes; ++i) {
-    if ((i & kRun) == 0) shuffles::Exchange<kRun>(rows[i], rows[i + kRun], shuffles::LaneList{});
+    if (i & kRun) continue;
+    if constexpr (kRun > 2) {
+      shuffles::Exchange<kRun>(rows[i], rows[i + kRun], shuffles::LaneList{});
+    } else {
+      shuffles::Zip(rows[i], rows[i + kRun], shuffles::LaneList{});
+    }
   }
   if constexpr (kRun > 1) Transpose<kRun / 2>(rows);
 }
