@@ -40,6 +40,8 @@ inline __m512 MultiplyAdd(__m512 a, __m512 b, __m512 c) {
                         function(emulated::Part<Half>(x, 1) __VA_OPT__(, ) __VA_ARGS__))
 #undef _mm512_fmadd_ps
 #define _mm512_fmadd_ps emulated::MultiplyAdd
+#undef _mm512_madd_epi16  // Debian's alias has the wrong parameters.
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepu16_epi32
