@@ -28,13 +28,13 @@ PK_INLINE I32 PairProducts(I16 a, I16 b) {
 }
 
 // Pairs elements of `a` with the same ones of `b`: of every eight, the first or the last four.
-template <int kHalf, size_t... kAt>
+template <size_t kHalf, size_t... kAt>
 PK_INLINE I16 PairUp(I16 a, I16 b, std::index_sequence<kAt...>) {
-  return shuffles::Pick<I16, (kAt % 2 * 2 * kLanes + kAt / 8 * 8 + kHalf * 4 + kAt % 8 / 2)...>(a,
-                                                                                                b);
+  using shuffles::Pick;
+  return Pick<I16, (kAt % 2 * 2 * kLanes + kAt / 8 * 8 + kHalf * 4 + kAt % 8 / 2)...>(a, b);
 }
 
-template <int kHalf>
+template <size_t kHalf>
 PK_INLINE I16 PairUp(I16 a, I16 b) {
   return PairUp<kHalf>(a, b, std::make_index_sequence<2 * kLanes>{});
 }
