@@ -82,7 +82,8 @@ struct alignas(kCacheLine) Crew {
     using Clock = std::chrono::steady_clock;
     auto deadline = Clock::now() + kLinger;
     for (int64_t spins = 1;; ++spins) {
-      if (spins == 1 || unclaimed.load() > 0) LeaveCore(callers_core.load());
+      // With no task waiting, the caller may have gone, and XLA's work may be on the other core.
+      if (unclaimed.load() > 0) LeaveCore(callers_core.load());
       if (Drain()) deadline = Clock::now() + kLinger;
       Pause();
       if (spins % kSpinsPerYield != 0) continue;
