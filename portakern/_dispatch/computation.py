@@ -65,6 +65,10 @@ class Computation(abc.ABC):
         """What each shard computes of a call whose whole operands have these types."""
         return self
 
+    def stand_in(self) -> Callable[[Arrays], Arrays] | None:
+        """The same from other ops, if those are to run and be differentiated under a derivative."""
+        return None
+
     def saving(self) -> "Computation | None":
         """The computation whose results (these, then the residuals) `pull_back` reads."""
         return None
@@ -80,18 +84,20 @@ class Computation(abc.ABC):
         return autodiff(self, wrt, args, cotangents)
 
 
-def restricted(computation: Computation, wrt: Indices, args: Arrays) -> Callable[..., list[Any]]:
-    """The definition as a function of the operands `wrt` alone."""
+def restricted(
+    whole: Callable[[Arrays], Arrays], wrt: Indices, args: Arrays
+) -> Callable[..., list[Any]]:
+    """`whole` as a function of the operands `wrt` alone."""
 
     def function(*varied: Any) -> list[Any]:
         replaced = dict(zip(wrt, varied, strict=True))
-        return list(computation.define([replaced.get(i, arg) for i, arg in enumerate(args)]))
+        return list(whole([replaced.get(i, arg) for i, arg in enumerate(args)]))
 
     return function
 
 
 def autodiff(computation: Computation, wrt: Indices, args: Arrays, cotangents: Arrays) -> Arrays:
-    _, vjp = jax.vjp(restricted(computation, wrt, args), *(args[i] for i in wrt))
+    _, vjp = jax.vjp(restricted(computation.define, wrt, args), *(args[i] for i in wrt))
     return vjp([c if is_inexact(c) else np.zeros(c.shape, jax.dtypes.float0) for c in cotangents])
 
 
@@ -127,7 +133,7 @@ class Tangent(_Derivative):
     def define(self, args: Arrays) -> Arrays:
         primals, _, tangents = self.split(args)
         varied = [primals[i] for i in self.wrt]
-        pairs = jax.jvp(restricted(self.of, self.wrt, primals), varied, list(tangents))
+        pairs = jax.jvp(restricted(self.of.define, self.wrt, primals), varied, list(tangents))
         # An integer result stands in for its own tangent, which nothing reads.
         return [t if is_inexact(result) else result for result, t in zip(*pairs, strict=True)]
 

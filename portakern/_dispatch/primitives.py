@@ -5,8 +5,9 @@ last operands: it evaluates as the portable form's JVP and transposes to the bac
 """
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from portakern._dispatch.computation import (
     Computation,
     Tangent,
     bare,
+    restricted,
 )
 from portakern._dispatch.forward import Forward
 from portakern._dispatch.leaves import is_inexact
@@ -41,15 +43,18 @@ def dispatch(
     op: Op,
     implementation: str | None,
     defaults: Mapping[str, Any] | None = None,
+    from_parts: Callable[..., Any] | None = None,
     /,
     **arguments: Any,
 ) -> Arrays:
     """Calls an op with checked arguments, and returns its results as a list.
 
     `defaults` gives the options whose default depends on the call, so that kernels get values.
+    `from_parts` is as in `Forward`.
     """
     registry.check_name(implementation, "implementation")
     forward, args = forward_for(op, implementation, defaults, arguments)
+    forward = dataclasses.replace(forward, from_parts=from_parts)
 
     def bind(splits: Splits, *shards: Any) -> Arrays:
         return call_p.bind(*shards, computation=forward.on_shard(splits, [*map(bare, args)]))
@@ -145,13 +150,16 @@ def _lower(ctx: Any, *args: Any, computation: Computation) -> Any:
 def _jvp(
     primitive: Primitive, primals: Arrays, tangents: Arrays, *, computation: Computation
 ) -> tuple[Arrays, Arrays]:
+    wrt = tuple(
+        i for i, t in enumerate(tangents) if type(t) is not ad.Zero and t.dtype != jax.dtypes.float0
+    )
+    if wrt and (stand_in := computation.stand_in()):
+        varied = ([arrays[i] for i in wrt] for arrays in (primals, tangents))
+        return jax.jvp(restricted(stand_in, wrt, primals), *varied)
     saving = computation.saving()
     results = primitive.bind(*primals, computation=saving or computation)
     saved = results if saving else []
     results = results[: len(computation.result_types([bare(jax.typeof(p)) for p in primals]))]
-    wrt = tuple(
-        i for i, t in enumerate(tangents) if type(t) is not ad.Zero and t.dtype != jax.dtypes.float0
-    )
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     if not wrt:
         return results, zeros

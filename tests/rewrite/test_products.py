@@ -1,14 +1,18 @@
 """Products with weights, ragged dots and patches, and what a loss makes of odd labels."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from layers.support import assert_close, jit, normal
-from rewrite.support import arguments_of, changed, check, integers, reasons
+from rewrite.support import arguments_of, calls, changed, check, integers, reasons, with_gradients
 
 import portakern as pk
+from portakern._dispatch.rewritten import call_of
+from portakern._rewrite.weights.frame import graph_of
 
 LOSS = {"linear_cross_entropy": 1}
 X, TABLE, LABELS = normal(2, 3, 8), normal(5, 8), integers(5, 2, 3)
@@ -71,6 +75,53 @@ def test_a_large_weight_is_not_copied_for_a_few_rows():
     assert changed(mlp, *types(1024)) == {"gated_mlp": 1}
     assert changed(mlp, *types(1)) == {"matmul": 2}
     assert "store gate, up and down apart" in reasons(mlp, *types(1))
+
+
+MLP_WEIGHTS = normal(8, 16), normal(8, 16, seed=1), normal(16, 8)
+
+
+def precise_mlp(x, gate, up, down):
+    product = functools.partial(jnp.dot, precision="highest")
+    return product(jax.nn.silu(product(x, gate)) * product(x, up), down)
+
+
+@pytest.mark.parametrize(("rows", "op"), [(8, "matmul"), (9, "gated_mlp")])
+def test_a_gradient_keeps_hidden_values_that_are_smaller_than_the_weights(rows, op):
+    args, fast = (normal(rows, 8), *MLP_WEIGHTS), pk.accelerate(precise_mlp)
+    check(precise_mlp, *args, ops={"gated_mlp": 1})
+    assert set(calls(with_gradients(fast), *args)) == {op}
+    graph = graph_of(jax.make_jaxpr(with_gradients(fast))(*args))
+    made = [call_of(n.params["computation"]) for n in graph.nodes if "computation" in n.params]
+    assert {call.precision for call in made} == {"highest"}
+
+    def derivatives(function):
+        def loss(x):
+            return (function(x, *MLP_WEIGHTS) ** 2).sum()
+
+        return jax.hessian(loss)(args[0]), jax.vmap(jax.grad(loss))(jnp.stack(args[:1] * 2))
+
+    assert_close(*jit(lambda: [derivatives(fast), derivatives(precise_mlp)])(), 2e-5)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
+def test_kept_hidden_values_on_a_mesh(kind):
+    def in_parts(*args):
+        return jax.lax.psum(precise_mlp(*args), "model")
+
+    args = normal(4, 8), *MLP_WEIGHTS
+    expected = jit(with_gradients(precise_mlp))(*args)
+    axis_type = getattr(jax.sharding.AxisType, kind, jax.sharding.AxisType.Explicit)
+    # Explicit sharding would have the plain code say how to sum the hidden values' shards.
+    hidden = None if kind == "Explicit" else "model"
+    specs = jax.P("data"), jax.P(None, hidden), jax.P(None, hidden), jax.P(hidden)
+    function = precise_mlp
+    if kind == "shard_map":
+        function = jax.shard_map(in_parts, in_specs=specs, out_specs=jax.P("data"))
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)):
+        args, fast = jax.device_put(args, specs), with_gradients(pk.accelerate(function))
+        assert changed(function, *args) == {"gated_mlp": 1}
+        assert set(calls(fast, *args)) == {"matmul"}
+        assert_close(jit(fast)(*args), expected, 2e-5)
 
 
 def by_optax(logits, labels):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._ops.gated_mlp import gated_mlp
+from portakern._ops.gated_mlp import gated_mlp, keeping_hidden_values
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Mismatch
 from portakern._rewrite.constants import elementwise
@@ -19,6 +19,7 @@ from portakern._rewrite.match import (
     Match,
     Operands,
     Pattern,
+    at_most,
     check_private,
     describe,
     float_type,
@@ -186,12 +187,15 @@ def _find(term: Term) -> Match:
     inputs = [first.x.value, *(product.weight.value for product in products)]
     starts = [product.node.outputs[0] for product in (first, second)]
     check_private(starts, term.value, inputs, "the hidden values")
+    # Computing them again saves little while they are smaller than the weights' gradients.
+    are_few = at_most(rows, axes.size_of(first.depth))
+    multiply = keeping_hidden_values if are_few else gated_mlp
 
     def compute(operands: Operands) -> Any:
         x = operands.arranged(first.x, *down.rows, first.depth).astype(dtype)
         gating, up = (branches[index].matrix(operands) for index in (gate, 1 - gate))
         with precision():
-            y = gated_mlp(x, gating, up, down.matrix(operands), activation=activation)
+            y = multiply(x, gating, up, down.matrix(operands), activation=activation)
         return axes.arrange(y, (*down.rows, tuple(down.columns)), term.layout)
 
     return Match(term.value, inputs, compute, f"{activation}, by {first.description}")
