@@ -74,8 +74,9 @@ void BlockAttender::Begin(const CachedAttention& problem, const Work& work) {
   problem_ = &problem;
   work_ = work;
   in_integers_ = SuitsIntegers(call, problem.cache);
-  tiles_ = CeilDiv(work.rows.size(), kGemmRows);
-  tile_rows_ = CeilDiv(work.rows.size(), tiles_);
+  const int64_t tiles = CeilDiv(work.rows.size(), kGemmRows);
+  has_few_rows_ = tiles <= kMostTilesInPlace;
+  tile_rows_ = CeilDiv(work.rows.size(), tiles);
   const int64_t count = work.size(), heads = work.heads.size();
   const int64_t query_stride = PaddedStride(call.key_size), stride = PaddedStride(kBlockKeys);
   const int64_t staged = kStepKeys * PaddedStride(std::max(call.key_size, call.value_size));
@@ -102,7 +103,7 @@ void BlockAttender::Attend(Range keys, const Work& next, Rows<float> partials) {
       indices_[k - base_] = place++ * cache.heads + work_.heads.begin;
     }
   });
-  if (tiles_ <= kMostTilesInPlace) TouchPages(cache, work_.batch, keys);
+  if (has_few_rows_) TouchPages(cache, work_.batch, keys);
   // Spare lanes repeat a key at the edge, so no unfilled place is read.
   const Range steps{StepAt(keys.begin).begin, StepAt(keys.end - 1).end};
   int64_t* const index = indices_;
@@ -187,9 +188,8 @@ void BlockAttender::Logits(const T* keys, Range step, const Work& next, CacheSid
     GatherScales(cache.keys, step, key_scales_);
     GatherScales(cache.values, step, value_scales_);
   }
-  const bool has_few_rows = tiles_ <= kMostTilesInPlace;
   const Rows<const char*> lines =
-      has_few_rows ? Aim(next, next_side, cache.keys) : Rows<const char*>{};
+      has_few_rows_ ? Aim(next, next_side, cache.keys) : Rows<const char*>{};
   const auto multiply = [&](const auto* data, auto feature, auto lookahead_of) {
     using Feature = decltype(feature);
     const int64_t words = size * int64_t{sizeof(Feature)} / int64_t{sizeof(float)};
@@ -215,7 +215,7 @@ void BlockAttender::Logits(const T* keys, Range step, const Work& next, CacheSid
     }
   };
   const auto* const as_words = reinterpret_cast<const float*>(keys);
-  if (!has_few_rows) {
+  if (!has_few_rows_) {
     const auto none = [](int64_t) { return NoLookahead{}; };
     if constexpr (std::is_same_v<T, Int8>) {
       if (in_integers_) return multiply(as_words, T{}, none);
@@ -271,15 +271,14 @@ template <class T>
 void BlockAttender::Weigh(const T* values, Range step, const Work& next, CacheSide next_side,
                           Rows<float> partials) {
   const int64_t size = problem_->cache.values.size, width = RoundUp(size, kLanes);
-  const bool has_few_rows = tiles_ <= kMostTilesInPlace;
   const Range keys = step.Within(work_.keys);
   const Rows<const char*> lines =
-      has_few_rows ? Aim(next, next_side, problem_->cache.values) : Rows<const char*>{};
+      has_few_rows_ ? Aim(next, next_side, problem_->cache.values) : Rows<const char*>{};
   for (int64_t head = 0; head < work_.heads.size(); ++head) {
     const Vectors<T> own{values + head * size, indices_ + (step.begin - base_), size};
     bool is_staged = false;
     ForEachTile(head, step, [&](Range tile) {
-      if (has_few_rows && size % kGemmColumns == 0) {
+      if (has_few_rows_ && size % kGemmColumns == 0) {
         return WeighTile(own, step, tile, partials, Lookahead{lines[head]});
       }
       for (int64_t k = keys.begin - step.begin; !is_staged && k < keys.end - step.begin; ++k) {
@@ -290,7 +289,7 @@ void BlockAttender::Weigh(const T* values, Range step, const Work& next, CacheSi
       is_staged = true;
       const Vectors<float> staged{staged_, kInOrder.data(), width};
       // Padding would take the loop past the lines that it has.
-      if (!has_few_rows || width != size)
+      if (!has_few_rows_ || width != size)
         return WeighTile(staged, step, tile, partials, NoLookahead{});
       WeighTile(staged, step, tile, partials, Lookahead{lines[head], kWidening<T>});
     });
@@ -312,8 +311,11 @@ void BlockAttender::WeighInIntegers(Range steps, const Work& next, Rows<float> p
                                         ? Aim(next, cache.keys, cache.values)
                                         : Aim(After(step), cache.values, cache.values);
     for (int64_t head = 0; head < work_.heads.size(); ++head) {
-      PairValues({values + head * size, indices_ + first, size}, staged_);
+      bool is_staged = false;
       ForEachTile(head, step, [&](Range tile) {
+        if (!std::exchange(is_staged, true)) {
+          PairValues({values + head * size, indices_ + first, size}, staged_);
+        }
         WithConstant<kGemmRows>(tile.size(), [&](auto height) {
           AddValueCodes<height>(logits_.From(tile.begin, first / 2), staged_, size,
                                 partials.From(tile.begin, 0), Lookahead{lines[head]});

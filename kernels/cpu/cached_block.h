@@ -86,9 +86,9 @@ class BlockAttender {
 
   const CachedAttention* problem_ = nullptr;
   Work work_;
-  bool in_integers_ = false;
+  bool in_integers_ = false, has_few_rows_ = false;
   int64_t base_ = 0;  // the block's first position
-  int64_t tiles_ = 0, tile_rows_ = 0;
+  int64_t tile_rows_ = 0;
   std::vector<Row> rows_;
   int64_t indices_[kBlockKeys];  // of each key's first head in the cache
   Rows<float> queries_{}, logits_{}, key_scales_{}, value_scales_{};

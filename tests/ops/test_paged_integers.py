@@ -1,4 +1,6 @@
-"""On x86, bfloat16 queries meet an int8 cache in 16-bit integers, which must not show."""
+"""On x86, bfloat16 queries meet an int8 cache in 16-bit integers, which must hardly show."""
+
+import platform
 
 import jax.numpy as jnp
 import numpy as np
@@ -43,6 +45,18 @@ def test_a_querys_small_features_count_beside_a_large_one():
     query, keys = np.random.default_rng(0).normal(size=(2, 64)), codes(1)
     query[:, 0], keys[:, 0] = 100, 0
     check(query, keys, codes(2), key_scales=0.02)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_only_the_integer_route_loses_a_feature_16_bits_below_the_largest(dtype):
+    query, keys = np.zeros((1, 1, 64)), np.zeros((1, KEYS, 1, 64), np.int8)
+    query[..., 0], query[..., 1], keys[0, 0, 0, 1] = 2**17, 1, 127
+    scales = np.full((1, KEYS, 1, 1), 2, np.float32)
+    cache = pk.PagedCache(keys, keys, scales, scales)
+    query = jnp.asarray(query, dtype)
+    got = pk.paged_attention(query, cache, [[0]], [KEYS], implementation="native")
+    is_lost = dtype == "bfloat16" and platform.machine() == "x86_64"
+    assert float(got[0, 0, 1]) == pytest.approx(254 / KEYS if is_lost else 254, rel=2**-7)
 
 
 @pytest.mark.parametrize("gap", [5, 8, 11])
