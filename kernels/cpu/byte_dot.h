@@ -58,9 +58,7 @@ class ByteDot {
   }
 
  private:
-  PK_INLINE static I32 Widen(__m256i pairs) {
-    return BitCast<I32>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-  }
+  PK_INLINE static I32 Widen(__m256i pairs) { return PairProducts(BitCast<I16>(pairs), I16{} + 1); }
   __m256i pairs_ = {};
 
 #elif defined(__ARM_FEATURE_DOTPROD)
