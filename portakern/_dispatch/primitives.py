@@ -154,8 +154,8 @@ def _jvp(
         i for i, t in enumerate(tangents) if type(t) is not ad.Zero and t.dtype != jax.dtypes.float0
     )
     if wrt and (stand_in := computation.stand_in()):
-        varied = ([arrays[i] for i in wrt] for arrays in (primals, tangents))
-        return jax.jvp(restricted(stand_in, wrt, primals), *varied)
+        varied, changes = ([arrays[i] for i in wrt] for arrays in (primals, tangents))
+        return jax.jvp(restricted(stand_in, wrt, primals), varied, changes)
     saving = computation.saving()
     results = primitive.bind(*primals, computation=saving or computation)
     saved = results if saving else []
