@@ -22,12 +22,23 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def compiling(*, quickly):
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", quickly)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture
 def unoptimised():
     """For tests that compile many tiny programs, and run each once."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+    yield from compiling(quickly=True)
+
+
+@pytest.fixture
+def optimised():
+    """For tests of XLA's own roundings, and long runs, even where CI asks for quick compiling."""
+    yield from compiling(quickly=False)
 
 
 @pytest.fixture

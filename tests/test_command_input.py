@@ -10,6 +10,8 @@ from models.checkpoints import FIXTURES, loaded
 
 import portakern as pk
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 LLAMA = str(FIXTURES / "llama")
 GOOD = [
     {"id": "é", "prompt": "héllo", "max_tokens": 5},

@@ -15,6 +15,8 @@ from models.checkpoints import FIXTURES, QUANTIZED
 
 import portakern as pk
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 LAST = 3
 LABELS = np.ones((2, 3, 2), int)
 

@@ -8,6 +8,8 @@ from flax import nnx
 
 import portakern as pk
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 X = np.random.default_rng(0).normal(size=(2, 5, 32)).astype(np.float32)
 
 
