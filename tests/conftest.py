@@ -42,6 +42,12 @@ def optimised():
 
 
 @pytest.fixture
+def all_optimised(optimised):
+    """For tests that compare programs' bits: earlier ones may have left unoptimised programs."""
+    jax.clear_caches()
+
+
+@pytest.fixture
 def command(capsys, monkeypatch):
     """Runs `portakern` with some arguments, and gives its status, stdout and stderr."""
     from portakern._cli import generate, main, progress

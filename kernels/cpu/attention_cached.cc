@@ -11,7 +11,7 @@
 namespace portakern {
 namespace {
 
-constexpr int64_t kFewRows = 24, kMostRows = 96;  // of one key head
+constexpr int64_t kFewQueries = 24, kMostQueries = 96;  // of one key head
 constexpr int64_t kTasksAThread = 4;
 
 // A row of `merged` is laid out as a partial softmax. It is in doubles, since a float32 sum of
@@ -94,9 +94,9 @@ Plan PlanOf(const Workers& workers, const CachedAttention& problem) {
     const double share = plan.threads == 1 ? 0 : cost(whole) / total;
     const int64_t wanted =
         std::max<int64_t>(std::ceil(share * double(kTasksAThread * plan.threads)), 1);
-    if (whole.rows.size() > kFewRows) {
+    if (whole.rows.size() > kFewQueries) {
       const int64_t even = CeilDiv(whole.rows.size(), CeilDiv(wanted, call.key_heads));
-      const int64_t step = std::clamp(RoundUp(even, kGemmRows), kFewRows, kMostRows);
+      const int64_t step = std::clamp(RoundUp(even, kGemmRows), kFewQueries, kMostQueries);
       ForEachPiece(whole.heads, 1, [&](Range head) {
         // The last rows take longest, so they go first.
         for (int64_t piece = CeilDiv(whole.rows.size(), step); piece-- > 0;) {

@@ -100,7 +100,7 @@ INT8_INPUTS = {"quantize": "int4", "input_format": "int8"}
         ),
     ],
 )
-@pytest.mark.usefixtures("optimised")
+@pytest.mark.usefixtures("all_optimised")
 def test_a_requests_bits_are_the_same_alone_in_a_batch_set_back_and_on_a_prefix(
     family, loading, cache_format, monkeypatch
 ):
@@ -159,7 +159,7 @@ def test_a_window_gives_back_the_pages_behind_it():
 
 
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.02, "repetition_penalty": 0.5}])
-@pytest.mark.usefixtures("optimised")
+@pytest.mark.usefixtures("all_optimised")
 def test_speculation_takes_fewer_steps_to_the_same_bits(settings):
     model, settings = loaded("llama"), settings | {"key": jax.random.key(0)}
     wanted = alone(model, prompt(6), 100, **settings)
