@@ -37,7 +37,7 @@ def unoptimised():
 
 @pytest.fixture
 def optimised():
-    """For tests of XLA's own roundings, and long runs, even where CI asks for quick compiling."""
+    """For tests that run long, even where CI asks for quick compiling."""
     yield from compiling(quickly=False)
 
 

@@ -29,7 +29,6 @@ def cases(ops, stride):
 
 
 @pytest.mark.parametrize("case", cases(CASES, stride=5))
-@pytest.mark.usefixtures("optimised")
 def test_portable(case):
     outcome = run_case(case, "xla", "cpu", QUICK)
     assert outcome.passed, outcome
