@@ -7,7 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch.computation import Arrays, Computation, Decision, Indices, Types, bare
+from portakern._dispatch.computation import (
+    Arrays,
+    Computation,
+    Decision,
+    Indices,
+    Types,
+    bare,
+    restricted,
+)
 from portakern._dispatch.forward import Forward
 from portakern._dispatch.op import Axes, Site
 
@@ -90,16 +98,16 @@ class Rewritten(Computation):
         paths, other_paths = _paths(self.of), _paths(other)
         other_wrt = tuple(other_paths.index(paths[i]) for i in wrt)
 
-        def rearranged(*varied: Any) -> list[Any]:
-            replaced = dict(zip(wrt, varied, strict=True))
-            operands = self.rewrite(self.of, [replaced.get(i, a) for i, a in enumerate(args)])[1]
+        def rearranged(args: Arrays) -> Arrays:
+            operands = self.rewrite(self.of, args)[1]
             return [operands[i] for i in other_wrt]
 
         zeros = [jnp.zeros(t.shape, t.dtype) for t in other.result_types(operands)]
         (cotangents,) = jax.vjp(finish, zeros)[1](list(cotangents))
         saved = saving.run(site, operands) if (saving := other.saving()) else []
         gradients = other.pull_back(site, other_wrt, operands, saved, cotangents)
-        return jax.vjp(rearranged, *(args[i] for i in wrt))[1](list(gradients))
+        _, pull_back = jax.vjp(restricted(rearranged, wrt, args), *(args[i] for i in wrt))
+        return pull_back(list(gradients))
 
     def _seen(self, types: Types) -> tuple[Computation, Types]:
         def other_call(args: Arrays) -> tuple[Computation, Types]:
