@@ -65,10 +65,6 @@ class Computation(abc.ABC):
         """What each shard computes of a call whose whole operands have these types."""
         return self
 
-    def stand_in(self) -> Callable[[Arrays], Arrays] | None:
-        """The same from other ops, if those are to run and be differentiated under a derivative."""
-        return None
-
     def saving(self) -> "Computation | None":
         """The computation whose results (these, then the residuals) `pull_back` reads."""
         return None

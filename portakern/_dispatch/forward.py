@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -41,7 +41,6 @@ class Forward(Computation):
     preferred: str | None
     precision: str | None
     with_residual: bool = False
-    from_parts: Callable[..., Any] | None = None  # the `stand_in`, of the op's arguments
 
     def arguments(self, args: Arrays) -> dict[str, Any]:
         arguments = {**self.op.options, **dict(self.static), **self.tree.unflatten(args)}
@@ -134,16 +133,6 @@ class Forward(Computation):
             results += self.define(args)[1:]
         self._check_types(kernel, "forward", results, self.result_types(args))
         return results
-
-    def stand_in(self) -> Callable[[Arrays], Arrays] | None:
-        if (from_parts := self.from_parts) is None:
-            return None
-
-        def compute(args: Arrays) -> Arrays:
-            with self._context():
-                return [from_parts(**self.arguments(args), implementation=self.required)]
-
-        return compute
 
     def saving(self) -> Computation | None:
         if self.op.backward or any(kernel.backward for _, kernel in registry.kernels(self.op)):

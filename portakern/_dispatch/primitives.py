@@ -5,9 +5,8 @@ last operands: it evaluates as the portable form's JVP and transposes to the bac
 """
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -23,7 +22,6 @@ from portakern._dispatch.computation import (
     Computation,
     Tangent,
     bare,
-    restricted,
 )
 from portakern._dispatch.forward import Forward
 from portakern._dispatch.leaves import is_inexact
@@ -43,18 +41,15 @@ def dispatch(
     op: Op,
     implementation: str | None,
     defaults: Mapping[str, Any] | None = None,
-    from_parts: Callable[..., Any] | None = None,
     /,
     **arguments: Any,
 ) -> Arrays:
     """Calls an op with checked arguments, and returns its results as a list.
 
     `defaults` gives the options whose default depends on the call, so that kernels get values.
-    `from_parts` is as in `Forward`.
     """
     registry.check_name(implementation, "implementation")
     forward, args = forward_for(op, implementation, defaults, arguments)
-    forward = dataclasses.replace(forward, from_parts=from_parts)
 
     def bind(splits: Splits, *shards: Any) -> Arrays:
         return call_p.bind(*shards, computation=forward.on_shard(splits, [*map(bare, args)]))
@@ -153,9 +148,6 @@ def _jvp(
     wrt = tuple(
         i for i, t in enumerate(tangents) if type(t) is not ad.Zero and t.dtype != jax.dtypes.float0
     )
-    if wrt and (stand_in := computation.stand_in()):
-        varied, changes = ([arrays[i] for i in wrt] for arrays in (primals, tangents))
-        return jax.jvp(restricted(stand_in, wrt, primals), varied, changes)
     saving = computation.saving()
     results = primitive.bind(*primals, computation=saving or computation)
     saved = results if saving else []

@@ -2,11 +2,13 @@
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 
+from portakern._dispatch.computation import restricted
 from portakern._rewrite import sources
 
 # These hand on some or all of their first operand, so a weight is still one after them.
@@ -128,8 +130,8 @@ def _inline(
 
     for equation in body.eqns:
         inputs = read(equation.invars)
-        if _is_plain_jit(equation):
-            outputs = _inline(equation.params["jaxpr"], inputs, (equation, *callers), nodes, hidden)
+        if (called := _plain_call(equation)) is not None:
+            outputs = _inline(called, inputs, (equation, *callers), nodes, hidden)
         else:
             nodes.append(node := _node(equation, inputs, callers, hidden))
             outputs = node.outputs
@@ -150,8 +152,29 @@ def _node(equation: Any, inputs: list[Value], callers: tuple[Any, ...], hidden: 
     return node
 
 
-def _is_plain_jit(equation: Any) -> bool:
+def _plain_call(equation: Any) -> Any:
+    """The jaxpr that the equation calls, if that means the same when it is inlined."""
+    if equation.primitive.name == "custom_jvp_call":
+        body = equation.params["call_jaxpr"]
+        return body if f" at {__file__}:" in (opened(body).debug_info.func_src_info or "") else None
     if equation.primitive.name != "jit":
-        return False
+        return None
     shardings = (*equation.params["in_shardings"], *equation.params["out_shardings"])
-    return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    is_placed = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    return None if is_placed else equation.params["jaxpr"]
+
+
+def differentiated_as(
+    function: Callable[..., jax.Array], equivalent: Callable[..., jax.Array]
+) -> Callable[..., jax.Array]:
+    """`function`, but `equivalent` under a derivative. A `Graph` sees only `function`."""
+    either = jax.custom_jvp(lambda *arrays: function(*arrays))
+
+    def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
+        wrt = tuple(i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero))
+        varied = restricted(lambda arrays: [equivalent(*arrays)], wrt, primals)
+        (result,), (change,) = jax.jvp(varied, *([a[i] for i in wrt] for a in (primals, tangents)))
+        return result, change
+
+    either.defjvp(jvp, symbolic_zeros=True)
+    return either

@@ -70,17 +70,12 @@ def gated_mlp(
     )
 
 
-def keeping_hidden_values(x: Any, gate: Any, up: Any, down: Any, activation: str) -> jax.Array:
-    """`gated_mlp`, but under a derivative three `matmul`s, so that nothing is computed again."""
-    return _checked(x, gate, up, down, activation, None, None, _by_three_products)
-
-
 def check_activation(activation: Any) -> None:
     if not isinstance(activation, str) or activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}.")
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7), inline=True)
+@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
 def _checked(
     x: Any,
     gate: Any,
@@ -89,7 +84,6 @@ def _checked(
     activation: str,
     input_format: str | None,
     implementation: str | None,
-    from_parts: Callable[..., Any] | None = None,
 ) -> jax.Array:
     check_activations(x)
     for name, weight in (("gate", gate), ("up", up)):
@@ -99,20 +93,20 @@ def _checked(
     check_weight("down", down, gate.shape[1], f"the columns of gate {gate.shape}")
     if any(map(is_mixed, (gate, up, down))):
         # Each of the products then has an input of its own.
-        return _by_three_products(x, gate, up, down, activation, input_format, implementation)
+        return by_three_matmuls(x, gate, up, down, activation, input_format, implementation)
     weights = {"gate": gate, "up": up, "down": down}
     options = {"activation": activation, "input_format": input_format}
-    return call_on_rows(GATED_MLP, implementation, x, weights | options, from_parts)
+    return call_on_rows(GATED_MLP, implementation, x, weights | options)
 
 
-def _by_three_products(
+def by_three_matmuls(
     x: jax.Array,
     gate: Any,
     up: Any,
     down: Any,
     activation: str,
-    input_format: str | None,
-    implementation: str | None,
+    input_format: str | None = None,
+    implementation: str | None = None,
 ) -> jax.Array:
     multiply = functools.partial(matmul, input_format=input_format, implementation=implementation)
     wide = x if x.dtype == jax.numpy.bfloat16 else x.astype(check.accumulator(x))

@@ -1,7 +1,6 @@
 """The product of activations and a float or quantized weight."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -82,16 +81,12 @@ def check_weight(name: str, w: Any, rows: int, source: str, *, transposed: bool 
 
 
 def call_on_rows(
-    called: Op,
-    implementation: str | None,
-    x: Any,
-    arguments: dict[str, Any],
-    from_parts: Callable[..., Any] | None = None,
+    called: Op, implementation: str | None, x: Any, arguments: dict[str, Any]
 ) -> jax.Array:
     """Gives a lone vector a batch axis, so that kernels always get rows."""
     if x.ndim == 1:
-        return call_on_rows(called, implementation, x[None], arguments, from_parts)[0]
-    return dispatch(called, implementation, None, from_parts, x=x, **arguments)[0]
+        return call_on_rows(called, implementation, x[None], arguments)[0]
+    return dispatch(called, implementation, x=x, **arguments)[0]
 
 
 def rounded_for(x: jax.Array, w: Any, input_format: str | None) -> jax.Array:

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._ops.gated_mlp import gated_mlp, keeping_hidden_values
+from portakern._ops.gated_mlp import by_three_matmuls, gated_mlp
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Mismatch
 from portakern._rewrite.constants import elementwise
-from portakern._rewrite.graph import Node, Role
+from portakern._rewrite.graph import Node, Role, differentiated_as
 from portakern._rewrite.match import (
     Leave,
     Match,
@@ -189,13 +189,21 @@ def _find(term: Term) -> Match:
     check_private(starts, term.value, inputs, "the hidden values")
     # Computing them again saves little while they are smaller than the weights' gradients.
     are_few = at_most(rows, axes.size_of(first.depth))
-    multiply = keeping_hidden_values if are_few else gated_mlp
+
+    def fused(*arrays: jax.Array) -> jax.Array:
+        with precision():
+            return gated_mlp(*arrays, activation=activation)
+
+    def keeping_hidden_values(*arrays: jax.Array) -> jax.Array:
+        with precision():
+            return by_three_matmuls(*arrays, activation=activation)
+
+    multiply = differentiated_as(fused, keeping_hidden_values) if are_few else fused
 
     def compute(operands: Operands) -> Any:
         x = operands.arranged(first.x, *down.rows, first.depth).astype(dtype)
         gating, up = (branches[index].matrix(operands) for index in (gate, 1 - gate))
-        with precision():
-            y = multiply(x, gating, up, down.matrix(operands), activation=activation)
+        y = multiply(x, gating, up, down.matrix(operands))
         return axes.arrange(y, (*down.rows, tuple(down.columns)), term.layout)
 
     return Match(term.value, inputs, compute, f"{activation}, by {first.description}")
