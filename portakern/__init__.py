@@ -27,7 +27,8 @@ from portakern._ops.rope import ROPE as rope
 from portakern._plugins import Backend, Kernel
 from portakern._precompile import precompile
 from portakern._quant import QuantizedArray, quantize
-from portakern._rewrite import accelerate, quantize_weights
+from portakern._quantize_weights import quantize_weights
+from portakern._rewrite import accelerate
 
 if TYPE_CHECKING:
     from portakern import extend as extend

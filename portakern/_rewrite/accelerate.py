@@ -11,9 +11,9 @@ from portakern._quant import QuantizedArray
 from portakern._quant.inputs import check_input_format
 from portakern._rewrite.arguments import Traced, trace
 from portakern._rewrite.graph import Role, is_literal, opened
+from portakern._rewrite.quantized.run import WithQuantized
 from portakern._rewrite.report import Report
 from portakern._rewrite.walk import Rewritten
-from portakern._rewrite.weights.run import WithQuantized
 
 
 def accelerate(fn: Callable[..., Any], *, input_format: str | None = None) -> Any:

@@ -57,7 +57,7 @@ def float_type(leaf: Any) -> Any:
     return leaf
 
 
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
         return leaf.dtype.kind not in "OSU"
     kinds = jax.Array | jax.ShapeDtypeStruct | QuantizedArray
@@ -67,7 +67,7 @@ def _is_array(leaf: Any) -> bool:
 def _take_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """The tree's arrays, and a function that puts others in their place."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, QuantizedArray))
-    places = {index: None for index, leaf in enumerate(leaves) if _is_array(leaf)}
+    places = {index: None for index, leaf in enumerate(leaves) if is_array(leaf)}
     fixed = [None if index in places else leaf for index, leaf in enumerate(leaves)]
 
     def rebuild(arrays: Sequence[Any]) -> Any:
@@ -77,13 +77,15 @@ def _take_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     return [leaves[index] for index in places], rebuild
 
 
-def _nnx() -> Any:
+def imported_nnx() -> Any:
     """Flax's NNX. If nobody has imported it, no argument can be one of its objects."""
     return sys.modules.get("flax.nnx")
 
 
 def _is_object(item: Any) -> bool:
-    return _nnx() is not None and isinstance(item, _nnx().Pytree | _nnx().Variable)
+    return imported_nnx() is not None and isinstance(
+        item, imported_nnx().Pytree | imported_nnx().Variable
+    )
 
 
 def _is_whole(item: Any) -> bool:
@@ -118,18 +120,20 @@ class _Objects:
         self.others = _mark(items, self.originals)
         self._graph: Any
         self.state: Any
-        self._graph, self.state = _nnx().split(self.originals) if self.originals else (None, None)
+        self._graph, self.state = (
+            imported_nnx().split(self.originals) if self.originals else (None, None)
+        )
 
     def copies(self, state: Any) -> list[Any]:
-        return _nnx().merge(self._graph, state) if self.originals else []
+        return imported_nnx().merge(self._graph, state) if self.originals else []
 
     def update(self, changes: dict[Any, Any]) -> None:
         if changes:
-            _nnx().update(self.originals, _nnx().from_flat_state(changes))
+            imported_nnx().update(self.originals, imported_nnx().from_flat_state(changes))
 
 
 def _variables(objects: list[Any]) -> list[tuple[Any, Any]]:
-    return list(_nnx().to_flat_state(_nnx().state(objects))) if objects else []
+    return list(imported_nnx().to_flat_state(imported_nnx().state(objects))) if objects else []
 
 
 def _contents(objects: list[Any]) -> dict[Any, list[Any]]:

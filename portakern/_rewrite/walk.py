@@ -80,7 +80,7 @@ class Rewritten:
             return [arrays[v] if v.known is None else v.known for v in values]
 
         for step in self._steps:
-            with _as_traced(step.node):
+            with as_traced(step.node):
                 results = step.run(read(step.inputs))
             arrays.update(zip((*step.node.outputs, *step.others), results, strict=True))
             for value in step.last_uses:
@@ -116,7 +116,7 @@ class Rewritten:
             self._notes += reversed(notes)
             if notes and (match := notes[-1].match):
                 return _Step(node, match.inputs, functools.partial(_replace, match), match.others)
-        return _Step(node, node.inputs, functools.partial(_bind, node))
+        return _Step(node, node.inputs, functools.partial(bind, node))
 
 
 def _in_order(steps: list[_Step], late: set[Value]) -> list[_Step]:
@@ -205,14 +205,14 @@ def _with_type(array: Any, wanted: Any) -> Any:
     return array
 
 
-def _bind(node: Node, arrays: list[Any]) -> Sequence[Any]:
+def bind(node: Node, arrays: list[Any]) -> Sequence[Any]:
     primitive = node.equation.primitive
     results = primitive.bind(*arrays, **primitive.get_bind_params(node.params))
     return results if primitive.multiple_results else [results]
 
 
 @contextlib.contextmanager
-def _as_traced(node: Node) -> Iterator[None]:
+def as_traced(node: Node) -> Iterator[None]:
     """Keeps the equation's source line, name scopes and mesh, for errors and profiles."""
     names = _compat.private("current_name_stack")()
     inlined = []

@@ -11,8 +11,8 @@ from portakern._ops import arguments as check
 from portakern._quant import QuantizedArray
 from portakern._quant.quantize import Recipe
 from portakern._quant.view import Folding
-from portakern._rewrite.weights.calibrate import Progress, calibrate
-from portakern._rewrite.weights.pending import Pending
+from portakern._quantize_weights.calibrate import Progress, calibrate
+from portakern._quantize_weights.pending import Pending
 from portakern.models._blocks.tokens import check_vocabulary
 from portakern.models._model import build
 from portakern.models._open import Opened

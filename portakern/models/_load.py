@@ -14,7 +14,7 @@ from portakern._checkpoints.tokenizer.files import Kept
 from portakern._quant import QuantizedArray, formats
 from portakern._quant.inputs import check_input_format
 from portakern._quant.quantize import Recipe, quantize_unchecked
-from portakern._rewrite.weights.calibrate import Progress, with_bar
+from portakern._quantize_weights.calibrate import Progress, with_bar
 from portakern.device._detection import platform_of
 from portakern.device._placement import Placement
 from portakern.models._adapters import read_adapter

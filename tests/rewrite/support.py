@@ -8,7 +8,7 @@ import numpy as np
 from layers.support import assert_close, jit, normal
 
 import portakern as pk
-from portakern._rewrite.weights.frame import graph_of
+from portakern._rewrite.quantized.frame import graph_of
 
 OPS = (
     "dot_product_attention",

@@ -12,7 +12,7 @@ from rewrite.support import arguments_of, calls, changed, check, integers, reaso
 
 import portakern as pk
 from portakern._dispatch.rewritten import call_of
-from portakern._rewrite.weights.frame import graph_of
+from portakern._rewrite.quantized.frame import graph_of
 
 LOSS = {"linear_cross_entropy": 1}
 X, TABLE, LABELS = normal(2, 3, 8), normal(5, 8), integers(5, 2, 3)

@@ -1,4 +1,4 @@
-"""One file for each pattern, and the readers that they share."""
+"""One file for each pattern."""
 
 from portakern._rewrite.patterns.attention import ATTENTION
 from portakern._rewrite.patterns.cross_entropy import CROSS_ENTROPY

@@ -23,8 +23,7 @@ from portakern._rewrite.match import (
     precision_of,
     type_name,
 )
-from portakern._rewrite.patterns.hiding import Hiding
-from portakern._rewrite.patterns.logits import (
+from portakern._rewrite.readers.logits import (
     Logits,
     Select,
     Step,
@@ -33,8 +32,9 @@ from portakern._rewrite.patterns.logits import (
     paths,
     scale_rows,
 )
-from portakern._rewrite.patterns.masks import Condition, conditions
-from portakern._rewrite.patterns.softmax import Softmax, quotient
+from portakern._rewrite.readers.masking import Hiding
+from portakern._rewrite.readers.masks import Condition, conditions
+from portakern._rewrite.readers.softmax import Softmax, quotient
 from portakern._rewrite.terms import Term, attempt
 
 _AFTER_SOFTMAX = ("custom_jvp_call", "custom_vjp_call", "div", "mul", "select_n", "stop_gradient")

@@ -23,7 +23,8 @@ from portakern._rewrite.match import (
     float_type,
     precision_of,
 )
-from portakern._rewrite.patterns.logits import (
+from portakern._rewrite.patterns.matmul import Product
+from portakern._rewrite.readers.logits import (
     Bias,
     Logits,
     in_the_way,
@@ -31,10 +32,9 @@ from portakern._rewrite.patterns.logits import (
     paths,
     scale_rows,
 )
-from portakern._rewrite.patterns.matmul import Product
-from portakern._rewrite.patterns.other_losses import near_miss
-from portakern._rewrite.patterns.softmax import read_offset
-from portakern._rewrite.patterns.statistics import Pick, Statistic
+from portakern._rewrite.readers.other_losses import near_miss
+from portakern._rewrite.readers.softmax import read_offset
+from portakern._rewrite.readers.statistics import Pick, Statistic
 from portakern._rewrite.terms import LOOKED_THROUGH, Term, attempt
 
 _IN_A_LOSS = frozenset({

@@ -20,8 +20,8 @@ from portakern._rewrite.match import (
     float_type,
     type_name,
 )
-from portakern._rewrite.patterns.logits import Step
-from portakern._rewrite.patterns.spread import Spread, spread_among, without_epsilon
+from portakern._rewrite.readers.logits import Step
+from portakern._rewrite.readers.variance import Variance, variance_among, without_epsilon
 from portakern._rewrite.terms import MOVES, Term, either_order, summands
 
 _ARITHMETIC = ("add", "div", "integer_pow", "mul")
@@ -135,12 +135,12 @@ def _without_sign(term: Term, sign: float) -> tuple[Term, float]:
 
 
 def _match(result: Term, reading: _Reading) -> Match:
-    variance, epsilon = without_epsilon(reading.root.operands()[0])
-    spread, before, after = spread_among(variance, reading.factors, reading.mean)
-    op = "layer_norm" if spread.is_centred else "rms_norm"
+    under_root, epsilon = without_epsilon(reading.root.operands()[0])
+    variance, before, after = variance_among(under_root, reading.factors, reading.mean)
+    op = "layer_norm" if variance.is_centred else "rms_norm"
     try:
         return dataclasses.replace(
-            _replacement(result, reading, epsilon, spread, before, after), op=op
+            _replacement(result, reading, epsilon, variance, before, after), op=op
         )
     except Leave as reason:
         reason.op = op
@@ -151,38 +151,40 @@ def _replacement(
     result: Term,
     reading: _Reading,
     epsilon: float | None,
-    spread: Spread,
+    variance: Variance,
     before: list[Term],
     after: list[Term],
 ) -> Match:
     bias = reading.bias
-    if any(axes.without(term.axes, spread.over) for term in filter(None, (*after, bias))):
+    if any(axes.without(term.axes, variance.over) for term in filter(None, (*after, bias))):
         raise Mismatch
     scales = [term for term in (*before, *after) if term.number != 1]
-    outer = [term for term in scales if axes.without(term.axes, spread.over)]
+    outer = [term for term in scales if axes.without(term.axes, variance.over)]
     if bias is None and at_most(axes.size_of(result.axes), _FEW_VALUES):
         # Such as Gemma's `1 + weight`, which XLA can then fuse, where it would be one more step.
         outer = [t for t in scales if t in outer or t.value.role == Role.COMPUTED]
     scales = [term for term in scales if term not in outer]
     if outer and bias is not None:
         raise Mismatch
-    if flaw := reading.flaw or spread.flaw:
+    if flaw := reading.flaw or variance.flaw:
         raise Leave(flaw)
     if epsilon is None or epsilon < 0:
         raise Leave("epsilon must be a Python number that is not negative")
-    x, over = _stored_last(spread.x, spread.over), spread.over
+    x, over = _stored_last(variance.x, variance.over), variance.over
     rows = tuple(tuple(kept) for group in x.layout if (kept := axes.without(group, over)))
     dtype = float_type(x, result)
     weights = [*scales, *([] if bias is None else [bias])]
     inputs = [term.value for term in (x, *weights, *outer)]
-    check_private(spread.sums, result.value, inputs, "the mean or the variance, or what they give,")
+    check_private(
+        variance.sums, result.value, inputs, "the mean or the variance, or what they give,"
+    )
 
     def compute(operands: Operands) -> Any:
         array = operands.arranged(x, *rows, over).astype(dtype)
         vectors = [operands.arranged(term, over) for term in scales]
         scale = functools.reduce(operator.mul, vectors) if vectors else None
         shift = None if bias is None else operands.arranged(bias, over)
-        if spread.is_centred:
+        if variance.is_centred:
             y = layer_norm(array, scale, shift, epsilon=epsilon)
         else:
             y = rms_norm(array, scale, epsilon=epsilon)

@@ -19,8 +19,8 @@ from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis
 from portakern._rewrite.graph import Value
 from portakern._rewrite.match import Leave, Operands
-from portakern._rewrite.patterns.logits import Bias, Select
-from portakern._rewrite.patterns.masks import Band, Condition, band_of, conditions
+from portakern._rewrite.readers.logits import Bias, Select
+from portakern._rewrite.readers.masks import Band, Condition, band_of, conditions
 from portakern._rewrite.terms import Term
 
 # A logit this far below another has no weight beside it, whatever the product adds to either.

@@ -9,9 +9,9 @@ from portakern._quant.view import Folding
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Mismatch
 from portakern._rewrite.graph import Graph, Node
-from portakern._rewrite.weights.frame import Frame, bodies, has_weight, loop_parts
-from portakern._rewrite.weights.products import Product, spelled_out
-from portakern._rewrite.weights.tracked import Gather, Tracked, follow
+from portakern._rewrite.quantized.frame import Frame, bodies, has_weight, loop_parts
+from portakern._rewrite.quantized.products import Product, spelled_out
+from portakern._rewrite.quantized.tracked import Gather, Tracked, follow
 
 # A smaller table holds biases or token types, and would be stored as mostly padding.
 _LEAST_TABLE_SIDE = 16

@@ -15,7 +15,7 @@ from portakern._dispatch.primitives import call_p
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Layout, Mismatch
 from portakern._rewrite.graph import Graph, Node, Value, opened
-from portakern._rewrite.weights.tracked import Tracked
+from portakern._rewrite.quantized.tracked import Tracked
 
 _WEIGHTED_OPS = ("matmul", "gated_mlp", "ragged_dot", "linear_cross_entropy")
 

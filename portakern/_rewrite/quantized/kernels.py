@@ -19,9 +19,9 @@ from portakern._rewrite import axes
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.graph import Node
 from portakern._rewrite.match import Leave, precision_of
+from portakern._rewrite.quantized.products import Product
+from portakern._rewrite.quantized.tracked import Gather, Tracked, follow
 from portakern._rewrite.terms import FLOATS
-from portakern._rewrite.weights.products import Product
-from portakern._rewrite.weights.tracked import Gather, Tracked, follow
 
 # Each op that takes an `input_format`, with its arguments that may be quantized.
 _OPS: dict[str, tuple[Any, tuple[str, ...]]] = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from portakern._rewrite.control import CONTROLS, scan_counts
 from portakern._rewrite.graph import Graph, Node, Value, opened
-from portakern._rewrite.weights.tracked import Tracked
+from portakern._rewrite.quantized.tracked import Tracked
 
 _bodies: "weakref.WeakKeyDictionary[Node, list[Graph]]" = weakref.WeakKeyDictionary()
 

@@ -12,10 +12,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from portakern._quant import QuantizedArray
 from portakern._quant.quantize import Recipe
 from portakern._quant.selection import checked_patterns, matches
-from portakern._rewrite.weights.calibrate import calibrate
-from portakern._rewrite.weights.pending import Pending
-from portakern._rewrite.weights.survey import survey
-from portakern._rewrite.weights.trees import Flat, Program
+from portakern._quantize_weights.calibrate import calibrate
+from portakern._quantize_weights.pending import Pending
+from portakern._quantize_weights.survey import survey
+from portakern._quantize_weights.trees import Flat, Program
 
 _OPTIONS = list(inspect.signature(Recipe.of).parameters)[1:]
 

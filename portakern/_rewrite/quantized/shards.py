@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Mismatch
 from portakern._rewrite.graph import Node, Value, opened
-from portakern._rewrite.weights.tracked import Tracked
+from portakern._rewrite.quantized.tracked import Tracked
 
 
 def typed_as(value: Value, function: Callable[[Any], Any], operands: Any) -> jax.Array:

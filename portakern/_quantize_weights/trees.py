@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from portakern._quant import QuantizedArray
-from portakern._rewrite.arguments import _is_array, _nnx, float_type
+from portakern._quantize_weights.pending import Pending
+from portakern._rewrite.arguments import float_type, imported_nnx, is_array
 from portakern._rewrite.graph import Graph
-from portakern._rewrite.weights.frame import graph_of
-from portakern._rewrite.weights.pending import Pending
+from portakern._rewrite.quantized.frame import graph_of
 
 
 class Flat:
@@ -22,12 +22,12 @@ class Flat:
 
     def __init__(self, tree: Any) -> None:
         self._graph, state = None, []
-        if (nnx := _nnx()) is not None:
+        if (nnx := imported_nnx()) is not None:
             if _instances(tree, nnx.Pytree):
                 self._graph, tree = nnx.split(tree)
             state = _instances(tree, nnx.Cache | nnx.BatchStat | nnx.Intermediate)
         items, self._structure = jax.tree.flatten_with_path(tree, is_leaf=_is_quantized)
-        self._places = [i for i, (_, x) in enumerate(items) if _is_array(x) or type(x) is Pending]
+        self._places = [i for i, (_, x) in enumerate(items) if is_array(x) or type(x) is Pending]
         self._others = dict(enumerate(leaf for _, leaf in items))
         self.arrays = [self._others.pop(index) for index in self._places]
         self.paths = [_dotted(items[index][0]) for index in self._places]
@@ -38,7 +38,7 @@ class Flat:
         """A new tree, with these in the arrays' places."""
         leaves = self._others | dict(zip(self._places, arrays, strict=True))
         tree = jax.tree.unflatten(self._structure, [leaves[index] for index in range(len(leaves))])
-        return tree if self._graph is None else _nnx().merge(self._graph, tree)
+        return tree if self._graph is None else imported_nnx().merge(self._graph, tree)
 
     @property
     def types(self) -> list[Any]:

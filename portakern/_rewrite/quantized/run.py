@@ -13,12 +13,12 @@ from portakern._rewrite.arguments import float_type
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.control import CONTROLS
 from portakern._rewrite.graph import Graph, Node, Value
+from portakern._rewrite.quantized import kernels, shards
+from portakern._rewrite.quantized.frame import Frame, bodies, graph_of, has_weight, loop_parts
+from portakern._rewrite.quantized.products import Product, spelled_out, weighted_op
+from portakern._rewrite.quantized.tracked import Gather, Tracked, follow
 from portakern._rewrite.report import Finding
-from portakern._rewrite.walk import _as_traced, _bind
-from portakern._rewrite.weights import kernels, shards
-from portakern._rewrite.weights.frame import Frame, bodies, graph_of, has_weight, loop_parts
-from portakern._rewrite.weights.products import Product, spelled_out, weighted_op
-from portakern._rewrite.weights.tracked import Gather, Tracked, follow
+from portakern._rewrite.walk import as_traced, bind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +62,8 @@ class WithQuantized:
     def _run(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
         frame = Frame(graph, arguments)
         for node, operands in frame:
-            with _as_traced(node):
-                apply = self._apply if has_weight(operands) else _bind
+            with as_traced(node):
+                apply = self._apply if has_weight(operands) else bind
                 frame.set(node, apply(node, operands))
         return frame.results
 
@@ -74,7 +74,7 @@ class WithQuantized:
         for way in (self._control, self._gather, follow, self._product, self._op):
             with contextlib.suppress(Mismatch):
                 return way(node, operands)
-        return _bind(node, [self._expanded(node, operands, i) for i in range(len(operands))])
+        return bind(node, [self._expanded(node, operands, i) for i in range(len(operands))])
 
     def _expanded(self, node: Node, operands: list[Any], index: int) -> Any:
         if isinstance(operands[index], Tracked):

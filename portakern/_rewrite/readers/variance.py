@@ -11,7 +11,7 @@ from portakern._rewrite.terms import Term, attempt, either_order, scaled
 
 
 @dataclasses.dataclass
-class Spread:
+class Variance:
     """The root of `variance + epsilon`, where the variance is that of `x` over `over`."""
 
     x: Term
@@ -31,25 +31,25 @@ def without_epsilon(term: Term) -> tuple[Term, float | None]:
     return term, 0.0
 
 
-def spread_among(
+def variance_among(
     variance: Term, factors: list[Term], mean: Term | None
-) -> tuple[Spread, list[Term], list[Term]]:
+) -> tuple[Variance, list[Term], list[Term]]:
     """Finds the factor that is normalised, and gives the others that come before it and after."""
     if mean is not None:
-        return _spread(variance, factors[0], mean), [term.source for term in factors[1:]], []
+        return _variance(variance, factors[0], mean), [term.source for term in factors[1:]], []
     for index, factor in enumerate(factors):
         choices = [(factor, []), *((a, [b]) for a, b in either_order(factor, "mul"))]
         for x, beside in choices:
-            if spread := attempt(_spread, variance, _without_zero(x)):
+            if found := attempt(_variance, variance, _without_zero(x)):
                 before, after = [*factors[:index], *beside], factors[index + 1 :]
-                return spread, [term.source for term in before], [term.source for term in after]
+                return found, [term.source for term in before], [term.source for term in after]
     raise Mismatch
 
 
-def _spread(variance: Term, normalised: Term, mean: Term | None = None) -> Spread:
+def _variance(variance: Term, normalised: Term, mean: Term | None = None) -> Variance:
     for inner, floor in either_order(variance, "max"):
         if floor.number == 0:
-            return _spread(inner, normalised, mean)
+            return _variance(inner, normalised, mean)
     centred = attempt(_centred, normalised) if mean is None else _centred(normalised, mean)
     if variance.op == "sub" and centred:
         x, over, first = centred
@@ -57,7 +57,7 @@ def _spread(variance: Term, normalised: Term, mean: Term | None = None) -> Sprea
         (summed, second), (again, third) = _mean(squares, over), _mean(_root(square_of_mean), over)
         if not (_root(summed).same(x) and again.same(x)):
             raise Mismatch
-        return Spread(x, over, True, [first, second, third])
+        return Variance(x, over, True, [first, second, third])
 
     total, share = scaled(variance)
     over = axes.without(normalised.core.axes, total.core.axes)
@@ -72,10 +72,10 @@ def _spread(variance: Term, normalised: Term, mean: Term | None = None) -> Sprea
         and centred[0].same(again[0])
         and centred[1] == again[1] == axes.flat(over)
     ):
-        return Spread(centred[0], over, True, [*sums, centred[2], again[2]], flaw)
+        return Variance(centred[0], over, True, [*sums, centred[2], again[2]], flaw)
     if mean or not over or not deviations.same(normalised):
         raise Mismatch
-    return Spread(normalised, over, False, sums, flaw)
+    return Variance(normalised, over, False, sums, flaw)
 
 
 def _centred(term: Term, apart: Term | None = None) -> tuple[Term, list[Axis], Value]:

@@ -13,7 +13,7 @@ import numpy as np
 from portakern._quant import QuantizedArray, gptq, hadamard
 from portakern._quant.quantize import Recipe, quantize_unchecked
 from portakern._quant.view import Folding
-from portakern._rewrite.weights.shards import unsharded
+from portakern._rewrite.quantized.shards import unsharded
 
 
 class Pending:

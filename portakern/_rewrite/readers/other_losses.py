@@ -5,8 +5,8 @@ from typing import Any
 from portakern import _compat
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.match import Leave
-from portakern._rewrite.patterns.logits import is_product, paths
-from portakern._rewrite.patterns.softmax import quotient
+from portakern._rewrite.readers.logits import is_product, paths
+from portakern._rewrite.readers.softmax import quotient
 from portakern._rewrite.terms import Term, attempt
 
 # What may stand between a softmax and its log: picking the label's entry, and a floor.

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 
 from portakern._precompile.loading import progress_bar
 from portakern._quant import gptq
-from portakern._rewrite.weights.pending import Pending
-from portakern._rewrite.weights.run import track
-from portakern._rewrite.weights.steps import Meeting, Stepper, Steps, track_pending
-from portakern._rewrite.weights.survey import survey
-from portakern._rewrite.weights.trees import Flat, Program
+from portakern._quantize_weights.pending import Pending
+from portakern._quantize_weights.steps import Meeting, Stepper, Steps, track_pending
+from portakern._quantize_weights.survey import survey
+from portakern._quantize_weights.trees import Flat, Program
+from portakern._rewrite.quantized.run import track
 
 _MOST_ROWS = 1 << 15  # of a matrix, whose H then takes 4 GiB
 _MOST_SUMMED_BYTES = 1 << 30  # for the H of all the matrices that are met more than once

@@ -13,7 +13,7 @@ import numpy as np
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Mismatch
 from portakern._rewrite.match import Leave
-from portakern._rewrite.patterns.softmax import Offset, read_offset, shifted
+from portakern._rewrite.readers.softmax import Offset, read_offset, shifted
 from portakern._rewrite.terms import Term, attempt, either_order, scaled, summands
 
 

@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from portakern._quantize_weights.pending import Pending
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.graph import Graph, Node, Value
-from portakern._rewrite.walk import _as_traced, _bind
-from portakern._rewrite.weights import shards
-from portakern._rewrite.weights.frame import Frame, bodies, has_weight, loop_parts, unchanged_from
-from portakern._rewrite.weights.pending import Pending
-from portakern._rewrite.weights.products import Product, spelled_out
-from portakern._rewrite.weights.run import floats
-from portakern._rewrite.weights.tracked import Tracked, follow
+from portakern._rewrite.quantized import shards
+from portakern._rewrite.quantized.frame import Frame, bodies, has_weight, loop_parts, unchanged_from
+from portakern._rewrite.quantized.products import Product, spelled_out
+from portakern._rewrite.quantized.run import floats
+from portakern._rewrite.quantized.tracked import Tracked, follow
+from portakern._rewrite.walk import as_traced, bind
 
 _LEAST_PICKED_ROWS = 64
 
@@ -95,7 +95,7 @@ class Stepper:
             if has_weight(operands):
                 frame.set(node, (yield from self._apply(node, operands)))
             else:
-                frame.set(node, self._bind(node, operands))
+                frame.set(node, self.bind(node, operands))
         return frame.results
 
     def _apply(self, node: Node, operands: list[Any]) -> Generator[Meeting, None, Sequence[Any]]:
@@ -108,12 +108,12 @@ class Stepper:
             return list(map(self._floats, (yield from self.run(graph, operands)), graph.results))
         with contextlib.suppress(Mismatch):
             yield Meeting.read(node, operands)
-        return self._bind(node, operands)
+        return self.bind(node, operands)
 
-    def _bind(self, node: Node, operands: list[Any]) -> Sequence[Any]:
+    def bind(self, node: Node, operands: list[Any]) -> Sequence[Any]:
         arrays = list(map(self._floats, operands, node.inputs))
-        with _as_traced(node):
-            return _bind(node, arrays)
+        with as_traced(node):
+            return bind(node, arrays)
 
     def _floats(self, operand: Any, value: Value) -> Any:
         if not isinstance(operand, Tracked) or operand.source is None:

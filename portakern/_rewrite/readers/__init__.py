@@ -1,0 +1,1 @@
+"""Read one expression each, such as a softmax or a variance, for the patterns that hold it."""
