@@ -134,9 +134,45 @@ def test_a_cache_may_be_split_only_by_heads():
         empty(NamedSharding(mesh, P("model")), pages=4)
 
 
+@pytest.mark.parametrize("as_array", [list, np.int64, jnp.array])
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        (([[4, 1], [0, 3]], [3, 9], [1, 1]), r"lengths\[1\] is 9, but .* holds 8 tokens"),
+        (([[4, 1], [0, 5]], [3, 5], [1, 1]), r"page_table\[1, 1\] is 5, .* pages 0 to 4"),
+        (([[4, -1], [0, 3]], [6, 1], [6, 1]), r"page_table\[0, 1\] is -1"),
+        (([[-1, 1], [0, 3]], [4, 1]), r"page_table\[0, 0\] is -1"),
+        (([[4, 1], [0, 3]], [7, 0], [1, 2]), r"lengths\[1\] is 0, .* must include the new"),
+        (([[4, 1], [0, 3]], [7, 2], [7, 2]), "adds up to 9 new tokens, but only 8"),
+    ],
+)
+def test_tokens_with_no_place_are_refused_where_the_values_can_be_seen(batch, message, as_array):
+    cache, batch = empty(), [as_array(each) for each in batch]
+    with pytest.raises(ValueError, match=message):
+        pk.write_cache(cache, KEY, VALUE, *batch)
+    with pytest.raises(ValueError, match=message):
+        pk.paged_attention(QUERY, cache, *batch)
+    with pytest.raises(ValueError, match=message):  # Constants of a traced function are seen too.
+        jax.eval_shape(lambda cache: pk.write_cache(cache, KEY, VALUE, *batch), cache)
+
+
+def test_entries_that_a_call_does_not_use_may_hold_anything():
+    batch = [[-1, 1], [3, 99], [-1, -1]], [6, 4, 5], [1, 1, 0]
+    cache = pk.write_cache(empty(), KEY, VALUE, *batch)
+    np.testing.assert_array_equal(np.asarray(cache.keys)[[1, 3], [1, 3]], KEY[:2])
+    assert np.isfinite(pk.paged_attention(QUERY, cache, *batch, local_window_size=1)).all()
+    for window in (2, None):
+        with pytest.raises(ValueError, match=r"page_table\[0, 0\] is -1"):
+            jax.eval_shape(
+                functools.partial(
+                    pk.paged_attention, QUERY, cache, *batch, local_window_size=window
+                )
+            )
+
+
 def test_a_64_bit_page_number_does_not_wrap_round():
-    cache = pk.write_cache(empty(), KEY, VALUE, np.int64([[2**32 + 1]]), [1])
-    assert not np.any(cache.keys)
+    write = jax.jit(functools.partial(pk.write_cache, empty(), KEY, VALUE, np.int64([[2**32 + 1]])))
+    assert not np.any(write(np.int32([1])).keys)
 
 
 def attend(**changes):

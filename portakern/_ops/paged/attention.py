@@ -14,6 +14,7 @@ from portakern._ops.define import op
 from portakern._ops.paged import batch as packed
 from portakern._ops.paged import portable
 from portakern._ops.paged.cache import PagedCache, as_cache
+from portakern._ops.paged.places import check_places
 
 _PER_HEAD = (None, "heads", None)
 
@@ -44,8 +45,8 @@ def paged_attention(
     Args:
       query: floats [T, N, H]: the new tokens of one sequence after another.
       cache: a `PagedCache`. Its heads divide N, and its dtype need not be the query's.
-      page_table: integers [B, pages a sequence]: each sequence's pages, in order. One out of range
-        is clamped.
+      page_table: integers [B, pages a sequence]: each sequence's pages, in order. Entries that no
+        query sees may hold anything.
       lengths: integers [B]: each sequence's tokens, the new ones included. Later places are not
         seen, whatever they hold.
       query_lengths: integers [B]: how many are new. None is one each. Rows past their sum are
@@ -61,10 +62,15 @@ def paged_attention(
 
     Returns:
       [T, N, V] in the dtype of `query`; with `return_residual`, that and the residual.
+
+    Raises:
+      ValueError: if a token that is seen has no place in the cache. Traced values cannot be
+        checked, and a page out of range is then clamped.
     """
     arrays = {"query": check.as_array("query", query), "cache": as_cache(cache)}
+    window = checks.as_window(local_window_size)
     options = {
-        "local_window_size": checks.as_window(local_window_size),
+        "local_window_size": window,
         "logits_soft_cap": checks.as_soft_cap(logits_soft_cap),
         "return_residual": check.as_flag("return_residual", return_residual),
     }
@@ -76,7 +82,9 @@ def paged_attention(
         options["scale"] = check.as_number("scale", scale)
     batch = packed.as_batch(page_table, lengths, query_lengths)
     implementation = check.as_name("implementation", implementation)
-    return _checked(arrays, batch, tuple(options.items()), implementation)
+    results = _checked(arrays, batch, tuple(options.items()), implementation)
+    check_places(batch, arrays["query"].shape[0], arrays["cache"], window)
+    return results
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)

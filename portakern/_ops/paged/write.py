@@ -11,6 +11,7 @@ from portakern._ops import arguments as check
 from portakern._ops.define import op
 from portakern._ops.paged import batch as packed
 from portakern._ops.paged.cache import CODES, LARGEST_CODE, LEVELS, PagedCache, as_cache
+from portakern._ops.paged.places import check_places
 
 
 def write_cache(
@@ -34,16 +35,22 @@ def write_cache(
       cache: a `PagedCache`.
       key: floats [T, K, H]: the new tokens of one sequence after another.
       value: floats [T, K, V].
-      page_table: integers [B, pages a sequence]: each sequence's pages, in order. A token whose
-        page is out of range, or lies past the table, is dropped.
+      page_table: integers [B, pages a sequence]: each sequence's pages, in order. Entries that hold
+        no new token may hold anything.
       lengths: integers [B]: each sequence's tokens, the new ones included.
       query_lengths: integers [B]: how many are new. None is one each. Rows past their sum are
         padding, and are not written.
       implementation: the kernel that must run, or None for the best one.
+
+    Raises:
+      ValueError: if a new token has no place in the cache. Traced values cannot be checked, and
+        such a token is then dropped.
     """
     new = check.as_array("key", key), check.as_array("value", value)
     batch = packed.as_batch(page_table, lengths, query_lengths)
-    return _checked(as_cache(cache), *new, batch, check.as_name("implementation", implementation))
+    cache = _checked(as_cache(cache), *new, batch, check.as_name("implementation", implementation))
+    check_places(batch, new[0].shape[0], cache, window=(0, 0))
+    return cache
 
 
 @functools.partial(jax.jit, static_argnums=4, inline=True)
