@@ -161,7 +161,9 @@ EXTREME = {
     "decoding_largest": attention((2, 16, 70_000, 16, 16, 512), F32, trains=False, masks=True),
     "attention_exact": exactly(attention((1, 100, 100, 1, 1, 64), F32)),
     "paged_of_one": paged((1, 1, 1, 1, 1, 1), F32),
-    "paged_largest": paged((64, 8, 64, 256, 16, 1024), F32, F32, page_size=256),
+    "paged_largest": paged((64, 8, 64, 256, 16, 1024), F32, F32, page_size=64),
+    "paged_longest_pages": paged((64, 8, 64, 256, 16, 512), page_size=256),
+    "paged_wide_small_pages": paged((64, 8, 64, 256, 16, 1024), F32, F32),
     "paged_latent": paged((256, 32, 2048, 128, 1, 576)),
     "matmul_of_one": matmul((1, 1, 1), "int4", trains=True),
     "matmul_offsets": matmul((271, 333, 257), "int8", F32, group_size=48, parts=["offsets"]),
@@ -173,5 +175,6 @@ EXTREME = {
     "experts_fp8": ragged_dot((300, 3, 333, 1030), "fp8_e5m2", F32),
     "experts_most_groups": ragged_dot((64, 32_767, 8, 8)),
     "loss_of_one": loss((1, 1, 1), F32, F32),
+    "loss_long_groups": loss((8192, 4096, 32_000), "fp8"),
     "loss_tied": loss((5001, 577, 50257), tied=True),
 }

@@ -68,6 +68,7 @@ _MATMUL = calls.matmul((4, 256, 128), "int4")
         (calls.attention((1, 8, 0, 1, 1, 8)), "no empty array"),
         (calls.attention((40_000, 1, 8, 1, 1, 8)), "scalar memory"),
         (calls.attention((1, 1, 1 << 30, 2, 2, 8)), "at most 2**30 keys"),
+        (calls.paged((8, 8, 4, 256, 16, 1024), F32, F32, page_size=256), "VMEM"),
         (calls.matmul((4, 256, 128), F32), "leaves float ones to XLA"),
         (calls.matmul((4, 256, 128), "int3"), "formats of 4 and 8 bits"),
         (calls.matmul((4, 256, 128), "int4", group_size=12), "multiple of 8 rows"),

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from portakern._backends.tpu import chips
-from portakern._backends.tpu.chips import CHIPS, SUBLANES
-from portakern._backends.tpu.sizes import count, distinct
+from portakern._backends.tpu.chips import CHIPS, LANES, SUBLANES
+from portakern._backends.tpu.sizes import count, distinct, round_up
 from portakern.extend import Call, Kernel, attend_in_tiles
 
 _MOST_HEAD_SIZE, _MOST_HEADS, _MOST_PAGE_KEYS = 1024, 256, 4096
@@ -27,19 +27,43 @@ def _supports(call: Call) -> str | None:
         return (
             f"it takes pages of a multiple of {SUBLANES} keys up to {_MOST_PAGE_KEYS}, in all heads"
         )
+    if not _fits_in_vmem(call, step_pages=1):
+        return "it has too large a page for the vector memory (VMEM)"
     if table.shape[1] * keys > 1 << 30 or not _configure(call):
         return "it has too large a page table for the scalar memory"
     return None
 
 
+def _height(query: Any) -> int:
+    return max(_TILE_ROWS // query.shape[1], 1)
+
+
+def _fits_in_vmem(call: Call, step_pages: int) -> bool:
+    query, cache, _, _ = call.arrays
+    _, page_size, key_heads, _ = cache.keys.shape
+    page_keys, rows = page_size * key_heads, round_up(_height(query) * query.shape[1], SUBLANES)
+    sizes = [round_up(leaf.shape[3], LANES) for leaf in (cache.keys, cache.values)]
+    lanes = round_up(page_keys, LANES)  # of a page's logits, and of its scales
+    page = round_up(page_keys, 2 * SUBLANES) * sum(sizes) * cache.keys.dtype.itemsize
+    page += 2 * 8 * lanes * 4 if cache.format else 0
+    tile = rows * (sum(sizes) * query.dtype.itemsize + 3 * LANES * 4)
+    # Pallas keeps two buffers of each block, so that it can copy the next one meanwhile.
+    buffers = 2 * (step_pages * page + tile) + rows * (sizes[1] + 2 * LANES) * 4
+    # The compiler may spill a step's logits and weights, and one page in float32.
+    values = 2 * rows * step_pages * lanes * 4 + page_keys * max(sizes) * 4
+    return buffers + values <= CHIPS[chips.name_of(call)].vmem_budget
+
+
 def _configure(call: Call) -> list[Mapping[str, Any]]:
     query, cache, table, _ = call.arrays
     (sequences, width), (_, page_size, key_heads, _) = table.shape, cache.keys.shape
-    height = max(_TILE_ROWS // query.shape[1], 1)
+    height = _height(query)
     tiles = min(query.shape[0], max(query.shape[0] // height + sequences, 2 * sequences))
     found = []
     for keys in (_STEP_KEYS, _STEP_KEYS // 2):
         pages = max(min(keys // (page_size * key_heads), _MOST_STEP_PAGES, width), 1)
+        while pages > 1 and not _fits_in_vmem(call, pages):
+            pages //= 2
         if sequences * width + tiles * (count(width, pages) + 5) <= chips.MOST_SCALARS:
             found.append({"chip": chips.name_of(call), "height": height, "step_pages": pages})
     return distinct(found)
