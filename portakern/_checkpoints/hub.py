@@ -6,7 +6,8 @@ from pathlib import Path
 
 from portakern._checkpoints import optional_import
 
-WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+INDEX = "model.safetensors.index.json"
+WEIGHTS = ("model.safetensors", INDEX)
 # A cache that has one of each holds the whole model, whichever program downloaded it.
 _PARTS = (("config.json",), WEIGHTS, ("tokenizer_config.json",), ("tokenizer.json",))
 

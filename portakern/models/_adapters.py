@@ -6,10 +6,7 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Iterator
-from typing import Any
 
-import jax
 import numpy as np
 from flax import nnx
 
@@ -21,10 +18,9 @@ from portakern.models._family import Stored
 from portakern.models._layout import Layout
 from portakern.models._model import Model
 from portakern.models._open import bare_name
-from portakern.models._save import as_stored
 from portakern.models._slots import Slot, slots
 from portakern.nnx import Linear
-from portakern.nnx._lora import adapt, is_adapted
+from portakern.nnx._lora import adapt
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
@@ -145,67 +141,3 @@ def _scale(config: Settings, module: str, rank: int) -> float:
             alpha = patterns.number(pattern, alpha, above=0)
             break
     return alpha / (math.sqrt(rank) if config.flag("use_rslora") else rank)
-
-
-def has_adapters(model: Model) -> bool:
-    return any(is_adapted(node) for _, node in nnx.iter_graph(model, graph=True))
-
-
-def adapter_files(model: Model) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The config and the tensors."""
-    family, tensors, sizes, whole = model._origin.family, {}, {}, set()
-    is_transposed = False
-    for name, parts in _by_module(model):
-        name = family.name_in_transformers(name, model._config)
-        (slot, form), module = parts[0], name.rpartition(".")[0]
-        if type(slot.parameter) is nnx.LoRAParam:
-            value = np.asarray(as_stored(slot))
-            is_base = is_adapted(slot.layer)
-            key = f"{module}.base_layer{slot.suffix}" if is_base else name
-            tensors[key] = value.T if form.transposed else value
-            whole |= set() if is_base else {module}
-        if slot.suffix == ".weight" and any(is_adapted(x.layer) for x, _ in parts):
-            if form.read:
-                raise ValueError(f"model cannot be exported: PEFT cannot adapt {name} as a matrix.")
-            a, b, scale = _joined(parts, model._config)
-            tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
-            sizes[module], is_transposed = (
-                (len(a), scale * len(a)),
-                is_transposed or form.transposed,
-            )
-    ((rank, alpha), _), *_ = collections.Counter(sizes.values()).most_common()
-    config = {
-        "peft_type": "LORA",
-        "base_model_name_or_path": model._source.text,
-        "r": rank,
-        "lora_alpha": alpha,
-        "rank_pattern": {name: x for name, (x, _) in sizes.items() if x != rank},
-        "alpha_pattern": {name: x for name, (_, x) in sizes.items() if x != alpha},
-        "target_modules": list(sizes),
-        "modules_to_save": sorted(whole) or None,
-        "fan_in_fan_out": is_transposed,
-    }
-    return config, {_PREFIX + name: np.ascontiguousarray(x) for name, x in tensors.items()}
-
-
-def _by_module(model: Model) -> Iterator[tuple[str, list[tuple[Slot, Stored]]]]:
-    parts = collections.defaultdict(list)
-    for slot in slots(model):
-        forms = slot.forms("transformers")
-        form = next((form for form in forms if form.is_module), forms[0])
-        parts[form.name].append((slot, form))
-    yield from parts.items()
-
-
-def _joined(parts: list[tuple[Slot, Stored]], settings: Any) -> tuple[Any, Any, float]:
-    """Weights that Transformers keeps as one tensor get one adapter, with all their ranks."""
-    outputs = sum(slot.layer.out_features for slot, _ in parts)
-    adapted = [(slot.layer, form) for slot, form in parts if is_adapted(slot.layer)]
-    scale, firsts, seconds = adapted[0][0].lora_scale, [], []
-    for layer, form in adapted:
-        a, b = (np.asarray(jax.device_get(x.get_value())).T for x in (layer.lora_a, layer.lora_b))
-        spread = np.zeros((outputs, len(a)), b.dtype)
-        spread[form.rows(settings) if form.rows else slice(None)] = b * (layer.lora_scale / scale)
-        firsts.append(a)
-        seconds.append(spread)
-    return np.concatenate(firsts), np.concatenate(seconds, 1), scale

@@ -44,10 +44,13 @@ class Layout:
         """Only the CPU's kernels read them, and a mesh may cut the rows that share one."""
         return not isinstance(self.whole, NamedSharding) and platform_of(self.local_device) == "cpu"
 
+    def as_kept(self, value: Any) -> Any:
+        """A weight with the leaves that it has on these devices."""
+        is_changed = isinstance(value, QuantizedArray) and not self._keeps_units
+        return value._with_float_scales() if is_changed else value
+
     def place(self, value: Any, slot: Slot, settings: Any) -> Any:
         """Sends each device its own part of a host array or a `QuantizedArray`."""
-        if isinstance(value, QuantizedArray) and not self._keeps_units:
-            value = value._with_float_scales()
         if not isinstance(self.whole, NamedSharding):
             return jax.device_put(value, self.whole)
         mesh = self.whole.mesh

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -17,10 +18,12 @@ from portakern._quant.quantize import Recipe, quantize_unchecked
 from portakern._quantize_weights.calibrate import Progress, with_bar
 from portakern.device._detection import platform_of
 from portakern.device._placement import Placement
+from portakern.models._adapter_export import beyond_peft
 from portakern.models._adapters import read_adapter
+from portakern.models._base_weights import Base, checksum, remember, stamps_of
 from portakern.models._calibrate import calibrated, checked_tokens
 from portakern.models._layout import Layout
-from portakern.models._model import Model, Remark, build
+from portakern.models._model import Model, build
 from portakern.models._open import open_model
 from portakern.models._plan import Item, check_layers, plan
 from portakern.models._slots import Role
@@ -111,8 +114,8 @@ def load_with_progress(
         computed = next(x for x in (dtype, opened.dtype, usual) if x is not None)
         model = build(opened.origin, opened.settings, jnp.dtype(computed), input_format)
         model._tokenizer = Kept.of(source, revision)
-        model._source = Remark(_lasting_name(source))
         items = plan(model, opened)
+        model._unadapted += beyond_peft(model)
         additions = None if adapter is None else read_adapter(adapter, model)
         if input_format is None and opened.input_formats:
             for item in (item for item in items if item.role is not Role.VECTOR):
@@ -123,6 +126,8 @@ def load_with_progress(
         if recipe is not None and tokens is not None:
             where = layout.local_device
             matrices = calibrated(opened, model.dtype, recipe, tokens, where, track_calibration)
+        stamps = stamps_of({entry.path for entry in opened.tensors.values()})
+        checksums, summing = {}, files.enter_context(ThreadPoolExecutor(1))
         for item in track(items):
             value: Any
             if recipe is None or not item.role.is_quantized:
@@ -131,11 +136,15 @@ def load_with_progress(
                 value = matrices.pop(item.path)
             else:
                 value = _quantized(item, recipe, layout.local_device)
+            value = layout.as_kept(value)
+            summed = summing.submit(checksum, value, item)  # while it is being placed
             # Without the wait, host copies would pile up behind slow transfers.
             item.parameter.set_value(
                 jax.block_until_ready(layout.place(value, item, model._config))
             )
+            checksums[item.path] = summed.result()
             del value
+    remember(model, Base(_lasting_name(source), revision, opened.wrapper, checksums, stamps))
     if additions is not None:
         additions.apply(model, layout)
     return model

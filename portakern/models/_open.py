@@ -33,6 +33,7 @@ class Opened:
     """The tensors have the names in that `column` of `table`, or with None the parameters' paths.
 
     The activations' `dtype`, and `input_formats` by tensor, apply unless the caller names others.
+    `wrapper` is Transformers' class, if only the language model inside it is read.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Opened:
     prefixes: Sequence[str] = ()
     dtype: Any = None
     input_formats: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    wrapper: str | None = None
 
     def find(self, name: str) -> Entry | None:
         return self.tensors.get(bare_name(name, self.prefixes))
@@ -112,7 +114,10 @@ def _open_transformers(folder: Source, files: contextlib.ExitStack) -> Opened:
         origin = Origin.of(origin.family, config)
         settings = dataclasses.replace(settings, tied_embeddings=False)
     table, prefixes = family.weights, family.prefixes
-    return Opened(folder.name, origin, settings, table, "transformers", tensors, prefixes)
+    wrapper = family.architectures[0] if family.unwrap and given.get("text_config") else None
+    return Opened(
+        folder.name, origin, settings, table, "transformers", tensors, prefixes, wrapper=wrapper
+    )
 
 
 def _check_architectures(config: Settings, family: Family) -> None:

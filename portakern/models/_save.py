@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from portakern._checkpoints.saved.folder import replacing
+from portakern._checkpoints.saved.folder import Kind, replacing
 from portakern._checkpoints.saved.manifest import Manifest
 from portakern._checkpoints.saved.writer import write_model
 from portakern._checkpoints.source import one_line
@@ -59,16 +59,17 @@ def write_folder(
     folder: Any,
     write: Callable[[Path], None],
     gathers: Iterator[Any],
+    kind: Kind = "saved",
     is_whole: bool = True,
 ) -> None:
     """`write` fills a draft as it draws on `gathers`, which brings the weights to the host."""
     if all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(model)):
-        _write(model, folder, write, is_whole)
+        _write(model, folder, write, kind, is_whole)
         return
     failure = None
     try:
         if jax.process_index() == 0:
-            _write(model, folder, write, is_whole)
+            _write(model, folder, write, kind, is_whole)
     except Exception as error:
         failure = error
     for _ in gathers:  # Every process takes part in every gather, or the others would hang.
@@ -77,8 +78,10 @@ def write_folder(
         raise failure or OSError(f"Process 0 could not save {folder}.")
 
 
-def _write(model: Model, folder: Any, write: Callable[[Path], None], is_whole: bool) -> None:
-    with replacing(folder) as draft:
+def _write(
+    model: Model, folder: Any, write: Callable[[Path], None], kind: Kind, is_whole: bool
+) -> None:
+    with replacing(folder, kind) as draft:
         try:
             write(draft)
         except OSError as error:
@@ -113,13 +116,13 @@ def _values(model: Model) -> Iterator[tuple[str, Any, str | None]]:
 
 def as_stored(slot: Slot) -> np.ndarray | QuantizedArray:
     """A parameter's value on the host, as `Entry.read` would give it."""
-    value = jax.tree.map(_on_host, slot.parameter.get_value())
+    value = jax.tree.map(on_host, slot.parameter.get_value())
     if isinstance(value, QuantizedArray):
         return value._with_float_scales()
     return value.mT if slot.role.is_transposed else value
 
 
-def _on_host(leaf: Any) -> np.ndarray:
+def on_host(leaf: Any) -> np.ndarray:
     if not isinstance(leaf, jax.Array):
         return np.asarray(leaf)
     if not leaf.is_fully_addressable:

@@ -13,7 +13,7 @@ from portakern.models._model import Model, build, check_model
 from portakern.nnx._lora import is_adapted
 
 # The first is saved, and the others do not change the logits.
-_FREE = ("input_format", "param_dtype", "_tokenizer")
+_FREE = ("input_format", "param_dtype", "_tokenizer", "_source")
 
 
 def check_structure(model: Any, action: str = "saved", *, with_adapters: bool = False) -> None:

@@ -92,7 +92,7 @@ def add_lora(
       rngs: for `lora_a`.
       alpha: None is `rank`.
       include: patterns over dotted paths, as in `quantize`. None is every dense layer but the
-        routers of `MoE`s and the output head of a model from `pk.models.load`.
+        routers of `MoE`s, and the output head and convolutions of a model from `pk.models.load`.
       exclude: likewise; it wins over `include`.
 
     Returns:
@@ -139,7 +139,7 @@ def merge_lora(model: nnx.Module) -> Report:
     report = Report()
     for layer in layers:
         module = layer.module
-        module.kernel = module.kernel.replace(_merged(module))  # Another layer may share it.
+        module.kernel = module.kernel.replace(merged(module))  # Another layer may share it.
         for name in _FACTORS:
             delattr(module, name)
         revert(module, tuple(_ADAPTED.values()))
@@ -151,7 +151,7 @@ def merge_lora(model: nnx.Module) -> Report:
     return report
 
 
-def _merged(layer: Any) -> jax.Array:
+def merged(layer: Any) -> jax.Array:
     weight, a, b = (x.get_value() for x in (layer.kernel, layer.lora_a, layer.lora_b))
     update = jnp.matmul(a, b, precision="highest") * layer.lora_scale
     if isinstance(weight, QuantizedArray):
@@ -175,7 +175,7 @@ def _stacked(layer: Any) -> tuple[int, ...]:
 
 
 def _reason_to_leave(
-    layer: Layer, include: list[str] | None, exclude: list[str], heads: Iterable[str]
+    layer: Layer, include: list[str] | None, exclude: list[str], unusual: Iterable[str]
 ) -> str | None:
     if matches(layer.path, exclude):
         return "exclude matches it"
@@ -185,8 +185,9 @@ def _reason_to_leave(
         return "it has an adapter already"
     parent = [None, *layer.parents.values()][-1]
     is_router = isinstance(parent, MoE) and parent.router is layer.module
-    if (is_router or layer.path in heads) and not any(
+    if (is_router or matches(layer.path, unusual)) and not any(
         fnmatchcase(layer.path, pattern) for pattern in include or ()
     ):
-        return f"it is {'a router' if is_router else 'the head'}; name it in include to adapt it"
+        what = "a router" if is_router else "a head or a convolution"
+        return f"it is {what}; name it in include to adapt it"
     return layer.objection

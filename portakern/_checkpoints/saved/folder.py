@@ -1,4 +1,4 @@
-"""Replaces a saved model's folder in one step."""
+"""Replaces the folder of a saved or an exported model in one step."""
 
 import contextlib
 import ctypes
@@ -7,16 +7,29 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Literal
 
+from portakern._checkpoints import optional_import
+from portakern._checkpoints.hub import INDEX
 from portakern._checkpoints.saved import manifest
 
+Kind = Literal["saved", "exported"]
 _AT_FDCWD, _EXCHANGE = -100, 2
+_EXPORTED_WITH = "portakern_files"
 
 
-def check_destination(folder: str | os.PathLike[str]) -> Path:
-    """The real path, if it is free, empty, or holds a saved model and nothing else."""
+def export_metadata(files: Iterable[str]) -> dict[str, str]:
+    """Marks an export's safetensors as ours, and lists the other files.
+
+    The mark goes when another program writes weights over them, so those are never replaced.
+    """
+    return {"format": "pt", _EXPORTED_WITH: "\n".join(sorted(files))}
+
+
+def check_destination(folder: str | os.PathLike[str], kind: Kind = "saved") -> Path:
+    """The real path, if it is free, empty, or holds a model of this kind and nothing else."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise ValueError(f"folder must be a path, got {folder!r}.")
     path = Path(os.path.realpath(os.path.expanduser(folder)))
@@ -29,24 +42,50 @@ def check_destination(folder: str | os.PathLike[str]) -> Path:
             f"{path} is the working directory or a mount point, so it cannot be replaced in one "
             "step. Give a folder inside it."
         )
-    ours: list[str] = []
-    if (config := path / manifest.NAME).is_file():
-        with contextlib.suppress(ValueError):
-            ours = [manifest.NAME] if manifest.is_manifest(config) else []
-    if ours:
-        ours += manifest.read_manifest(config).files
-    if others := sorted(x.name for x in path.iterdir() if x.name not in ours or not x.is_file()):
+    held, ours = "saved", _saved_files(path)
+    if not ours:
+        held, ours = "exported", _exported_files(path)
+    folders = {parent.as_posix() for name in ours for parent in Path(name).parents}
+    for found in path.rglob("*"):
+        if (name := found.relative_to(path).as_posix()) not in (
+            folders if found.is_dir() else ours
+        ):
+            raise FileExistsError(
+                f"{path} holds {name}, which portakern did not write, so it is left alone. Give "
+                "a new or an empty folder."
+            )
+    if ours and held != kind:
         raise FileExistsError(
-            f"{path} holds {others[0]}, which portakern did not write, so it is left alone. Give "
-            "a new or an empty folder."
+            f"{path} holds a model that was {held}, which one that is {kind} does not replace. "
+            "Give a new or an empty folder."
         )
     return path
 
 
+def _saved_files(path: Path) -> set[str]:
+    is_saved = False
+    if (config := path / manifest.NAME).is_file():
+        with contextlib.suppress(ValueError):
+            is_saved = manifest.is_manifest(config)
+    return {manifest.NAME, *manifest.read_manifest(config).files} if is_saved else set()
+
+
+def _exported_files(path: Path) -> set[str]:
+    safetensors, ours = optional_import("safetensors"), set[str]()
+    for file in filter(Path.is_file, path.glob("*.safetensors")):
+        with (
+            contextlib.suppress(safetensors.SafetensorError),
+            safetensors.safe_open(file, "numpy", backend="pread") as opened,
+        ):
+            if listed := (opened.metadata() or {}).get(_EXPORTED_WITH):
+                ours |= {file.name, INDEX, *listed.split("\n")}
+    return ours
+
+
 @contextlib.contextmanager
-def replacing(folder: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(folder: str | os.PathLike[str], kind: Kind) -> Iterator[Path]:
     """Yields an empty folder, which takes the place of `folder` if the block ends well."""
-    path = check_destination(folder)
+    path = check_destination(folder, kind)
     path.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{path.name[:40]}.portakern-"
     _remove_abandoned(path.parent, prefix)
@@ -58,10 +97,10 @@ def replacing(folder: str | os.PathLike[str]) -> Iterator[Path]:
             if path.exists():
                 shutil.copymode(path, draft)
             yield draft
-            for written in (*draft.iterdir(), draft):
+            for written in (*draft.rglob("*"), draft):
                 _flush(written)
             # Something may have been put there since the first check.
-            if check_destination(path).exists():
+            if check_destination(path, kind).exists():
                 _swap(draft, path)
             else:
                 draft.rename(path)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from portakern._checkpoints import optional_import
+from portakern._checkpoints.hub import INDEX
 from portakern._checkpoints.saved import manifest, weights
 from portakern._checkpoints.source import one_line
 
 # This much is on the host at once, or one weight if that is more.
 _SHARD_BYTES = 1 << 30
-_INDEX = "model.safetensors.index.json"
 
 
 def write_model(
@@ -63,8 +63,8 @@ def write_shards(
     if len(shards) == 1:
         return names
     places = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
-    write_texts(folder, {_INDEX: as_text({"metadata": {"total_size": size}, "weight_map": places})})
-    return [*names, _INDEX]
+    write_texts(folder, {INDEX: as_text({"metadata": {"total_size": size}, "weight_map": places})})
+    return [*names, INDEX]
 
 
 def write_texts(folder: Path, texts: dict[str, str]) -> None:
