@@ -74,16 +74,22 @@ def reset_peak_memory_stats(device: DeviceLike = None) -> None:
 def get_memory_info(device: DeviceLike = None) -> tuple[int | None, int | None]:
     """`(free, total)`: the bytes that JAX could still allocate, and the most that it may have."""
     found = resolve_local(device)
-    total = _readings.reported(found).limit
-    if total is None:
+    reading = _readings.reported(found)
+    card = _cuda.memory_info(found) if platform_of(found) == "cuda" else None
+    if (total := reading.limit) is None:
         if found.platform == "cpu":
             return _host.memory_info()
-        if platform_of(found) == "cuda" and (card := _cuda.memory_info(found)):
+        if card:
             return card
         total = DeviceInfo(found).total_memory
     if total is None:
         return None, None
-    return max(0, total - (memory_allocated(found) or 0)), total
+    allocated = memory_allocated(found) or 0
+    free = total - allocated - reading.scratch
+    # A pool grows only into what other processes leave, unless it may spill to the host's memory.
+    if card and total <= card[1]:
+        free = min(free, card[0] + max(0, (reading.reserved or 0) - allocated))
+    return max(0, free), total
 
 
 def get_max_cuda_memory(device: DeviceLike = None) -> int:

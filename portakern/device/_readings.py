@@ -21,6 +21,7 @@ class Reading:
     peak_allocated: int | None = None
     peak_reserved: int | None = None
     limit: int | None = None
+    scratch: int = 0  # The part of `reserved` that is set aside for programs' temporaries.
     on_host: bool = False  # `reserved` and its peak are the process's resident memory.
 
 
@@ -67,10 +68,11 @@ def _from_allocator(device: jax.Device) -> dict:
         "peak_reserved": stats.get("peak_pool_bytes"),
         "limit": stats.get("bytes_limit") or None,
     }
-    # XLA writes 0 under this key for allocators that reserve nothing, so 0 is no answer.
-    if figures["reserved"] is None and stats.get("bytes_reserved"):
-        figures["reserved"] = max(stats["bytes_reserved"], figures["allocated"] or 0)
-        if stats.get("peak_bytes_reserved"):
-            peaks = stats["peak_bytes_reserved"], figures["peak_allocated"] or 0
-            figures["peak_reserved"] = max(peaks)
+    # A TPU sets these bytes aside beside those in use. Allocators that reserve nothing write 0.
+    scratch, peak = stats.get("bytes_reserved", 0), stats.get("peak_bytes_reserved", 0)
+    if figures["reserved"] is None and (scratch or peak):
+        figures["scratch"] = scratch
+        figures["reserved"] = (figures["allocated"] or 0) + scratch
+        if peak:
+            figures["peak_reserved"] = (figures["peak_allocated"] or 0) + peak
     return figures

@@ -119,7 +119,9 @@ def check_a_peak_is_exact_again_once_the_allocators_has_risen():
         report("tpu", in_use=25, peak=95, reserved=64)
     assert (usage.start, usage.end, usage.peak, usage.peak_is_exact) == (20, 25, 95, True)
     assert peak() == (95, True)
-    assert device.memory_reserved("tpu") == 64
+    assert device.memory_reserved("tpu") == 25 + 64
+    report("tpu", in_use=25, peak=95, limit=100, reserved=64)
+    assert device.get_memory_info("tpu") == (100 - 25 - 64, 100)
     with pytest.warns(RuntimeWarning, match="cannot release memory on tpu"):
         assert device.empty_cache("tpu") == 0
 
@@ -142,6 +144,15 @@ def check_bfc_keeps_its_pool_and_says_so_once():
     with pytest.warns(RuntimeWarning, match="allocator='cuda_async', preallocate=False"):
         assert device.empty_cache("cuda:2") == 0
     assert device.empty_cache("cuda:2") == 0  # A second warning would be an error.
+
+
+def check_free_memory_leaves_out_what_others_hold():
+    taken = (ctypes.c_uint64 * 4 * 4).in_dll(ctypes.CDLL(_cuda._LIBRARY), "pools")[1]
+    taken[0] = 78 * GIB  # Our pool has 60 of them.
+    report("cuda", 1, in_use=57 * GIB, limit=80 * GIB, reserved=0, pool=60 * GIB)
+    assert device.get_memory_info("cuda:1") == ((3 + 2) * GIB, 80 * GIB)
+    report("cuda", 1, in_use=57 * GIB, limit=60 * GIB, reserved=0, pool=60 * GIB)
+    assert device.get_memory_info("cuda:1") == (3 * GIB, 60 * GIB)
 
 
 def check_cuda_async_trims_that_devices_pool():
