@@ -126,6 +126,14 @@ def jaxprs_in_params(params: Any) -> Iterator[Any]:
     return private("jaxprs_in_params")(params)
 
 
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
 def custom_call(target: str, **arguments: Any) -> Any:
     return private("custom_call")(target, **arguments)
 

@@ -31,14 +31,15 @@ def precompile(
     """Compiles `fn` for each batch size, so that no call waits for the compiler.
 
     Args:
-      fn: a function that `jax.jit` accepts, taking its arguments by position.
+      fn: a function that `jax.jit` accepts, taking its arguments by position. Its changes to the
+        variables of an NNX argument are kept, as under `nnx.jit`.
       *examples: one pytree of arrays or `jax.ShapeDtypeStruct`s for each argument. Only their
         shapes, dtypes and shardings are kept, and their own batch size does not matter.
       batch_sizes: the sizes to compile. Any other is compiled when it is first used.
       batch_argnums: the arguments whose every leaf has the batch as its first axis.
       on_load: compile every listed size now, in parallel, rather than when it is first used.
       pad: run an unlisted size as the next listed one, repeating the last row, and cut the results
-        back. The rows must not affect each other.
+        back. A function whose results the padding could change is refused.
       donate_argnums: as in `jax.jit`.
       cuda_graphs: whether GPU programs run as CUDA or HIP graphs. None leaves that to XLA.
       cache_dir: a folder for JAX's persistent cache, from which later processes load the programs.

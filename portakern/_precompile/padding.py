@@ -1,7 +1,6 @@
 """Lengthens a batch to a compiled size, and cuts the results back."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from portakern._precompile import rows
 from portakern._precompile.signature import Signature, divides, is_traced, placed_on
+from portakern._precompile.state import Updated
 
 
 def pad_batch(signature: Signature, args: tuple, size: int) -> list[Any]:
@@ -29,40 +30,48 @@ def batch_axes(
     size: int,
     other: int,
 ) -> list[int | None]:
-    """Each result's batch axis: the one that follows the size. Equal lengths prove nothing."""
-    traced = trace(size)
+    """Each result's batch axis. Raises unless the real rows are safe from the padding."""
+    traced, twin = trace(size), trace(other)
     tree: Any
-    results, tree = jax.tree.flatten_with_path(traced.out_info)
-    others, other_tree = jax.tree.flatten(trace(other).out_info)
+    results, tree = jax.tree.flatten(traced.out_info)
+    others, other_tree = jax.tree.flatten(twin.out_info)
     if tree != other_tree:
         raise ValueError(
             f"pad=True needs results of one structure at every batch size. Got {tree} at "
             f"{size} and {other_tree} at {other}."
         )
-    from_batch = _reached(traced.jaxpr.jaxpr, leaf_is_batched)
+    jaxprs, sizes = rows.Pair(traced.jaxpr, twin.jaxpr), rows.Pair(size, other)
+    found = rows.results(jaxprs, sizes, leaf_is_batched)
     axes: list[int | None] = []
-    for (path, result), twin, reached in zip(results, others, from_batch, strict=True):
-        name = f"result{jax.tree_util.keystr(path)} of {function}"
-        lengths = list(zip(result.shape, twin.shape, strict=False))
-        changed = [axis for axis, (a, b) in enumerate(lengths) if a != b]
-        if result.ndim != twin.ndim or [lengths[i] for i in changed] not in (
-            [],
-            [(size, other)],
-        ):
+    for name, own, its_twin, known in zip(
+        _names(traced.out_info), results, others, found, strict=True
+    ):
+        changed = rows.batch_axes(rows.Pair(own, its_twin))
+        lengths = [(own.shape[axis], its_twin.shape[axis]) for axis in changed]
+        if own.ndim != its_twin.ndim or lengths not in ([], [sizes]):
             raise ValueError(
-                f"pad=True cannot cut the padding from {name}, which is {result.shape} at "
-                f"batch size {size} and {twin.shape} at {other}. Give it one batch axis, or "
+                f"pad=True cannot cut the padding from {name} of {function}, which is {own.shape} "
+                f"at batch size {size} and {its_twin.shape} at {other}. Give it one batch axis, or "
                 "pass pad=False."
             )
-        if reached and not changed:
-            warnings.warn(
-                f"The {name} has no batch axis but is computed from the batch, so with "
-                "pad=True it may count the padding. Reduce over the batch after the call.",
-                RuntimeWarning,
-                stacklevel=5,
+        if known.fault:
+            raise ValueError(
+                f"pad=True could change {name} of {function}: {known.fault}. Do that step outside "
+                "the function, or pass pad=False."
             )
         axes.append(changed[0] if changed else None)
     return axes
+
+
+def _names(result: Any) -> list[str]:
+    parts = {"result": result}
+    if isinstance(result, Updated):
+        parts = {"result": result.result, **dict(sorted(result.variables.items()))}
+    return [
+        name + jax.tree_util.keystr(path)
+        for name, part in parts.items()
+        for path, _ in jax.tree.leaves_with_path(part)
+    ]
 
 
 def cut(x: jax.Array, axis: int, length: int) -> jax.Array:
@@ -95,21 +104,9 @@ def _is_host_readable(x: jax.Array) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _resizer(axis: int, length: int, sharding: Sharding | None) -> Callable[[jax.Array], Any]:
     def resize(x: jax.Array) -> jax.Array:
-        rows = (*[slice(None)] * axis, np.minimum(np.arange(length), x.shape[axis] - 1))
+        index = (*[slice(None)] * axis, np.minimum(np.arange(length), x.shape[axis] - 1))
         if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
-            return x.at[rows].get(out_sharding=sharding)
-        return x[rows]
+            return x.at[index].get(out_sharding=sharding)
+        return x[index]
 
     return jax.jit(resize, out_shardings=sharding)
-
-
-def _reached(jaxpr: Any, marked: Sequence[bool]) -> list[bool]:
-    """Which outputs may depend on the marked inputs."""
-    seen = {id(var) for var, is_marked in zip(jaxpr.invars, marked, strict=True) if is_marked}
-    for equation in jaxpr.eqns:
-        inputs = [id(var) in seen for var in equation.invars]
-        outputs = [any(inputs)] * len(equation.outvars)
-        if equation.primitive.name == "jit":
-            outputs = _reached(equation.params["jaxpr"].jaxpr, inputs)
-        seen.update(id(var) for var, hit in zip(equation.outvars, outputs, strict=True) if hit)
-    return [id(var) in seen for var in jaxpr.outvars]

@@ -2,7 +2,6 @@
 
 import collections
 import concurrent.futures
-import functools
 import os
 import threading
 import warnings
@@ -20,6 +19,7 @@ from portakern._precompile.loading import (
 )
 from portakern._precompile.padding import batch_axes, cut, pad_batch
 from portakern._precompile.signature import Signature, is_traced
+from portakern._precompile.state import Updated, apply_updates, with_updates
 from portakern.device._cache import program_holders
 
 _MOST_WORKERS = 8  # Each compilation takes host memory, and starts threads of its own.
@@ -46,9 +46,7 @@ class Precompiled:
         self._name = getattr(fn, "__name__", type(fn).__name__)
         # JAX keys its caches on the function, so a wrapper of our own lets them die with us.
         # An unused argument is kept because it may be the only one that names the device.
-        self._jitted = jax.jit(
-            functools.partial(fn), donate_argnums=donate_argnums, keep_unused=True
-        )
+        self._jitted = jax.jit(with_updates(fn), donate_argnums=donate_argnums, keep_unused=True)
         self._signature, self._sizes, self._pad = signature, sizes, pad
         self._options, self._cache_dir = options, cache_dir
         self._argnum = signature.cheapest_argnum
@@ -72,9 +70,10 @@ class Precompiled:
             program = programs.compiled[leaf.shape[0]]
         except (AttributeError, LookupError):
             program = None
-        if program is None:
-            return self._call_new_size(programs, args)
-        return self._run(program, args)
+        result = (
+            self._call_new_size(programs, args) if program is None else self._run(program, args)
+        )
+        return apply_updates(result, args) if type(result) is Updated else result
 
     def __repr__(self) -> str:
         return f"<precompiled {self._name}, compiled_sizes={self.compiled_sizes}>"
@@ -120,15 +119,14 @@ class Precompiled:
         # A padded call comes this way every time, so it must not walk the weights.
         if is_traced(args if program is None else self._signature.batched(args)):
             return self._jitted(*args)
-        program = program or self._compile_once(programs, padded)
         if padded == size:
-            return self._run(program, args)
-        if padded not in programs.batch_axes:
-            programs.batch_axes[padded] = self._find_batch_axes(padded)
+            return self._run(program or self._compile_once(programs, size), args)
+        axes = self._batch_axes(programs, padded)
+        program = program or self._compile_once(programs, padded)
         results, tree = jax.tree.flatten(
             self._run(program, pad_batch(self._signature, args, padded))
         )
-        for i, axis in enumerate(programs.batch_axes[padded]):
+        for i, axis in enumerate(axes):
             if axis is not None:
                 results[i] = cut(results[i], axis, size)
         return jax.tree.unflatten(tree, results)
@@ -146,6 +144,9 @@ class Precompiled:
 
     def _preload(self) -> None:
         """Compiles the listed sizes, smallest first, until device memory runs short."""
+        for size in self._sizes if self._pad else ():
+            if self._smallest_padded_to(size) < size:
+                self._batch_axes(self._programs, size)
         workers = min(os.cpu_count() or 1, _MOST_WORKERS)
         waiting = collections.deque(self._sizes)
         running: dict[concurrent.futures.Future, int] = {}
@@ -182,9 +183,18 @@ class Precompiled:
                 stacklevel=3,
             )
 
-    def _find_batch_axes(self, size: int) -> list[int | None]:
-        other = next((listed for listed in self._sizes if listed != size), 2 * size)
-        return batch_axes(self._name, self._trace, self._signature.leaf_is_batched, size, other)
+    def _smallest_padded_to(self, size: int) -> int:
+        return 1 + max((listed for listed in self._sizes if listed < size), default=0)
+
+    def _batch_axes(self, programs: "_Programs", size: int) -> list[int | None]:
+        if size not in programs.batch_axes:
+            # JAX traces an axis of length 1 in other steps, so that size cannot be compared.
+            other = max(self._smallest_padded_to(size), 2)
+            if other == size or not self._signature.takes(other):
+                other = 2 * size
+            batched = self._signature.leaf_is_batched
+            programs.batch_axes[size] = batch_axes(self._name, self._trace, batched, size, other)
+        return programs.batch_axes[size]
 
 
 class _Programs:

@@ -59,6 +59,14 @@ class Signature:
             for argnum, (leaves, tree) in self.batched_examples.items()
         }
 
+    def takes(self, size: int) -> bool:
+        """Whether the shards of every batched argument divide a batch of `size`."""
+        return all(
+            divides(leaf.sharding, (size, *leaf.shape[1:]))
+            for leaves, _ in self.batched_examples.values()
+            for _, leaf in leaves
+        )
+
     def at(self, size: int) -> list[Any]:
         batched = self.batched_at(size)
         return [batched.get(argnum, example) for argnum, example in enumerate(self._types)]

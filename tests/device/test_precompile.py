@@ -100,12 +100,12 @@ def test_padding_takes_random_keys():
 
 
 def test_padding_objects_to_results_that_it_cannot_cut():
-    ready = precompile(lambda x: (x, x.mean()), rows(1), batch_sizes=[4], pad=True)
-    with pytest.warns(RuntimeWarning, match=r"result\[1\] .* may count the padding"):
-        ready(rows(3))
-    ready = precompile(jnp.ravel, rows(1), batch_sizes=[4], pad=True)
+    with pytest.raises(ValueError, match=r"could change result\[1\] .* `reduce_sum` may combine"):
+        precompile(lambda x: (x, x.mean()), rows(1), batch_sizes=[4], pad=True)
+    ready = precompile(jnp.ravel, rows(1), batch_sizes=[4], pad=True, on_load=False)
     with pytest.raises(ValueError, match=r"cannot cut .* \(12,\) at batch size 4"):
         ready(rows(3))
+    assert ready.compiled_sizes == ()
 
 
 @pytest.mark.parametrize("through_host", [True, False])
