@@ -73,11 +73,43 @@ def _attend(
     if "mask" in arrays:
         flat["mask"] = _one_batch_axis("mask", arrays["mask"].astype(bool), batch)
 
-    if rate and shared:
-        out = _with_shared_dropout(flat, rng, is_causal=is_causal, dropout_rate=rate)
-    else:
-        out = dot_product_attention(**flat, is_causal=is_causal, dropout_rate=rate, dropout_key=rng)
+    def run(arrays: dict[str, Any], is_causal: bool) -> jax.Array:
+        if rate and shared:
+            return _with_shared_dropout(arrays, rng, is_causal=is_causal, dropout_rate=rate)
+        return dot_product_attention(
+            **arrays, is_causal=is_causal, dropout_rate=rate, dropout_key=rng
+        )
+
+    if "mask" not in flat or not flat["key"].shape[1]:
+        out = run(flat, is_causal)
+    elif rate or not (is_causal or "bias" in flat):
+        out = run(_with_empty_rows_shown(checks.normalised(flat), is_causal), False)
+    else:  # Showing those rows would widen a mask or a bias that is only broadcast.
+        out = _with_means(run(flat, is_causal), flat["value"], flat["mask"], is_causal)
     return out.reshape(*batch, *out.shape[1:])
+
+
+def _with_empty_rows_shown(arrays: dict[str, Any], is_causal: bool) -> dict[str, Any]:
+    """Flax weighs all keys alike for a query that sees none, as a zero query that sees all does."""
+    query, mask = arrays["query"], arrays["mask"]
+    if is_causal:
+        mask &= jnp.tri(query.shape[1], arrays["key"].shape[1], dtype=bool)[None, None]
+    empty = ~mask.any(-1, keepdims=True)
+    shown = {"query": jnp.where(empty.swapaxes(1, 2), 0, query), "mask": mask | empty}
+    if "bias" in arrays:
+        shown["bias"] = jnp.where(empty, 0, arrays["bias"])
+    return arrays | shown
+
+
+def _with_means(out: jax.Array, value: jax.Array, mask: jax.Array, is_causal: bool) -> jax.Array:
+    """`out`, with the mean of the values for each query that sees no key."""
+    batch, queries, heads, width = out.shape
+    empty = ~mask.any(-1)
+    if is_causal:
+        empty |= mask.argmax(-1) > jnp.arange(queries)[None, None]
+    mean = value.mean(1)[:, :, None]
+    mean = jnp.broadcast_to(mean, (batch, value.shape[2], heads // value.shape[2], width))
+    return jnp.where(empty.swapaxes(1, 2)[..., None], mean.reshape(batch, 1, heads, width), out)
 
 
 def _one_batch_axis(name: str, array: jax.Array, batch: tuple[int, ...]) -> jax.Array:

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from flax.nnx.nn import dtypes
 
@@ -36,17 +35,13 @@ def attention_fn(
 ) -> jax.Array:
     """`flax.nnx.dot_product_attention` on `pk.dot_product_attention`.
 
-    A query that sees no key gives zeros, where Flax averages the values. Dropout has Flax's rate
-    and broadcasting but its own pattern. `module` (sowing the weights) and another
-    `promote_dtype` raise. A lone query with a `mask` is a decoding step, where that mask is the
-    causal one, so `is_causal` adds nothing to it.
+    Dropout has Flax's rate and broadcasting but its own pattern. `module` (sowing the weights) and
+    another `promote_dtype` raise.
 
     >>> layer = nnx.MultiHeadAttention(2, 8, attention_fn=pk.nnx.attention_fn, rngs=nnx.Rngs(0))
     >>> layer(jnp.ones((3, 5, 8)), decode=False).shape
     (3, 5, 8)
     """
-    if is_causal and mask is not None and np.shape(query)[-3:-2] == (1,):
-        is_causal = False  # Flax 0.12.8 passes it on while decoding, beside the cache's mask
     return (nnx.dot_product_attention if _qwix.rounds_attention() else attend)(
         query=query,
         key=key,

@@ -52,5 +52,7 @@ class LayerNorm(nnx.LayerNorm):
             super().__init__(num_features, rngs=keys, **options)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        if self.dtype is not None:  # Flax rounds first, and taking off the mean magnifies that.
+            x = value_of(x).astype(self.dtype)
         operands = map(value_of, (x, self.scale, self.bias, mask))
         return normalise(Numerics.of(self), float(self.epsilon), True, *operands)

@@ -2,10 +2,12 @@
 
 import dataclasses
 import inspect
+import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from portakern.nnx import _arguments
@@ -86,6 +88,14 @@ def _objection(module: Any, ours: type) -> str | None:
         leaves = jax.tree.leaves(value) if isinstance(value, nnx.Param) else ()
         if any(jnp.iscomplexobj(leaf) for leaf in leaves):
             return f"{name} is complex"
+        held = value.get_raw_value() if leaves else None
+        if isinstance(held, jax.Array | np.ndarray) and held.dtype not in _arguments.FLOATS:
+            return f"{name} holds {held.dtype}"
+    if not isinstance(module, ours):
+        if getattr(module, "input_format", None) is not None:
+            return "it has an input_format of its own, which would round its inputs"
+        if ours in (LayerNorm, RMSNorm) and not isinstance(module.epsilon, numbers.Real):
+            return f"epsilon must be a number, got {type(module.epsilon).__name__}"
     return _arguments.objection(vars(module))
 
 

@@ -86,6 +86,25 @@ class Square(nnx.Linear):
         self.axis = "the user's own attribute"
 
 
+class Tagged(nnx.Linear):
+    def __init__(self, size, rngs):
+        super().__init__(size, size, rngs=rngs)
+        self.input_format = "int8"
+
+
+def test_a_table_of_integers_is_left():
+    layer = build(lambda rngs: nnx.Embed(2, 2, rngs=rngs))
+    layer.embedding = nnx.Param(np.full((2, 2), 2**24 + 1, np.int32))
+    assert pk.nnx.accelerate(layer).left == {"": "embedding holds int32"}
+
+
+def test_a_narrow_layer_norm_rounds_its_input_as_flax_does():
+    layer, x = build(lambda r: nnx.LayerNorm(16, dtype=jnp.bfloat16, rngs=r)), 40 + normal(2, 16)
+    expected = layer(x)
+    pk.nnx.accelerate(layer)
+    assert_close(layer(x), expected, tolerance=2**-7)
+
+
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
@@ -98,6 +117,11 @@ class Square(nnx.Linear):
         (lambda r: nnx.LayerNorm(4, reduction_axes=(1, 2), rngs=r), "reduction_axes"),
         (lambda r: nnx.RMSNorm(4, axis_name="model", rngs=r), "axis_name"),
         (lambda r: nnx.MultiHeadAttention(2, 4, out_dot_general=print, rngs=r), "out_dot_general"),
+        (
+            lambda r: nnx.RMSNorm(4, epsilon=nnx.Param(jnp.ones(())), rngs=r),
+            "epsilon must be a number",
+        ),
+        (lambda r: Tagged(4, r), "input_format of its own"),
         (lambda r: nnx.Conv(4, 4, 3, rngs=r), "no kernel for Conv"),
     ],
 )

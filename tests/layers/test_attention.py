@@ -60,7 +60,7 @@ def test_decoding_gives_the_causal_result(only_the_function):
         ours = nnx.clone(theirs)
         ours.attention_fn = pk.nnx.attention_fn
     ours.init_cache(X.shape)
-    step = nnx.jit(lambda layer, x: layer(x, decode=True, is_causal=True))
+    step = nnx.jit(lambda layer, x: layer(x, decode=True, is_causal=not only_the_function))
     steps = np.concatenate([step(ours, X[:, i : i + 1]) for i in range(5)], 1)
     assert_close(steps, run(theirs, X, decode=False, is_causal=True))
     assert ours.cache_index[...] == 5
@@ -101,10 +101,34 @@ def test_dtype_and_precision():
     assert "BF16_BF16_F32" in pk.explain(narrow, x, x, x)[0].rejected["native"]
 
 
-def test_a_query_that_sees_nothing_gives_zeros():
-    x = normal(2, 1, 4)
-    out = pk.nnx.attention_fn(x, x, x, mask=np.array([[1.0, 0.0], [0.0, 0.0]]))
-    np.testing.assert_allclose(out, [x[0], np.zeros((1, 4))], atol=1e-6)
+@pytest.mark.parametrize(
+    "options", [{}, {"is_causal": True}, {"bias": normal(4, 5, 5)}], ids=["plain", "causal", "bias"]
+)
+def test_a_query_that_sees_nothing_averages_the_values_as_in_flax(options):
+    real = np.array([[0, 0, 1, 1, 1], [0, 0, 0, 0, 0]])
+    inputs = normal(2, 5, 4, 8), normal(2, 5, 2, 8), normal(2, 5, 2, 8, seed=1)
+    ours, theirs = (
+        functools.partial(function, mask=real[:, None, None], **options)
+        for function in (pk.nnx.attention_fn, nnx.dot_product_attention)
+    )
+    assert_close(with_gradients(ours, *inputs), with_gradients(theirs, *inputs))
+    assert kernels(ours, *inputs) == [("dot_product_attention", "native")]
+
+
+def test_dropout_reaches_a_query_that_sees_nothing():
+    x, value = normal(32, 1, 32), np.eye(32, dtype=np.float32)[:, None]
+    options = {"dropout_rng": jax.random.key(0), "dropout_rate": 0.25, "is_causal": True}
+    weights = np.asarray(pk.nnx.attention_fn(x, x, value, x[:, 0], np.zeros((1, 32)), **options))
+    np.testing.assert_allclose(weights, (weights > 0) / 32 / 0.75, rtol=1e-5)
+    assert (weights > 0).mean() == pytest.approx(0.75, abs=0.05)
+
+
+def test_a_lone_causal_query_with_a_mask_sees_the_first_key():
+    ours, theirs = (
+        run(layer, X[:, :1], X, mask=np.ones((2, 1, 1, 5)), is_causal=True)
+        for layer in pair(decode=False)
+    )
+    assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("kernel", ["native", "xla"])
