@@ -6,7 +6,8 @@ import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,7 +24,13 @@ NATIVE = _BUILT_IN[0].value
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """One implementation of one op. The fields are the arguments of `portakern.register`."""
+    """One implementation of one op. The fields are the arguments of `portakern.register`, and:
+
+    Attributes:
+      sources: gives what the kernel is made of besides its Python package: the `Path` of a file or
+        a folder, or any text, such as a library's version. When that changes, the kernel is
+        verified again and its tuning is dropped.
+    """
 
     op: Any  # the op or its name
     _: dataclasses.KW_ONLY
@@ -35,6 +42,7 @@ class Kernel:
     priority: float = 0
     configure: Callable[[Any], Sequence[Mapping[str, Any]]] | None = None
     verify: bool = False
+    sources: Callable[[], Iterable[Path | str]] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -70,7 +70,7 @@ def choose(
     able[PORTABLE] = None
 
     if (results := _trial.get()) is None:
-        results = tuned.results_for(op, call, [PORTABLE, *(kernel.name for kernel in here)])
+        results = tuned.results_for(op, call, {PORTABLE: None} | {k.name: k for k in here})
     unfit = [n for n, k in able.items() if k and _has_only_failed_settings(k, call, results)]
     results = [result for result in results if result.problem or result.kernel not in unfit]
     while not required or required in able:

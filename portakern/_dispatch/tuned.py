@@ -4,17 +4,18 @@ import dataclasses
 import math
 import threading
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from portakern._dispatch import tuning_file
+from portakern._dispatch import sources, tuning_file
 from portakern._dispatch.leaves import arrays_in, format_of, is_quantized, leading_dtype
 from portakern._dispatch.op import Call, Op
 from portakern._dispatch.settings import as_text
 from portakern._dispatch.tuning_file import Key, Measurements, Result
+from portakern._plugins import Kernel
 
 _ROW_CLASSES = {"1-8": 8, "9-128": 128, "129+": math.inf}
 
@@ -46,8 +47,8 @@ def kind_of(op: Op, call: Call) -> dict[str, Any] | None:
     return kind | {"rows": next(name for name, most in _ROW_CLASSES.items() if rows <= most)}
 
 
-def results_for(op: Op, call: Call, installed: Collection[str]) -> Sequence[Result]:
-    """`installed` names the op's kernels on the call's platform."""
+def results_for(op: Op, call: Call, installed: Mapping[str, Kernel | None]) -> Sequence[Result]:
+    """`installed` has the op's kernels on the call's platform, and None for the portable form."""
     measured = measurements(call.platform, call.chip)
     if not measured or (kind := kind_of(op, call)) is None:
         return ()
@@ -59,7 +60,17 @@ def results_for(op: Op, call: Call, installed: Collection[str]) -> Sequence[Resu
             f"{gone[0]!r}. Run `portakern tune` again.",
         )
         return ()
-    return results
+    if edited := [r.kernel for r in results if _has_changed(r, installed[r.kernel])]:
+        _complain(
+            state(),
+            f"is stale, and is ignored for the {call.op} kernel {edited[0]!r}, whose sources have "
+            "changed. Run `portakern tune` again.",
+        )
+    return [result for result in results if result.kernel not in edited]
+
+
+def _has_changed(result: Result, kernel: Kernel | None) -> bool:
+    return bool(kernel and result.sources and result.sources != sources.digest(kernel))
 
 
 def measurements(platform: str, chip: str | None) -> Measurements:

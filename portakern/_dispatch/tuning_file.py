@@ -39,12 +39,16 @@ class Key:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """How one kernel did with one mapping of settings. It has a time or a problem."""
+    """How one kernel did with one mapping of settings. It has a time or a problem.
+
+    `sources` is the kernel's digest at the time. Without one, the record's versions alone decide.
+    """
 
     kernel: str
     settings: Settings
     seconds: float | None = None
     problem: str | None = None
+    sources: str | None = None
 
 
 # The results for each kind of call, which is named by its JSON text.
@@ -166,11 +170,12 @@ def _key(record: Any) -> Key:
 
 def _result(entry: Any) -> Result:
     kernel, settings = _field(entry, "kernel", str), _mapping(entry, "settings")
+    sources = None if entry.get("sources") is None else _field(entry, "sources", str)
     if entry.get("problem") is not None:
-        return Result(kernel, settings, problem=_field(entry, "problem", str))
+        return Result(kernel, settings, problem=_field(entry, "problem", str), sources=sources)
     if not 0 <= (seconds := _field(entry, "seconds", int, float)) < float("inf"):
         raise DamagedError(f'"seconds" must be a time, got {seconds}.')
-    return Result(kernel, settings, seconds)
+    return Result(kernel, settings, seconds, sources=sources)
 
 
 def _mapping(holder: Any, name: str) -> Settings:

@@ -4,10 +4,8 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import hashlib
 import importlib.metadata
 import os
-import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +13,7 @@ from typing import Any
 
 import jax
 
-from portakern._dispatch import tuning_file, verdicts
+from portakern._dispatch import sources, tuning_file, verdicts
 from portakern._dispatch.leaves import arrays_in, is_quantized
 from portakern._dispatch.op import Call
 from portakern._dispatch.settings import as_text
@@ -115,7 +113,7 @@ def _judge(
     verdict = verdicts.agreed(question, own)
     if verdict.problem and (id(kernel), question["platform"]) not in _warned:
         _warned.add((id(kernel), question["platform"]))
-        path, package = verdicts.path_for(key), _package(kernel)
+        path, package = verdicts.path_for(key), sources.package_of(kernel.forward)
         whom = "its author" if package == "__main__" else f"the maintainers of {package}"
         warnings.warn(
             f"The {question['op']} kernel {kernel.name!r} failed verification on "
@@ -133,32 +131,12 @@ def _judge(
 def _versions(kernel: Kernel, platform: str, device: jax.Device) -> dict[str, str]:
     """Whatever could change a verdict."""
     try:
-        version = importlib.metadata.version(_package(kernel))
+        version = importlib.metadata.version(sources.package_of(kernel.forward))
     except importlib.metadata.PackageNotFoundError:
         version = "unknown"
-    code = repr([_code(function) for function in (kernel.forward, kernel.backward)])
     return dataclasses.asdict(tuning_file.key_for(platform, device.device_kind)) | {
         "jax": jax.__version__,
         "runtime": device.client.platform_version,
         "package": version,
-        "code": hashlib.sha256(code.encode()).hexdigest()[:16],
+        "sources": sources.digest(kernel),
     }
-
-
-def _package(kernel: Kernel) -> str:
-    function = getattr(kernel.forward, "func", kernel.forward)
-    return str(getattr(function, "__module__", None) or "__main__").partition(".")[0]
-
-
-def _code(value: Any) -> Any:
-    """Changes when a kernel is edited, since one in a script has no version that would."""
-    if isinstance(value, functools.partial):
-        return list(map(_code, (value.func, *value.args, *value.keywords.values())))
-    if isinstance(value, types.FunctionType):
-        held = [cell.cell_contents for cell in value.__closure__ or ()]
-        held = [each.__code__ if isinstance(each, types.FunctionType) else each for each in held]
-        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-        return list(map(_code, (value.__code__, *held, *defaults)))
-    if isinstance(value, types.CodeType):
-        return [value.co_code, value.co_names, *map(_code, value.co_consts)]
-    return value if isinstance(value, int | float | str) else None

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch import choice, registry, tuned, use, verification
+from portakern._dispatch import choice, registry, sources, tuned, use, verification
 from portakern._dispatch.explain import decisions
 from portakern._dispatch.leaves import is_quantized
 from portakern._dispatch.registry import PORTABLE
@@ -56,7 +56,8 @@ class Tuner:
             if name == PORTABLE:
                 found.append(Result(name, {}))
             elif chosen.kernel and chosen.kernel.name == name:
-                found += [Result(name, each) for each in offered(chosen.kernel, chosen.call)]
+                digest, offers = sources.digest(chosen.kernel), offered(chosen.kernel, chosen.call)
+                found += [Result(name, each, sources=digest) for each in offers]
         assert kind is not None
         return kind, found
 

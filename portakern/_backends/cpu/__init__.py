@@ -1,5 +1,7 @@
 """The native CPU kernels, which `kernels/cpu/` builds."""
 
+import dataclasses
+
 from portakern._backends.cpu import (
     attention,
     cross_entropy,
@@ -18,8 +20,9 @@ from portakern.extend import Backend
 def load() -> Backend:
     library.load()
     ops = (attention, cross_entropy, delta_rule, gated_mlp, matmul, ragged_dot)
+    kernels = [*(op.KERNEL for op in ops), *norms.KERNELS, *decoding.KERNELS, *paged.KERNELS]
     return Backend(
         "cpu",
-        kernels=[*(op.KERNEL for op in ops), *norms.KERNELS, *decoding.KERNELS, *paged.KERNELS],
+        kernels=[dataclasses.replace(kernel, sources=library.sources) for kernel in kernels],
         properties=lambda device: {"kernel_isa": library.load().instruction_set},
     )

@@ -98,6 +98,12 @@ def objection(request: Call, floats: Iterable[Any]) -> str | None:
     return None
 
 
+def sources() -> list[Path]:
+    """The library in use, which an editable install keeps outside the package."""
+    name = load().instruction_set
+    return [path] if name and (path := _find(name)) else []
+
+
 def _find(instruction_set: str) -> Path | None:
     name = f"portakern_{instruction_set}.so"
     if (beside := Path(__file__).with_name(name)).is_file():

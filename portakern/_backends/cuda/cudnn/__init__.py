@@ -161,4 +161,5 @@ KERNEL = Kernel(
     configure=_configure,
     priority=1,
     verify=True,
+    sources=library.sources,
 )

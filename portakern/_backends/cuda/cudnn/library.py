@@ -84,5 +84,12 @@ def run(
     return function(**arguments, **more)
 
 
+def sources() -> list[str]:
+    try:
+        return [f"cuDNN {_version()}"]
+    except (ImportError, RuntimeError, SystemError):  # `objection` says why
+        return []
+
+
 def _version() -> int:
     return private("check_cudnn_version")()

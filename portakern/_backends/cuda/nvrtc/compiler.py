@@ -31,13 +31,17 @@ def _call(function: str, *arguments: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
+def version() -> list[int]:
+    """NVRTC's, or [0] if there is none."""
+    try:
+        return _call("nvrtcVersion")
+    except (ImportError, RuntimeError):  # the second is from bindings that find no library
+        return [0]
+
+
 @functools.cache
 def objection() -> str | None:
-    try:
-        version = _call("nvrtcVersion")
-    except (ImportError, RuntimeError):  # the second is from bindings that find no library
-        version = [0]
-    if version[0] < 12:
+    if version()[0] < 12:
         return "it needs NVRTC 12 or later: pip install cuda-bindings nvidia-cuda-nvrtc"
     return None
 
@@ -77,7 +81,7 @@ def build(program: Program, target: str) -> tuple[bytes, str]:
 def binary(program: Program, target: str) -> bytes:
     if (folder := _cache_folder()) is None:
         return build(program, target)[0]
-    inputs = (program, target, files.sources(), _OPTIONS, _call("nvrtcVersion"))
+    inputs = (program, target, files.sources(), _OPTIONS, version())
     path = folder / f"{program.name}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.gz"
     # gzip's checksum keeps a damaged file from reaching the driver.
     with contextlib.suppress(OSError, EOFError, zlib.error):

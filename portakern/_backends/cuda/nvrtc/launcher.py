@@ -5,6 +5,7 @@ import functools
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ PRIORITY = 2  # before the kernels that are made for many rows
 LANES = 32
 LONGEST_SIDE = 65_535  # of a grid, after its first
 HANDLER = "portakern_launch"
+_LIBRARY = "portakern_launcher.so"
 # What each program's custom call is named. With the CPU kernels' names, one list of them serves
 # `jax.export` for both platforms.
 CALL_NAMES = {
@@ -35,7 +37,7 @@ CALL_NAMES = {
 @functools.cache
 def register() -> str | None:
     """Registers the handler with XLA, or says why it cannot. It does not open the driver."""
-    if (path := files.installed("portakern_launcher.so")) is None:
+    if (path := files.installed(_LIBRARY)) is None:
         return "its launcher was not built; install a C++ compiler and reinstall portakern"
     try:
         library = ctypes.CDLL(str(path))
@@ -49,6 +51,11 @@ def register() -> str | None:
     for name in set(CALL_NAMES.values()):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(library[HANDLER]), platform="CUDA")
     return None
+
+
+def sources() -> list[Path | str]:
+    """An editable install keeps these outside the package."""
+    return [*files.sources().values(), files.installed(_LIBRARY) or "", str(compiler.version())]
 
 
 def _release(version: str) -> list[int]:
