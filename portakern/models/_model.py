@@ -103,6 +103,21 @@ class Model(nnx.Module):
         # For `save` and `export`.
         self._tokenizer, self._origin, self._source = Kept(), Origin(), Remark()
 
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens that a sequence may have, or None for a model of images."""
+        return getattr(self._config, "context_length", None)
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        """How many tokens there are, or None for a model of images."""
+        return getattr(self._config, "vocabulary_size", None)
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The tokens that end generation by default. Only a decoder has any."""
+        return getattr(self._config, "stop_tokens", ())
+
 
 def build(origin: Origin, settings: Any, dtype: Any, input_format: str | None = None) -> Model:
     """A model with no values yet."""

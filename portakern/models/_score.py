@@ -42,14 +42,13 @@ def score(
         raise ValueError(f"prompt_lengths must be {batch} integers, got {check.describe(lengths)}.")
     check_range("prompt_lengths", lengths, width + 1, "the length of a row")
     if is_at_hand(tokens) and is_at_hand(lengths):
-        is_real = np.arange(width) < np.asarray(lengths)[:, None]
-        model._checked(np.asarray(tokens) * is_real)
+        model._checked(tokens, mask=np.arange(width) < np.asarray(lengths)[:, None])
     return _score(model._given(features, batch), tokens, lengths)
 
 
 @jax.jit
 def _score(model: Decoder, tokens: Any, lengths: Any) -> jax.Array:
     is_real = jnp.arange(tokens.shape[1])[None] < lengths[:, None]
-    tokens = model._checked(tokens * is_real)
+    tokens = model._checked(tokens, mask=is_real)
     x = model._features(tokens, cache=NoCache(sequence_lengths=lengths[:, None]))
     return 0 - model._losses(x, tokens, is_real, "none")[:, :-1]

@@ -82,16 +82,6 @@ def test_older_pooling_files_are_read_and_none_gives_the_mean(tmp_path):
     np.testing.assert_allclose(pk.models.embed(load(folder), *TEXTS), mean, atol=1e-5)
 
 
-def test_a_module_that_embed_lacks_is_named_and_the_model_still_loads(tmp_path):
-    path = (folder := copy_of("bert", tmp_path)) / "modules.json"
-    path.write_text(path.read_text().replace("models.Normalize", "models.Dense"))
-    with pytest.raises(ValueError, match="lists Transformer, Pooling, Dense"):
-        pk.models.embed(load(folder), *TEXTS)
-    path.write_text("{}")
-    with pytest.raises(ValueError, match=r"modules\.json must hold a list"):
-        load(folder)
-
-
 def test_a_bare_model_loads_without_its_pooler_and_under_a_heads_name(tmp_path):
     folder = copy_of("bert", tmp_path)
     edit_tensors(folder, lambda x: [x.pop(f"pooler.dense.{name}") for name in ("weight", "bias")])

@@ -174,3 +174,18 @@ def test_a_mesh_gives_the_same(name, kind):
     assert_as_transformers(model, expected(name))
     if name in QUICK:
         assert_continues_as_transformers(model, expected(name))
+
+
+@each(CHECKPOINTS, CHECKPOINTS)
+def test_a_model_tells_its_sizes_and_stop_tokens(name):
+    model, config = loaded(name), config_of(name)
+    config = config.get("text_config", config)
+    assert model.vocabulary_size == config.get("vocab_size")
+    if name not in DECODERS:
+        assert model.stop_tokens == ()
+    elif (file := FIXTURES / name / "generation_config.json").exists():
+        stops = json.loads(file.read_text()).get("eos_token_id", config["eos_token_id"])
+        assert model.stop_tokens == tuple(np.atleast_1d(stops))
+    known = {"gpt2": 29, "whisper": 31, "bert": 23, "roberta-words": 20, "vit": None}
+    if name in known:
+        assert model.context_length == known[name]

@@ -83,6 +83,26 @@ class Tokenizer:
         """A decoder for tokens that come one at a time."""
         return TextStream(self._backend)
 
+    def _encode_within(self, text: str, length: int, lower_case: bool) -> list[int]:
+        """As `encode`, but the text is cut so that it and its special tokens fit `length`."""
+        backend = self._backend.lowering if lower_case else self._backend
+        if (excess := len(tokens := backend.encode(text, True, True)) - length) <= 0:
+            return tokens
+        own = backend.encode(text, False, True)
+        if excess > len(own):
+            raise ValueError(f"max_seq_length, {length}, has no room for the special tokens.")
+        start = next(i for i in range(len(tokens)) if tokens[i : i + len(own)] == own)
+        if backend.settings.one_of("truncation_side", "right", ("left", "right")) == "right":
+            start += len(own) - excess
+        return tokens[:start] + tokens[start + excess :]
+
+    def _is_special(self, token: int) -> bool:
+        return self._backend.is_silent(token)
+
+    @property
+    def _max_length(self) -> int | None:
+        return files.length_limit(self._backend.settings)
+
     @property
     def _end_tokens(self) -> tuple[int, ...]:
         token = self._backend.token_id(self._backend.named.get("eos_token", ""))

@@ -10,7 +10,7 @@ from portakern._checkpoints.gguf.vocabulary import SHOWN_AS, byte_level_alphabet
 from portakern._checkpoints.settings import Settings
 from portakern._checkpoints.source import check_items, one_line
 from portakern._checkpoints.tokenizer.disguise import Disguise
-from portakern._checkpoints.tokenizer.files import MOST_DEFINITION_ITEMS
+from portakern._checkpoints.tokenizer.files import MOST_DEFINITION_ITEMS, in_lower_case
 from portakern._checkpoints.tokenizer.special import FLAGS, SideTokens, Token
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -22,6 +22,7 @@ class Backend:
     def __init__(self, name: str, definition: str, side: SideTokens, settings: Settings) -> None:
         check_items(definition, name, MOST_DEFINITION_ITEMS)
         self._name, self._definition, self.named = name, definition, side.named
+        self._side, self.settings = side, settings
         self._parses_special = not settings.flag("split_special_tokens")
         self._library = self._build([])
         known = {token["content"]: token for token in self._added().values()}
@@ -41,6 +42,14 @@ class Backend:
         self._byte_tokens = (
             fallback if self._byte_of else list(map(self.token_id, byte_level_alphabet()))
         )
+
+    @functools.cached_property
+    def lowering(self) -> "Backend":
+        """One that puts each text in lower case first."""
+        definition = in_lower_case(self._definition, self._name)
+        if definition is self._definition:
+            return self
+        return Backend(self._name, definition, self._side, self.settings)
 
     def token_id(self, text: str) -> int | None:
         return self._library.token_to_id(text)  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from portakern._checkpoints import sentence
 from portakern._checkpoints.gguf import vocabulary
 from portakern._checkpoints.gguf.container import is_gguf, open_container
 from portakern._checkpoints.settings import Settings
@@ -23,6 +24,11 @@ DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "cha
 SPECIAL_MAP, ADDED = "special_tokens_map.json", "added_tokens.json"
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 MOST_DEFINITION_ITEMS = 8_000_000
+_BERTS_KEYS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
 def read(source: str | os.PathLike[str], revision: str | None = None) -> dict[str, str]:
@@ -46,11 +52,16 @@ def read(source: str | os.PathLike[str], revision: str | None = None) -> dict[st
         take(SPECIAL_MAP)
         take(ADDED)
     is_llama = _has_llamas_class(folder, settings)
+    lowers_case = sentence.lowers_case(folder, beside=DEFINITION)
     if (definition := folder.find(DEFINITION)) is None:
         return {}
     texts[DEFINITION] = read_text(definition)
     if is_llama:
         texts[DEFINITION] = _with_llamas_spaces(texts[DEFINITION], definition, settings)
+    if class_of(settings) in ("BertTokenizer", "None"):
+        texts[DEFINITION] = _with_berts_case(texts[DEFINITION], definition, settings)
+    if lowers_case:
+        texts[DEFINITION] = in_lower_case(texts[DEFINITION], definition)
     if _TOOL_TEMPLATE in texts:
         named = {"default": texts.pop(TEMPLATE), "tool_use": texts.pop(_TOOL_TEMPLATE)}
         listed = [{"name": name, "template": text} for name, text in named.items()]
@@ -83,6 +94,35 @@ def _with_llamas_spaces(text: str, name: object, settings: Mapping[str, Any]) ->
     adds_space = settings.get("add_prefix_space") is not False
     steps = vocabulary.sentencepiece_steps(scheme if adds_space else "never")
     return json.dumps(definition | steps, ensure_ascii=False)
+
+
+def _with_berts_case(text: str, name: object, settings: Mapping[str, Any]) -> str:
+    """That class takes its case and accents from the settings, whatever the definition says."""
+    given = {ours: settings[key] for key, ours in _BERTS_KEYS.items() if key in settings}
+    if not given:
+        return text
+    definition = parse_json(text, name, MOST_DEFINITION_ITEMS)
+    normalizer = Settings(str(name), definition).section("normalizer").values
+    if normalizer.get("type") != "BertNormalizer" or normalizer | given == normalizer:
+        return text
+    return json.dumps(definition | {"normalizer": normalizer | given}, ensure_ascii=False)
+
+
+def in_lower_case(text: str, name: object) -> str:
+    """The definition, made to put each text in lower case first."""
+    definition = parse_json(text, name, MOST_DEFINITION_ITEMS)
+    normalizer = Settings(str(name), definition).section("normalizer").values
+    lower, steps = {"type": "Lowercase"}, normalizer.get("normalizers", [normalizer])
+    if not isinstance(steps, list) or lower in steps:
+        return text
+    joined = {"type": "Sequence", "normalizers": [lower, *filter(None, steps)]}
+    return json.dumps(definition | {"normalizer": joined}, ensure_ascii=False)
+
+
+def length_limit(settings: Settings, key: str = "model_max_length") -> int | None:
+    """Transformers writes a huge number where there is no limit."""
+    is_limited = settings.number(key, 2**31, above=0) < 2**31
+    return settings.count(key) if is_limited else None
 
 
 @dataclasses.dataclass(frozen=True)

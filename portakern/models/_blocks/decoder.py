@@ -76,24 +76,37 @@ class Decoder(Model):
         return self._logits(self._given(features, len(tokens))._features(tokens))
 
     def loss(
-        self, tokens: Any, mask: Any = None, segment_ids: Any = None, *, features: Any = None
+        self,
+        tokens: Any,
+        mask: Any = None,
+        segment_ids: Any = None,
+        *,
+        attention_mask: Any = None,
+        features: Any = None,
     ) -> jax.Array:
         """The mean next-token loss in float32, with no [B, T, V] array.
 
         Args:
           tokens: integers [B, T].
-          mask: [B, T], or None. Predicting a token counts only where this is nonzero.
+          mask: [B, T], or None. Predicting a token counts only where this is nonzero. The other
+            tokens are still read, as a prompt must be.
           segment_ids: integers [B, T], or None. Each run of equal ids is then a text of its own: it
             sees no other, its positions start at 0, and its first token is not predicted.
+          attention_mask: [B, T], or None. Tokens where it is zero are padding, on either side. The
+            loss is then that of the rows without them.
           features: for a speech model, floats [B, frames, mels].
         """
-        tokens = self._checked(tokens)
+        tokens = self._checked(tokens, mask=mask, attention_mask=attention_mask)
         model, mask = self._given(features, len(tokens)), beside_tokens("mask", mask, tokens)
-        positions = cache = None
-        if (ids := beside_tokens("segment_ids", segment_ids, tokens)) is not None:
-            if not jnp.issubdtype(ids.dtype, jnp.integer):
-                raise ValueError(f"segment_ids must be integers, got {ids.dtype}.")
-            positions, cache, mask = _packed(ids, mask)
+        ids = beside_tokens("segment_ids", segment_ids, tokens)
+        if ids is not None and not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise ValueError(f"segment_ids must be integers, got {ids.dtype}.")
+        positions = cache = is_real = None
+        if (shown := beside_tokens("attention_mask", attention_mask, tokens)) is not None:
+            tokens, ids, mask, is_real = _padded_on_the_right(tokens, ids, mask, shown)
+            cache = NoCache(sequence_lengths=is_real.sum(1, keepdims=True))
+        if ids is not None:
+            positions, cache, mask = _packed(ids, mask, is_real)
         return self._losses(model._features(tokens, positions, cache), tokens, mask, "mean")
 
     def before_layers(self, embedded: jax.Array, positions: Any) -> jax.Array:
@@ -104,8 +117,8 @@ class Decoder(Model):
         """The head's input, from the last block's result for any of the tokens."""
         return self.norm(x)
 
-    def _checked(self, tokens: Any) -> Any:
-        return checked_tokens(tokens, self._config)
+    def _checked(self, tokens: Any, **masks: Any) -> Any:
+        return checked_tokens(tokens, self._config, **masks)
 
     def _given(self, features: Any, batch: int) -> "Decoder":
         """The model that continues a batch of texts about these features."""
@@ -148,9 +161,23 @@ class Decoder(Model):
 
 
 @functools.partial(jax.jit, inline=True)
-def _packed(ids: Any, mask: Any) -> tuple[jax.Array, NoCache, jax.Array]:
+def _padded_on_the_right(tokens: Any, ids: Any, mask: Any, attention_mask: Any) -> tuple[Any, ...]:
+    """The first three, and where the real tokens are, with the padding moved to each row's end.
+
+    No real token sees it there, so neither attention nor a recurrent layer needs a mask.
+    """
+    is_real = attention_mask != 0
+    rows = tokens, ids, is_real if mask is None else is_real & (mask != 0), is_real
+    leaves, tree = jax.tree.flatten(rows)
+    return tree.unflatten(jax.lax.sort((~is_real, *leaves), dimension=1, is_stable=True)[1:])
+
+
+@functools.partial(jax.jit, inline=True)
+def _packed(ids: Any, mask: Any, is_real: Any) -> tuple[jax.Array, NoCache, jax.Array]:
     """The positions, the cache and the mask for rows of several texts."""
     places, changes = jnp.arange(ids.shape[1], dtype=jnp.int32)[None], ids[:, 1:] != ids[:, :-1]
+    if is_real is not None:
+        changes |= is_real[:, 1:] != is_real[:, :-1]
     is_first, is_last = (
         jnp.pad(changes, ((0, 0), edge), constant_values=True) for edge in ((1, 0), (0, 1))
     )
@@ -186,4 +213,5 @@ def _loss_of_logits(logits: Any, tokens: Any, mask: Any, reduction: str) -> jax.
     labels = _next_tokens(tokens, mask)
     is_next = labels[..., None] == jnp.arange(logits.shape[2])[None, None]
     losses = -jnp.where(is_next, jax.nn.log_softmax(logits.astype(jnp.float32)), 0).sum(2)
+    losses = jnp.where(labels < logits.shape[2], losses, jnp.nan)
     return losses if reduction == "none" else losses.sum() / (labels >= 0).sum().clip(min=1)

@@ -32,5 +32,5 @@ class PositionedDecoder(Decoder):
         inside = positions.clip(max=self._config.context_length - 1)
         return embedded + look_up(self.positions, inside.reshape(-1, inside.shape[-1]))
 
-    def _checked(self, tokens: Any) -> Any:
-        return checked_tokens(tokens, self._config, self._config.context_length)
+    def _checked(self, tokens: Any, **masks: Any) -> Any:
+        return checked_tokens(tokens, self._config, self.context_length, **masks)

@@ -10,8 +10,8 @@ from flax import nnx
 
 from portakern._ops.gated_mlp import ACTIVATIONS
 from portakern.models._blocks.encoder import EncoderBlock, EncoderSettings
-from portakern.models._blocks.pooling import Pooling
-from portakern.models._blocks.tokens import beside_tokens, check_range, checked_tokens, look_up
+from portakern.models._blocks.sentence import PREFIX, SentenceSettings, weighted_modules
+from portakern.models._blocks.tokens import beside_tokens, checked_ids, checked_tokens, look_up
 from portakern.models._model import Model, Parts
 
 MASKED_WORDS, CLASSES = "MaskedLM", "SequenceClassification"
@@ -27,7 +27,7 @@ class TextEncoderSettings(EncoderSettings):
     labels: int
     has_pooler: bool
     tied_embeddings: bool
-    pooling: Pooling
+    sentence: SentenceSettings
     head_activation: str
     # If there is one, positions count the other tokens, from the place after its own.
     padding_token: int | None = None
@@ -57,6 +57,8 @@ class TextEncoder(Model):
         self.token_types = make.embed(settings.token_types, features)
         self.embed_norm = make.layer_norm(features, settings.epsilon)
         self.layers = nnx.List([EncoderBlock(settings, make) for _ in range(settings.layers)])
+        if modules := weighted_modules(settings.sentence, make):
+            self.sentence_modules = nnx.List(modules)
         if settings.has_pooler:
             self.pooler = make.linear(features, features, use_bias=True)
         if head == MASKED_WORDS:
@@ -83,11 +85,12 @@ class TextEncoder(Model):
         """
         tokens, is_real = self._checked(tokens, mask)
         if (types := beside_tokens("token_type_ids", token_type_ids, tokens)) is not None:
-            check_range("token_type_ids", types, self._config.token_types, "the model's types")
+            count = self._config.token_types
+            types = checked_ids("token_type_ids", types, count, "the model's types", is_real)
         head = self._config.head
         # A classifier of texts reads only the first token, so the last layer computes no other.
         places = 1 if head == CLASSES else None
-        x = self._hidden(self._embedded(tokens, types), is_real, last_places=places)
+        x = self._hidden(self._embedded(tokens, is_real, types), is_real, last_places=places)
         if head == MASKED_WORDS:
             activation = jax.jit(ACTIVATIONS[self._config.head_activation])
             x = self.transform_norm(activation(self.transform(x)))
@@ -100,17 +103,25 @@ class TextEncoder(Model):
             return self.classifier(jnp.tanh(self.pooler(x[:, 0])))
         return x if head is None else (self.spans if head == SPANS else self.classifier)(x)
 
+    @property
+    def _unadapted(self) -> tuple[str, ...]:  # type: ignore[override]
+        """PEFT knows nothing of sentence-transformers' modules."""
+        places = range(len(self._config.sentence.steps))
+        return "head", *(f"{PREFIX}.{i}.{name}" for i in places for name in ("linear", "residual"))
+
     def _checked(self, tokens: Any, mask: Any) -> tuple[Any, Any]:
-        tokens = checked_tokens(tokens, self._config, self._config.context_length)
+        tokens = checked_tokens(tokens, self._config, self.context_length, mask=mask)
         if not tokens.shape[1]:
             raise ValueError(f"tokens must have at least one token a row; got {tokens.shape}.")
         mask = beside_tokens("mask", mask, tokens)
         return tokens, None if mask is None else mask != 0
 
-    def _embedded(self, tokens: Any, types: Any = None) -> jax.Array:
+    def _embedded(self, tokens: Any, is_real: Any, types: Any = None) -> jax.Array:
         positions: Any = np.arange(tokens.shape[1], dtype=np.int32)[None]
         if (padding := self._config.padding_token) is not None:
-            positions = (tokens != padding).cumsum(1) * (tokens != padding) + padding
+            # Whatever the padding on the left holds, it moves no text.
+            counts = (tokens != padding) & (is_real is None or is_real.cumsum(1) > 0)
+            positions = counts.cumsum(1) * counts + padding
         types = np.zeros((1, 1), np.int32) if types is None else types
         x = look_up(self.embed, tokens) + look_up(self.token_types, types)
         return x + look_up(self.positions, positions)

@@ -1,5 +1,7 @@
 """A model's tokens: their checks, and their rows of an embedding."""
 
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -9,9 +11,11 @@ from jax.sharding import PartitionSpec
 
 from portakern._ops import arguments as check
 
+_VOCABULARY = "the model's vocabulary"
 
-def checked_tokens(tokens: Any, settings: Any, positions: int | None = None) -> Any:
-    """`positions` is the most that a row may have."""
+
+def checked_tokens(tokens: Any, settings: Any, positions: int | None = None, **masks: Any) -> Any:
+    """`positions` is the most that a row may have. Where a mask is zero, any token will do."""
     tokens = check.as_array("tokens", tokens)
     if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(f"tokens must be integers [batch, length], got {check.describe(tokens)}.")
@@ -19,8 +23,29 @@ def checked_tokens(tokens: Any, settings: Any, positions: int | None = None) -> 
         raise ValueError(
             f"tokens has rows of {tokens.shape[1]}, but the model has only {positions} positions."
         )
-    check_vocabulary(tokens, settings)
-    return tokens
+    given = [beside_tokens(name, x, tokens) != 0 for name, x in masks.items() if x is not None]
+    is_used = functools.reduce(operator.and_, given) if given else None
+    return checked_ids("tokens", tokens, settings.vocabulary_size, _VOCABULARY, is_used)
+
+
+def checked_ids(name: str, ids: Any, count: int, meaning: str, is_used: Any = None) -> Any:
+    """Rows of a table of `count`. An id outside it becomes 0 where it is not used.
+
+    Elsewhere it is refused or, if its value cannot be seen, becomes `count`, which gives NaN.
+    """
+    if is_at_hand(ids) and is_at_hand(is_used):
+        seen = np.asarray(ids)
+        check_range(name, seen if is_used is None else seen[np.asarray(is_used)], count, meaning)
+        if ((seen >= 0) & (seen < count)).all():
+            return ids
+    return _inside(check.as_indices(name, ids), is_used, count)
+
+
+@functools.partial(jax.jit, static_argnums=2, inline=True)
+def _inside(ids: jax.Array, is_used: jax.Array | None, count: int) -> jax.Array:
+    ids = ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids  # It must hold `count`.
+    outside = count if is_used is None else jnp.where(is_used, count, 0).astype(ids.dtype)
+    return jnp.where((ids >= 0) & (ids < count), ids, outside)
 
 
 def beside_tokens(name: str, given: Any, tokens: Any) -> Any:
@@ -44,7 +69,7 @@ def check_range(name: str, ids: Any, count: int, meaning: str) -> None:
 
 
 def check_vocabulary(tokens: Any, settings: Any) -> None:
-    check_range("tokens", tokens, settings.vocabulary_size, "the model's vocabulary")
+    check_range("tokens", tokens, settings.vocabulary_size, _VOCABULARY)
 
 
 def look_up(table: Any, ids: Any) -> jax.Array:

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from portakern.models._blocks import pooling
+from portakern._checkpoints.sentence import MODULES, OVERALL, TRANSFORMER
+from portakern.models._blocks import sentence
 from portakern.models._blocks.encoder import count_labels, head_named
 from portakern.models._blocks.settings import read_activation
 from portakern.models._blocks.text_encoder import (
@@ -41,7 +42,7 @@ def read(config: Config, **own: Any) -> TextEncoderSettings:
         "labels": count_labels(config),
         "has_pooler": head == CLASSES or (head is None and config.flag(_HAS_POOLER, True)),
         "tied_embeddings": head == MASKED_WORDS and config.flag("tie_word_embeddings", True),
-        "pooling": pooling.read_pooling(config),
+        "sentence": sentence.read_sentence(config, config.count("hidden_size", 768)),
         "head_activation": read_activation(config, "hidden_act", "gelu"),
     }
     return read_encoder(config, TextEncoderSettings, **usual | own)
@@ -58,6 +59,7 @@ def _weights(base: str, head: Mapping[str, Any]) -> Iterator[Weight]:
     for path, name in {"spans": "qa_outputs", **head}.items():
         if path != "head":
             yield Weight(path, name, quantize=False)
+    yield from sentence.WEIGHTS
 
 
 def family(model_type: str, kind: str, base: str, settings: Any, head: Mapping[str, Any]) -> Family:
@@ -84,6 +86,8 @@ def family(model_type: str, kind: str, base: str, settings: Any, head: Mapping[s
             unused.append(rf"^{head['head_bias']}$")
         if not settings.has_pooler:
             unused.append(r"(^|\.)pooler\.")
+        if settings.sentence.obstacle:
+            unused.append(rf"^{sentence.PREFIX}\.")
         return "|".join(unused)
 
     heads = MASKED_WORDS, CLASSES, TAGS, SPANS, _PRETRAINING
@@ -95,7 +99,7 @@ def family(model_type: str, kind: str, base: str, settings: Any, head: Mapping[s
         tuple(_weights(base, head)),
         prefixes=(base,),
         ignored=ignored,
-        files=pooling.FILES,
+        files=(MODULES, "1_Pooling/config.json", TRANSFORMER[0], OVERALL),
         fit=fit,
         is_headless=lambda settings: settings.head is None,
     )
