@@ -36,4 +36,4 @@ nav:
   - Train it: [training.md]
   - Manage the device: [devices.md, precompile.md, tuning.md, support.md, cuda.md, tpu.md]
   - Write an op, a kernel or a family: [own-ops.md, backends.md, families.md, architecture.md]
-  - Look up: [performance.md, reference.md]
+  - Look up: [performance.md, reference.md, changelog.md]
