@@ -26,7 +26,7 @@ from portakern._ops.ragged_dot import RAGGED_DOT as ragged_dot
 from portakern._ops.rope import ROPE as rope
 from portakern._plugins import Backend, Kernel
 from portakern._precompile import precompile
-from portakern._quant import QuantizedArray, quantize
+from portakern._quant import QuantizedArray, quantize, restore_unlabelled
 from portakern._quantize_weights import quantize_weights
 from portakern._rewrite import accelerate
 
@@ -62,6 +62,7 @@ __all__ = [
     "quantize_weights",
     "ragged_dot",
     "register",
+    "restore_unlabelled",
     "rms_norm",
     "rope",
     "use",

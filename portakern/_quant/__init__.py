@@ -2,5 +2,6 @@
 
 from portakern._quant.array import QuantizedArray
 from portakern._quant.quantize import quantize
+from portakern._quant.unlabelled import restore_unlabelled
 
-__all__ = ["QuantizedArray", "quantize"]
+__all__ = ["QuantizedArray", "quantize", "restore_unlabelled"]

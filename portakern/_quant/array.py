@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -13,12 +14,26 @@ from jax.sharding import NamedSharding, PartitionSpec
 from portakern._quant import layout
 from portakern._quant.formats import FORMATS
 from portakern._quant.hadamard import rotate
+from portakern._quant.labels import OPTIONAL_LEAVES, label_of
 from portakern._quant.misuse import NotAnArray
 from portakern._quant.sharding import leaf_axes, leaf_shardings
 from portakern._quant.view import Folding, View
 
+_LEAVES = ("codes", "scales", *OPTIONAL_LEAVES)
+STATIC = ("format", "group_size", "padding", "rotation", "view", "float_dtype")
+_FLOATS = ("float32", "bfloat16", "float16")
+_LEAF_DTYPES = {
+    "codes": ("uint32",),
+    "scales": (*_FLOATS, "uint8"),
+    "zero_points": ("int8",),
+    "offsets": _FLOATS,
+    "outer_scales": ("float32",),
+    "row_order": ("int32", "int64"),
+    **dict.fromkeys(("scale_multiples", "offset_multiples"), ("int8",)),
+    **dict.fromkeys(("scale_units", "offset_units"), ("float16",)),
+}
 
-@jax.tree_util.register_dataclass
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantizedArray(NotAnArray):
     """A weight of shape [..., K, N], with a scale for each group of rows in each column.
@@ -48,16 +63,16 @@ class QuantizedArray(NotAnArray):
 
     codes: Any
     scales: Any
-    format: str = dataclasses.field(metadata={"static": True})
-    group_size: int = dataclasses.field(metadata={"static": True})
-    padding: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    format: str
+    group_size: int
+    padding: tuple[int, int]
     zero_points: Any = None
     offsets: Any = None
     outer_scales: Any = None
     row_order: Any = None
-    rotation: int | None = dataclasses.field(default=None, metadata={"static": True})
-    view: View | None = dataclasses.field(default=None, metadata={"static": True})
-    float_dtype: str = dataclasses.field(default="float32", metadata={"static": True})
+    rotation: int | None = None
+    view: View | None = None
+    float_dtype: str = "float32"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -108,6 +123,11 @@ class QuantizedArray(NotAnArray):
         shape = list(self.shape) if getattr(self.codes, "ndim", 0) >= 3 else "[?]"
         return f"QuantizedArray({self.format}{shape}, group_size={self.group_size})"
 
+    @functools.cached_property
+    def _label(self) -> str:
+        """It is static data of the pytree, since a map may fill the leaves that are None."""
+        return label_of(self)
+
     @property
     def _matrices(self) -> "QuantizedArray":
         """The weight as [..., K, N], which the methods below and every kernel take it to be."""
@@ -136,8 +156,20 @@ class QuantizedArray(NotAnArray):
         """Whether the stored rows are not the weight's own. Kernels never get such a weight."""
         return self.rotation is not None or self.row_order is not None
 
+    def _check_dtypes(self, name: str) -> None:
+        for field, dtypes in _LEAF_DTYPES.items():
+            if (leaf := vars(self).get(field)) is None:
+                continue
+            if jax.dtypes.canonicalize_dtype(leaf.dtype).name not in dtypes:
+                raise ValueError(
+                    f"{name} is {self}, whose {field} are {leaf.dtype}, not {' or '.join(dtypes)}. "
+                    "A cast spoils a quantized weight. To cast the rest of a tree, skip such "
+                    "weights, with is_leaf=lambda x: isinstance(x, pk.QuantizedArray) in the map."
+                )
+
     def _check_leaves(self, name: str) -> None:
         """Leaves that were sliced by hand, or by `shard_map`, may no longer fit each other."""
+        self._check_dtypes(name)
         if self.view is not None:
             raise ValueError(
                 f"{name} is {self} from pk.quantize_weights, which stores its axes in another "
@@ -155,7 +187,6 @@ class QuantizedArray(NotAnArray):
             )
 
     def _replace(self, **changes: Any) -> "QuantizedArray":
-        """As `dataclasses.replace`, but a `CompactArray` stays one."""
         return dataclasses.replace(self, **changes)
 
     def _as_stored(self) -> "QuantizedArray":
@@ -210,10 +241,30 @@ class QuantizedArray(NotAnArray):
 
     def _columns(self, indices: Any) -> jax.Array:
         """Columns of a [K, N] weight as float32 [*indices.shape, K], reading no others."""
+        self._check_dtypes("the weight")
         tiles, lanes = jnp.divmod(indices, self.codes.shape[-1])
         picked = jax.tree.map(lambda leaf: leaf[tiles, :, lanes][..., None], self._as_stored())
         values = picked._tile_rows(0, self._stored_rows)[..., : self.shape[0], 0]
         return self._unmix(values[..., None, :])[..., 0, :] if self._is_mixed else values
+
+
+_leaves_of, _static_of = operator.attrgetter(*_LEAVES), operator.attrgetter(*STATIC, "_label")
+
+
+def _flatten_with_keys(w: QuantizedArray) -> tuple[list[tuple[Any, Any]], Any]:
+    keys = map(jax.tree_util.GetAttrKey, (w._label, *_LEAVES[1:]))
+    return list(zip(keys, _leaves_of(w), strict=True)), _static_of(w)
+
+
+def _unflatten(static: Any, leaves: Any) -> QuantizedArray:
+    w = object.__new__(QuantizedArray)
+    vars(w).update(zip((*_LEAVES, *STATIC, "_label"), (*leaves, *static), strict=True))
+    return w
+
+
+jax.tree_util.register_pytree_with_keys(
+    QuantizedArray, _flatten_with_keys, _unflatten, lambda w: (_leaves_of(w), _static_of(w))
+)
 
 
 def reorder(x: jax.Array, order: jax.Array) -> jax.Array:
@@ -224,6 +275,7 @@ def reorder(x: jax.Array, order: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _dequantize(weight: QuantizedArray, dtype: Any) -> jax.Array:
+    weight._check_dtypes("the weight")
     if weight.view is not None:
         return weight.view.unfold(_dequantize(weight._matrices, dtype))
     values = weight._rows(0, weight._stored_rows)[..., : weight.shape[-2], :]

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from portakern._quant.array import QuantizedArray
+from portakern._quant.array import STATIC, QuantizedArray
 from portakern._quant.formats import FORMATS
 from portakern._quant.units import UNIT_ROWS, multiplied_out
 
@@ -15,20 +15,9 @@ _LEAVES = (
     *("codes", "scale_multiples", "zero_points", "offset_multiples", "outer_scales", "row_order"),
     *("scale_units", "offset_units"),
 )
-_STATIC = ("format", "group_size", "padding", "rotation", "view", "float_dtype")
 
 
-def _worked_out(index: int) -> Any:
-    """A field that `__init__` may set, to no effect."""
-    return property(lambda w: w._in_float32()[index], lambda w, value: None)
-
-
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=_LEAVES,
-    meta_fields=_STATIC,
-    drop_fields=("scales", "offsets"),
-)
+@functools.partial(jax.tree_util.register_dataclass, data_fields=_LEAVES, meta_fields=STATIC)
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class CompactArray(QuantizedArray):
     """`scales` and `offsets` mean what they always do, and are worked out when they are read.
@@ -39,22 +28,12 @@ class CompactArray(QuantizedArray):
       scale_units, offset_units: float16 [..., tiles, K / 256, tile width].
     """
 
-    scales: Any = _worked_out(0)  # noqa: RUF009
-    offsets: Any = _worked_out(1)  # noqa: RUF009
+    scales: Any = dataclasses.field(init=False, default=property(lambda w: w._in_float32()[0]))
+    offsets: Any = dataclasses.field(init=False, default=property(lambda w: w._in_float32()[1]))
     scale_multiples: Any
     offset_multiples: Any
     scale_units: Any
     offset_units: Any
-
-    def __new__(cls, **fields: Any) -> Any:
-        """`dataclasses.replace` passes the float scales, which make an ordinary weight."""
-        if "scales" not in fields:
-            return super().__new__(cls)
-        names = (field.name for field in dataclasses.fields(QuantizedArray))
-        return QuantizedArray(**{name: fields[name] for name in names})
-
-    def _replace(self, **changes: Any) -> QuantizedArray:
-        return CompactArray(**{name: getattr(self, name) for name in _LEAVES + _STATIC} | changes)
 
     @property
     def _group_leaves(self) -> tuple[Any, Any]:
@@ -73,7 +52,7 @@ class CompactArray(QuantizedArray):
         return multiply(*parts)
 
     def _with_float_scales(self) -> QuantizedArray:
-        kept = {name: getattr(self, name) for name in ("codes", "row_order", *_STATIC)}
+        kept = {name: getattr(self, name) for name in ("codes", "row_order", *STATIC)}
         scales, offsets = self._in_float32()
         return QuantizedArray(scales=scales, offsets=offsets, **kept)
 

@@ -1,6 +1,6 @@
-"""Made `saved/version_1`, which every later portakern must load. Never make that folder again.
+"""Made each folder in `saved`, which every later portakern must load. Never make one again.
 
-For a new format version, add another beside it: python tests/models/make_saved_fixture.py NAME
+For a new format version, add another: python tests/models/make_saved_fixture.py NAME
 """
 
 import dataclasses

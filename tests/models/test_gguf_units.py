@@ -126,11 +126,14 @@ def test_its_scales_and_offsets_read_as_floats(kind):
 
 
 @pytest.mark.parametrize("kind", K_TYPES)
-def test_its_scales_can_be_replaced(kind):
-    ours, wanted = (
-        dataclasses.replace(w, scales=2 * w.scales) for w in (compact(kind), plain(kind))
+def test_other_scales_make_a_new_weight(kind):
+    w = compact(kind)
+    with pytest.raises((TypeError, ValueError), match="scales"):
+        dataclasses.replace(w, scales=2 * w.scales)
+    ours = pk.QuantizedArray(
+        w.codes, 2 * w.scales, w.format, w.group_size, w.padding, offsets=w.offsets
     )
-    assert type(ours) is pk.QuantizedArray
+    wanted = dataclasses.replace(plain(kind), scales=2 * w.scales)
     np.testing.assert_array_equal(ours.dequantize(), wanted.dequantize())
     assert type(copy.deepcopy(compact(kind))) is CompactArray
 
