@@ -1,6 +1,6 @@
 """A kernel that starts to decline cases would otherwise pass every test of its values."""
 
-import json
+import re
 
 import pytest
 from cuda.chips import HAS_MOSAIC
@@ -8,19 +8,23 @@ from dispatch import accepted_cases
 
 from portakern._dispatch import registry
 
-PINNED = json.loads(accepted_cases.FILE.read_text())
+PINNED = accepted_cases.pinned()
 
 
 @pytest.mark.parametrize(
     "op",
     [pytest.param(op, marks=[] if "norm" in op else [pytest.mark.thorough]) for op in PINNED],
 )
-def test_each_kernel_accepts_as_many_cases_as_it_did(op):
-    too_new = {} if HAS_MOSAIC or "cuda mosaic_gpu" not in PINNED[op] else {"cuda mosaic_gpu": 0}
-    found = accepted_cases.counted(op)
-    assert found == PINNED[op] | too_new, "If that is meant, run tests/dispatch/accepted_cases.py."
+def test_each_kernel_accepts_the_cases_that_it_did(op):
+    wanted = [line if HAS_MOSAIC else re.sub(r" mosaic_gpu\S*", "", line) for line in PINNED[op]]
+    advice = f"If that is meant, run tests/dispatch/accepted_cases.py {op}."
+    assert accepted_cases.lines_of(op) == wanted, advice
 
 
 def test_every_op_is_pinned_and_every_kernel_accepts_some_case():
     assert PINNED.keys() == registry.ops().keys()
-    assert all(count for counts in PINNED.values() for count in counts.values())
+    for name, op in registry.ops().items():
+        accepting = re.findall(
+            r" (\w+)", "".join(line.partition("):")[2] + " " for line in PINNED[name])
+        )
+        assert set(accepting) == {kernel.name for _, kernel in registry.kernels(op)}
