@@ -10,6 +10,10 @@ from jax.core import ShapedArray
 
 from portakern._dispatch.computation import bare
 
+# A `jax.named_scope` for code that moves a batch's rows about and puts each back unaffected by the
+# others, which its primitives cannot show.
+ROWS_APART = "portakern_rows_apart"
+
 _NEVER_MIX = frozenset(
     """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp

@@ -13,7 +13,8 @@ import jax
 import numpy as np
 
 from portakern._compat import scan_counts
-from portakern._precompile.mixing import keeps_apart
+from portakern._dispatch.leaves import is_inexact
+from portakern._precompile.mixing import ROWS_APART, keeps_apart
 
 # The parameter that holds each one's body.
 _CALLS = {
@@ -88,7 +89,8 @@ def _walk(closed: Pair, sizes: Pair, operands: Sequence[Rows]) -> list[Rows]:
         ]
 
     for equations in jaxprs.get("eqns").each():
-        found = _step(equations, sizes, read(equations.get("invars")))
+        step = _vouched if ROWS_APART in str(equations.own.source_info.name_stack) else _step
+        found = step(equations, sizes, read(equations.get("invars")))
         known |= zip(equations.own.outvars, found, strict=True)
     return read(jaxprs.get("outvars"))
 
@@ -125,6 +127,26 @@ def _checked(rows: Rows, arrays: Pair, sizes: Pair, otherwise: Rows) -> Rows:
     return rows if is_whole else otherwise
 
 
+def _vouched(equations: Pair, sizes: Pair, operands: list[Rows]) -> list[Rows]:
+    """A step in `ROWS_APART`, whose own literals and counts may follow the batch."""
+    pairs = zip(equations.own.invars, operands, strict=True)
+    fault = next((r.fault for each, r in pairs if r.fault and not hasattr(each, "val")), None)
+    reads_rows = any(map(batch_axes, _types(equations, "invars")))
+
+    def result(output: Pair) -> Rows:
+        if axes := batch_axes(output):
+            return Rows(fault, output.own.shape[axes[0]] // sizes.own)
+        if reads_rows and is_inexact(output.own):  # as a weight's gradient is
+            return Rows("it is a sum over the rows of the batch")
+        return Rows(fault)
+
+    return list(map(result, _types(equations, "outvars")))
+
+
+def _types(equations: Pair, side: str) -> list[Pair]:
+    return [each.get("aval") for each in equations.get(side).each()]
+
+
 def _step(equations: Pair, sizes: Pair, operands: list[Rows]) -> list[Rows]:
     name, count = equations.own.primitive.name, len(equations.own.outvars)
     if name in _CALLS:
@@ -138,8 +160,7 @@ def _step(equations: Pair, sizes: Pair, operands: list[Rows]) -> list[Rows]:
     if len(set(equations.param("y"))) > 1:  # The exponent of `integer_pow`.
         return [_SIZED] * count
 
-    inputs = [each.get("aval") for each in equations.get("invars").each()]
-    outputs = [each.get("aval") for each in equations.get("outvars").each()]
+    inputs, outputs = _types(equations, "invars"), _types(equations, "outvars")
     batched = {i: axes[0] for i, each in enumerate(inputs) if (axes := batch_axes(each))}
     if not batched:
         return [_made(equations, each, sizes) if batch_axes(each) else Rows() for each in outputs]
@@ -233,8 +254,8 @@ def _scan(equations: Pair, sizes: Pair, operands: list[Rows]) -> list[Rows]:
         return [mixed] * len(equations.own.outvars)
     found = _walk(bodies, sizes, [*constants, *[mixed] * carried, *(Rows(s.fault) for s in slices)])
     return [mixed] * carried + [
-        rows if rows.fault else _checked(Rows(run=1), output.get("aval"), sizes, mixed)
-        for rows, output in zip(found, equations.get("outvars").each(), strict=True)
+        rows if rows.fault else _checked(Rows(run=1), output, sizes, mixed)
+        for rows, output in zip(found, _types(equations, "outvars"), strict=True)
     ][carried:]
 
 

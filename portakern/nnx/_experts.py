@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from portakern._ops.arguments import accumulator
 from portakern._ops.gated_mlp import ACTIVATIONS, check_activation
 from portakern._ops.ragged_dot import ragged_dot
+from portakern._precompile.mixing import ROWS_APART
 from portakern.nnx import _arguments
 from portakern.nnx._expert_shards import Place, over_shards
 from portakern.nnx._functional import Numerics, narrowed
@@ -95,6 +96,7 @@ def _check_experts(experts: tuple[Any, Any, Any], count: int, features: int) -> 
         )
 
 
+@jax.named_scope(ROWS_APART)
 def _run(
     tokens: jax.Array, chosen: jax.Array, experts: Any, biases: Any, gating: Any, numerics: Numerics
 ) -> jax.Array:

@@ -90,6 +90,18 @@ def test_an_op_on_a_sharded_batch_is_padded():
     np.testing.assert_allclose(ready(X), X / np.sqrt(np.mean(X * X, 1, keepdims=True)), rtol=1e-4)
 
 
+def test_experts_are_padded_though_they_sort_the_tokens():
+    moe = pk.nnx.MoE(4, 8, num_experts=3, top_k=2, rngs=nnx.Rngs(0))
+    ready = pk.precompile(lambda x, m: m(x), X, moe, batch_sizes=[4], pad=True)
+    np.testing.assert_allclose(ready(X, moe), nnx.jit(lambda m: m(X))(moe), rtol=1e-5, atol=1e-7)
+    for function in (
+        lambda x, m: m(x / len(x)),
+        lambda x, m: jax.grad(lambda m: m(x).sum())(m).down,
+    ):
+        with pytest.raises(ValueError, match="could change"):
+            pk.precompile(function, X, moe, batch_sizes=[4], pad=True)
+
+
 def test_batch_statistics_are_refused_only_while_they_are_taken():
     norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
     with pytest.raises(ValueError, match=r"could change args\[1\].mean"):
