@@ -3,7 +3,7 @@
 import numbers
 from typing import TypedDict
 
-from portakern.device import _cuda, _host, _peaks, _readings
+from portakern.device import _cuda, _host, _peaks, _readings, _rocm
 from portakern.device._buffers import resolve_local
 from portakern.device._detection import (
     DeviceLike,
@@ -75,7 +75,8 @@ def get_memory_info(device: DeviceLike = None) -> tuple[int | None, int | None]:
     """`(free, total)`: the bytes that JAX could still allocate, and the most that it may have."""
     found = resolve_local(device)
     reading = _readings.reported(found)
-    card = _cuda.memory_info(found) if platform_of(found) == "cuda" else None
+    driver = {"cuda": _cuda.memory_info, "rocm": _rocm.memory_info}.get(platform_of(found))
+    card = driver(found) if driver else None
     if (total := reading.limit) is None:
         if found.platform == "cpu":
             return _host.memory_info()

@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import threading
 import weakref
@@ -7,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from device.support import MIB
+from device.support import MIB, build_library
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from portakern import device
-from portakern.device import _memory, _peaks
+from portakern.device import _memory, _peaks, _rocm
 
 CPUS = [f"cpu:{i}" for i in range(4)]
 
@@ -106,6 +107,19 @@ def test_a_remote_device_is_refused():
     remote = mock.Mock(spec=jax.Device, process_index=1, client=jax.devices("cpu")[0].client)
     with pytest.raises(ValueError, match="belongs to process 1, and this is process 0"):
         device.memory_stats(remote)
+
+
+def test_free_memory_on_rocm_leaves_out_what_others_hold(tmp_path, monkeypatch):
+    gib, path = 2**30, str(tmp_path / "hip.so")
+    stats = {"bytes_limit": 64 * gib, "bytes_in_use": 40 * gib, "pool_bytes": 48 * gib}
+    card = mock.Mock(platform="gpu", local_hardware_id=2, memory_stats=lambda: stats)
+    card.client._raw_platform = "rocm"
+    monkeypatch.setattr(_memory, "resolve_local", lambda _: card)
+    monkeypatch.setattr(_rocm, "_LIBRARIES", [path])
+    build_library("hip_runtime.c", path)
+    runtime = ctypes.CDLL(path)
+    assert device.get_memory_info() == ((8 + 3) * gib, 64 * gib)
+    assert ctypes.c_int.in_dll(runtime, "current").value == 0
 
 
 def test_get_max_cuda_memory_says_that_there_is_no_cuda_device(monkeypatch):
