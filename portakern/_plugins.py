@@ -27,8 +27,8 @@ class Kernel:
     """One implementation of one op. The fields are the arguments of `portakern.register`, and:
 
     Attributes:
-      sources: gives what the kernel is made of besides its Python package: the `Path` of a file or
-        a folder, or any text, such as a library's version. When that changes, the kernel is
+      sources: gives what the kernel is made of besides its Python package: the path of a file or
+        a folder, or other text, such as a library's version. When that changes, the kernel is
         verified again and its tuning is dropped.
     """
 

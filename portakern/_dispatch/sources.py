@@ -66,7 +66,8 @@ def _parts(kernel: Kernel) -> Iterator[Any]:
         module = sys.modules.get(name)
         places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
         yield from map(Path, filter(None, places))
-    yield from kernel.sources() if kernel.sources else ()
+    for source in kernel.sources() if kernel.sources else ():
+        yield Path(source) if os.path.exists(source) else source
 
 
 def _reached(functions: list[Any], homes: set[str]) -> Iterator[Any]:

@@ -75,6 +75,16 @@ def test_its_place_and_its_logs_do_not_count(vendor, tmp_path):
     assert digest(vendor({})) == digest(vendor({"glue/run.log": "ran"}, tmp_path / "elsewhere"))
 
 
+@pytest.mark.parametrize("kind", [str, Path])
+def test_a_library_that_it_names_counts(vendor, tmp_path, kind):
+    library, found = tmp_path / "library", set()
+    for text in ("one", "two"):
+        library.write_text(text)
+        kernel = pk.Kernel("any", name="any", forward=vendor({}), sources=lambda: [kind(library)])
+        found.add(sources.digest(kernel))
+    assert len(found) == 2
+
+
 def test_the_built_in_kernels_name_what_lies_outside_the_package(monkeypatch):
     kernels = {k.name: k for backend in _plugins.backends().values() for k in backend.kernels}
     (library,) = kernels["native"].sources()
