@@ -7,11 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from portakern._checkpoints import optional_import
 from portakern._checkpoints.hub import Repository
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CONTROLS = re.compile(r"[\x05\x07\x08\x0b-\x0f\x1b\x7f-\x9f]")
 _LARGEST_TEXT = 128 << 20
+# Given every code page, a detector mistakes cp1252 for its neighbours, and changes the accents.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 # Parsed, each item takes tens of bytes, however few it has in the file.
 MOST_ITEMS = 1_000_000
 
@@ -84,11 +87,24 @@ def refuse_revision(path: object, revision: str | None) -> None:
         raise ValueError(f"revision applies only to a hub name, and {path} is a path.")
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, or whatever a byte order mark says, with any line endings."""
+def read_bytes(path: Path) -> bytes:
+    """Of a file of text."""
     if path.stat().st_size > _LARGEST_TEXT:
         raise ValueError(f"{path} is larger than {_LARGEST_TEXT >> 20} MiB, the limit for text.")
-    data = path.read_bytes()
+    return path.read_bytes()
+
+
+def decode_text(data: bytes, name: object) -> str:
+    """Text that a person saved, in Unicode or in Windows' Western code page."""
+    found = optional_import("charset_normalizer").from_bytes(data, cp_isolation=_ENCODINGS).best()
+    if found is None:
+        raise ValueError(f"{name} is not text in UTF-8, UTF-16 or cp1252. Save it as UTF-8.")
+    return str(found)
+
+
+def read_text(path: Path) -> str:
+    """A checkpoint's: UTF-8, or whatever a byte order mark says, with any line endings."""
+    data = read_bytes(path)
     try:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:

@@ -27,8 +27,8 @@ def has_adapters(model: Model) -> bool:
     return any(is_adapted(node) for _, node in nnx.iter_graph(model, graph=True))
 
 
-def beyond_peft(model: Model) -> tuple[str, ...]:
-    """The dense layers that are something else to Transformers, such as a convolution."""
+def convolutions_of(model: Model) -> tuple[str, ...]:
+    """The dense layers that are no matrices to Transformers, which `add_lora` leaves by default."""
     reshaped = (x for x in slots(model) if any(form.read for form in x.forms("transformers")))
     return tuple(x.row.path for x in reshaped if x.path.endswith(".kernel"))
 

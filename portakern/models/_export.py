@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from portakern._checkpoints import peft
 from portakern._checkpoints.saved.folder import export_metadata
 from portakern._checkpoints.saved.writer import as_text, write_shards, write_tensors, write_texts
 from portakern._quant import QuantizedArray
+from portakern.models import _sentence_files
 from portakern.models._adapter_export import adapter_files, has_adapters
 from portakern.models._as_transformers import architecture_of, by_tensor, floats, in_file, joined
 from portakern.models._base_weights import unchanged_base
@@ -48,13 +49,14 @@ def export(model: Model, folder: str | os.PathLike[str]) -> None:
     if has_adapters(model):
         _export_adapters(model, folder)
         return
-    family, tensors = model._origin.family, _tensors(model)
-    texts = {name: text for name, text in model._origin.texts if name in family.files}
+    _sentence_files.check_exportable(model)
+    texts, tensors = dict(model._origin.texts), _tensors(model)
 
     def write(draft: Path) -> None:
         files = texts | tokenizer_of(model) | {"config.json": as_text(_config(model))}
         write_texts(draft, files)
-        write_shards(draft, tensors, export_metadata(files))
+        own = _sentence_files.writing_modules(draft, model, tensors)
+        write_shards(draft, own, export_metadata([*files, *_modules_weights(files)]))
 
     write_folder(model, folder, write, tensors, "exported")
 
@@ -71,6 +73,11 @@ def _export_adapters(model: Model, folder: str | os.PathLike[str]) -> None:
         write_tensors(tensors, draft / peft.TENSORS, export_metadata(files))
 
     write_folder(model, folder, write, iter(()), "exported", is_whole=False)
+
+
+def _modules_weights(texts: Iterable[str]) -> list[str]:
+    """A sentence model's modules have theirs beside their configs."""
+    return [x.replace("/config.json", "/model.safetensors") for x in texts if "/config.json" in x]
 
 
 def _config(model: Model) -> dict[str, Any]:

@@ -9,7 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
+from portakern._checkpoints.peft import locate
 from portakern._checkpoints.tokenizer import Tokenizer, read_tokenizer
 from portakern._checkpoints.tokenizer.files import Kept
 from portakern._quant import QuantizedArray, formats
@@ -18,15 +20,16 @@ from portakern._quant.quantize import Recipe, quantize_unchecked
 from portakern._quantize_weights.calibrate import Progress, with_bar
 from portakern.device._detection import platform_of
 from portakern.device._placement import Placement
-from portakern.models._adapter_export import beyond_peft
-from portakern.models._adapters import read_adapter
+from portakern.models._adapter_export import convolutions_of
+from portakern.models._adapters import dense_factors, open_adapted
 from portakern.models._base_weights import Base, checksum, remember, stamps_of
 from portakern.models._calibrate import calibrated, checked_tokens
 from portakern.models._layout import Layout
 from portakern.models._model import Model, build
-from portakern.models._open import open_model
-from portakern.models._plan import Item, check_layers, plan
+from portakern.models._narrow_weights import refuse_gradient
+from portakern.models._plan import Item, plan
 from portakern.models._slots import Role
+from portakern.nnx._lora import adapt
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 # These two touch every token's logits, and suffer most from narrow codes.
@@ -48,12 +51,14 @@ def load(
 
     Args:
       source: a folder with config.json and safetensors weights, a hub name or a .gguf file. Weights
-        that are already quantized are repacked, with no value changed.
+        that are already quantized are repacked, with no value changed. If it holds a LoRA adapter,
+        that is added, to the weights beside it or else to the base that it names.
       device: a name such as "cpu" or "cuda:1", a `jax.Device` or a `DeviceInfo`. A mesh shards the
         weights along its axis "model", or else its last; a `NamedSharding`, along the axes that
         its spec names.
       dtype: of the weights and the activations. None keeps the weights as they are stored, and
-        computes in float32 on the CPU and in bfloat16 elsewhere.
+        computes in float32 on the CPU and in bfloat16 elsewhere. A gradient in weights that are
+        stored in 16 bits is then refused.
       quantize: a format of `pk.quantize`, such as "int4", applied to each matrix as it is read. The
         embedding and the output head keep at least 8 bits.
       input_format: as in `pk.matmul`, for every matrix but a router.
@@ -85,7 +90,7 @@ def load_tokenizer(source: str | os.PathLike[str], *, revision: str | None = Non
     Returns:
       An object with `encode(text)`, `encode_chat(messages)`, `decode(tokens)` and `stream()`.
     """
-    return read_tokenizer(source, revision)
+    return read_tokenizer(*locate(source, revision).tokenizer())
 
 
 def load_with_progress(
@@ -108,15 +113,15 @@ def load_with_progress(
         raise ValueError('calibration chooses the codes of a format; pass one, as quantize="int4".')
     tokens = None if calibration is None else checked_tokens(calibration)
     usual = jnp.float32 if platform_of(layout.local_device) == "cpu" else jnp.bfloat16
+    location = locate(source, revision, adapter)
     with contextlib.ExitStack() as files:
-        opened = open_model(source, files, revision)
-        check_layers(opened)
+        opened, lora = open_adapted(location, files)
         computed = next(x for x in (dtype, opened.dtype, usual) if x is not None)
         model = build(opened.origin, opened.settings, jnp.dtype(computed), input_format)
-        model._tokenizer = Kept.of(source, revision)
+        model._tokenizer = Kept.of(*location.tokenizer())
         items = plan(model, opened)
-        model._unadapted += beyond_peft(model)
-        additions = None if adapter is None else read_adapter(adapter, model)
+        model._convolutions = convolutions_of(model)  # type: ignore[attr-defined]
+        factors = {} if lora is None else dense_factors(lora, model, opened)
         if input_format is None and opened.input_formats:
             for item in (item for item in items if item.role is not Role.VECTOR):
                 item.layer.input_format = opened.input_formats.get(item.entries[0].name)
@@ -130,7 +135,9 @@ def load_with_progress(
         checksums, summing = {}, files.enter_context(ThreadPoolExecutor(1))
         for item in track(items):
             value: Any
-            if recipe is None or not item.role.is_quantized:
+            if item.is_from_adapter:
+                value = _as_stored(item, np.float32)
+            elif recipe is None or not item.role.is_quantized:
                 value = _as_stored(item, dtype)
             elif item.path in matrices:
                 value = matrices.pop(item.path)
@@ -139,14 +146,19 @@ def load_with_progress(
             value = layout.as_kept(value)
             summed = summing.submit(checksum, value, item)  # while it is being placed
             # Without the wait, host copies would pile up behind slow transfers.
-            item.parameter.set_value(
-                jax.block_until_ready(layout.place(value, item, model._config))
-            )
-            checksums[item.path] = summed.result()
+            value = jax.block_until_ready(layout.place(value, item, model._config))
+            if item.is_from_adapter:  # PEFT trains these with the factors.
+                setattr(item.layer, item.path.rpartition(".")[2], nnx.LoRAParam(value))
+            else:
+                item.parameter.set_value(value)
+                checksums[item.path] = summed.result()
+                if dtype is None:
+                    refuse_gradient(item.parameter)
             del value
-    remember(model, Base(_lasting_name(source), revision, opened.wrapper, checksums, stamps))
-    if additions is not None:
-        additions.apply(model, layout)
+    for item in (item for item in items if item.path in factors):
+        adapt(item.layer, *factors[item.path])
+    name = _lasting_name(location.base)
+    remember(model, Base(name, location.revision, opened.wrapper, checksums, stamps))
     return model
 
 

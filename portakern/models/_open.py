@@ -13,13 +13,12 @@ from portakern._checkpoints.checkpoint import Entry
 from portakern._checkpoints.gguf.container import Container, is_gguf, open_container
 from portakern._checkpoints.gguf.file import GgufFile
 from portakern._checkpoints.gguf.metadata import Metadata
-from portakern._checkpoints.hub import WEIGHTS
 from portakern._checkpoints.quantized import import_tensors
 from portakern._checkpoints.safetensors import open_tensors
 from portakern._checkpoints.saved import manifest, weights
 from portakern._checkpoints.settings import Settings
-from portakern._checkpoints.source import Source, read_json, read_text, refuse_revision
-from portakern.models import _registry
+from portakern._checkpoints.source import Source, read_json, refuse_revision
+from portakern.models import _registry, _sentence_files
 from portakern.models._family import Config, Family, Weight
 from portakern.models._model import Origin
 from portakern.models.families import _version_1
@@ -33,7 +32,8 @@ class Opened:
     """The tensors have the names in that `column` of `table`, or with None the parameters' paths.
 
     The activations' `dtype`, and `input_formats` by tensor, apply unless the caller names others.
-    `wrapper` is Transformers' class, if only the language model inside it is read.
+    `wrapper` is Transformers' class, if only the language model inside it is read. `ignored`
+    are the tensors that this model does without, and `overlay` has an adapter's whole tensors.
     """
 
     name: str
@@ -46,6 +46,8 @@ class Opened:
     dtype: Any = None
     input_formats: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
     wrapper: str | None = None
+    ignored: Mapping[str, Entry] = dataclasses.field(default_factory=dict)
+    overlay: "Opened | None" = None
 
     def find(self, name: str) -> Entry | None:
         return self.tensors.get(bare_name(name, self.prefixes))
@@ -63,7 +65,7 @@ def open_model(
     return _open_saved(folder, files) if is_saved else _open_transformers(folder, files)
 
 
-def _read(config: Config) -> tuple[Origin, Any]:
+def read_settings(config: Config) -> tuple[Origin, Any]:
     family = _registry.family_in(config)
     return Origin.of(family, config), family.settings(config)
 
@@ -76,17 +78,17 @@ def _open_gguf(name: str, container: Container) -> Opened:
         raise ValueError(f"{error} {_registry.HOW_TO_ADD}") from None
     family, file = owners[kind], GgufFile(container, kind)
     config = Config(file.path, {"model_type": family.model_type} | family.gguf[kind](file))
-    return Opened(name, *_read(config), family.weights, "gguf", file.tensors)
+    return Opened(name, *read_settings(config), family.weights, "gguf", file.tensors)
 
 
 def _open_saved(folder: Source, files: contextlib.ExitStack) -> Opened:
     saved = manifest.read_manifest(path := folder.require(manifest.NAME))
     if saved.family is None:
         values = _version_1.as_config(_version_1.read(Config(path, saved.settings)))
-        origin, settings = _read(Config(path, values))
+        origin, settings = read_settings(Config(path, values))
         table, column = _version_1.FAMILY.weights, "transformers"
     else:
-        origin, settings = _read(
+        origin, settings = read_settings(
             Config(path, saved.settings | {"model_type": saved.family}, saved.texts)
         )
         table, column = origin.family.weights, None
@@ -99,25 +101,29 @@ def _open_transformers(folder: Source, files: contextlib.ExitStack) -> Opened:
     given = Settings(path := folder.require("config.json"), read_json(path))
     family = _registry.family_in(given)
     _check_architectures(given, family)
-    beside = {name: folder.find_optional(name, beside=WEIGHTS) for name in family.files}
-    config = Config(path, given.values, {name: read_text(x) for name, x in beside.items() if x})
+    texts, more = _sentence_files.open_beside(folder, family, files)
+    config = Config(path, given.values, texts)
     if family.unwrap is not None:
         config = dataclasses.replace(config, values=family.unwrap(config))
-    origin, settings = _read(config)
-    tensors = import_tensors(folder, open_tensors(folder, files))
+    origin, settings = read_settings(config)
+    tensors = {**import_tensors(folder, open_tensors(folder, files)), **more}
     if family.fit is not None:
         names = {bare_name(name, family.prefixes) for name in tensors}
-        origin, settings = _read(config := config.under({}, family.fit(config, names)))
-    tensors = _by_bare_name(tensors, family, settings)
+        origin, settings = read_settings(config := config.under({}, family.fit(config, names)))
+    ignored = {
+        bare_name(name, family.prefixes): tensors.pop(name)
+        for name in list(tensors)
+        if is_ignored(name, family, settings)
+    }
+    tensors = _by_bare_name(tensors, family)
     if getattr(settings, "tied_embeddings", False) and not _tie(tensors, family):
         config = config.under({}, {"tie_word_embeddings": False})
         origin = Origin.of(origin.family, config)
         settings = dataclasses.replace(settings, tied_embeddings=False)
     table, prefixes = family.weights, family.prefixes
     wrapper = family.architectures[0] if family.unwrap and given.get("text_config") else None
-    return Opened(
-        folder.name, origin, settings, table, "transformers", tensors, prefixes, wrapper=wrapper
-    )
+    opened = Opened(folder.name, origin, settings, table, "transformers", tensors, prefixes)
+    return dataclasses.replace(opened, wrapper=wrapper, ignored=ignored)
 
 
 def _check_architectures(config: Settings, family: Family) -> None:
@@ -141,12 +147,14 @@ def bare_name(name: str, prefixes: Sequence[str]) -> str:
     return name
 
 
-def _by_bare_name(tensors: Mapping[str, Entry], family: Family, settings: Any) -> dict[str, Entry]:
-    ignored = family.ignored if isinstance(family.ignored, str) else family.ignored(settings)
+def is_ignored(name: str, family: Family, settings: Any) -> bool:
+    pattern = family.ignored if isinstance(family.ignored, str) else family.ignored(settings)
+    return bool(pattern and re.search(pattern, name))
+
+
+def _by_bare_name(tensors: Mapping[str, Entry], family: Family) -> dict[str, Entry]:
     renamed: dict[str, Entry] = {}
     for name, entry in tensors.items():
-        if ignored and re.search(ignored, name):
-            continue
         if (other := renamed.setdefault(bare_name(name, family.prefixes), entry)) is not entry:
             raise ValueError(f"{entry.path}: tensor {entry.name} takes the place of {other.name}.")
     return renamed

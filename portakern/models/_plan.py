@@ -16,7 +16,7 @@ from portakern._quant import QuantizedArray
 from portakern._quant.assemble import take_columns
 from portakern.models._family import Stored
 from portakern.models._model import Model, build
-from portakern.models._open import Opened
+from portakern.models._open import Opened, bare_name
 from portakern.models._slots import Role, Slot, slots
 
 _QUICKLY_BUILT = 256  # layers
@@ -29,6 +29,7 @@ class Item(Slot):
     form: Stored
     entries: tuple[Entry, ...]
     settings: Any
+    is_from_adapter: bool = False
 
     def read(self) -> np.ndarray | QuantizedArray:
         """As `Entry.read`."""
@@ -68,6 +69,24 @@ def plan(model: Model, opened: Opened) -> list[Item]:
     """Checks every name, shape and type. The model has no values yet."""
     found = slots(model, opened.table)
     _check_covered(model, found)
+    if (overlay := opened.overlay) is None:
+        return _matched(found, opened)
+    given = [x for x in found if not overlay.tensors.keys().isdisjoint(keys_of(x, overlay))]
+    items = {x.path: dataclasses.replace(x, is_from_adapter=True) for x in _matched(given, overlay)}
+    items |= {x.path: x for x in _matched([x for x in found if x.path not in items], opened)}
+    return [items[slot.path] for slot in found]
+
+
+def keys_of(slot: Slot, opened: Opened) -> list[str]:
+    """The keys of `opened.tensors` under which a slot's tensors may stand."""
+    return [
+        bare_name(form.name.replace("#", str(expert)), opened.prefixes)
+        for form in _forms(slot, opened)
+        for expert in range(slot.stored_shape[0] if "#" in form.name else 1)
+    ]
+
+
+def _matched(found: list[Slot], opened: Opened) -> list[Item]:
     items = _items(found, opened)
     used = {id(entry) for item in items for entry in item.entries}
     for _, entry in sorted(opened.tensors.items()):

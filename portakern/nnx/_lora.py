@@ -110,7 +110,7 @@ def add_lora(
 
     report = Report()
     for layer in layers:
-        if reason := _reason_to_leave(layer, wanted, unwanted, getattr(model, "_unadapted", ())):
+        if reason := _reason_to_leave(layer, wanted, unwanted, model):
             report.left[layer.path] = reason
     if len(report.left) == len(layers):
         raise ValueError(f"model has no layer to adapt: {report}")
@@ -175,7 +175,7 @@ def _stacked(layer: Any) -> tuple[int, ...]:
 
 
 def _reason_to_leave(
-    layer: Layer, include: list[str] | None, exclude: list[str], unusual: Iterable[str]
+    layer: Layer, include: list[str] | None, exclude: list[str], model: nnx.Module
 ) -> str | None:
     if matches(layer.path, exclude):
         return "exclude matches it"
@@ -184,10 +184,12 @@ def _reason_to_leave(
     if is_adapted(layer.module) or isinstance(layer.module, nnx.LoRALinear):
         return "it has an adapter already"
     parent = [None, *layer.parents.values()][-1]
-    is_router = isinstance(parent, MoE) and parent.router is layer.module
-    if (is_router or matches(layer.path, unusual)) and not any(
-        fnmatchcase(layer.path, pattern) for pattern in include or ()
-    ):
-        what = "a router" if is_router else "a head or a convolution"
+    unusual = {
+        "a router": isinstance(parent, MoE) and parent.router is layer.module,
+        "the head": matches(layer.path, getattr(model, "_unadapted", ())),
+        "a convolution": matches(layer.path, getattr(model, "_convolutions", ())),
+    }
+    if any(unusual.values()) and not any(fnmatchcase(layer.path, x) for x in include or ()):
+        what = next(what for what, is_so in unusual.items() if is_so)
         return f"it is {what}; name it in include to adapt it"
     return layer.objection

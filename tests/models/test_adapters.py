@@ -8,14 +8,16 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from models.checkpoints import FIXTURES, edit_json, expected, relative_error
+from models.checkpoints import FIXTURES, copy_of, edit_json, expected, relative_error
 from models.test_families import arguments_in, logits_of
 from safetensors.numpy import load_file, save_file
 
 import portakern as pk
 
 ADAPTERS = Path(__file__).parent / "adapters"
+PEFT = Path(__file__).parent / "peft"
 TENSORS = "adapter_model.safetensors"
+PHI3 = ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
 
 
 def load(name, adapter=None, **options):
@@ -47,6 +49,57 @@ def test_an_adapter_matches_peft_when_read_written_and_merged(name, tmp_path):
     pk.models.export(model, tmp_path / "whole")
     whole = pk.models.load(tmp_path / "whole", device="cpu")
     np.testing.assert_allclose(logits(whole, name), as_peft(name), atol=1e-4)
+
+
+@pytest.mark.usefixtures("unoptimised")
+@pytest.mark.parametrize("name", sorted(path.name for path in PEFT.iterdir()))
+def test_an_adapter_that_changes_the_model_matches_peft(name, tmp_path):
+    wanted = dict(np.load(PEFT / name / "expected.npz"))
+    base = json.loads((PEFT / name / "adapter_config.json").read_text())["base_model_name_or_path"]
+
+    def assert_as_peft(model):
+        got = logits_of(model, arguments_in(wanted))
+        np.testing.assert_allclose(got, wanted["logits"], atol=2e-4)
+
+    assert_as_peft(model := load(base, PEFT / name, dtype="float32"))
+    if name in ("tied-kept", "tied-added-tokens", "tied-trained-tokens"):
+        assert model.head is None
+    for folder in ("adapter", "whole"):
+        pk.models.export(model, tmp_path / folder)
+        assert_as_peft(pk.models.load(tmp_path / folder, device="cpu", dtype="float32"))
+        if (tmp_path / folder / TENSORS).exists():
+            pk.nnx.merge_lora(model)
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_a_saved_quantized_base_takes_an_adapter_that_unties_it(tmp_path):
+    pk.models.save(load("gemma2", quantize="int8"), tmp_path)
+    model = pk.models.load(tmp_path, device="cpu", adapter=PEFT / "tied-embedding")
+    assert isinstance(model.head.kernel.get_value(), pk.QuantizedArray)
+    wanted = dict(np.load(PEFT / "tied-embedding/expected.npz"))
+    assert relative_error(logits_of(model, arguments_in(wanted)), wanted["logits"]) < 0.1
+
+
+def test_an_adapter_beside_its_model_is_applied_once(tmp_path):
+    folder = copy_of("phi3", tmp_path)
+    shutil.copytree(ADAPTERS / "phi3", folder, dirs_exist_ok=True)
+    for adapter in (None, folder):
+        np.testing.assert_allclose(
+            logits(load(folder, adapter), "phi3"), as_peft("phi3"), atol=1e-4
+        )
+    with pytest.raises(ValueError, match="has an adapter of its own"):
+        load(folder, ADAPTERS / "phi3")
+    with pytest.raises(FileNotFoundError, match="names a base that is not there"):
+        load(ADAPTERS / "phi3")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_config_as_windows_saves_it_means_the_same(encoding, tmp_path):
+    folder = shutil.copytree(ADAPTERS / "phi3", tmp_path / "adapter")
+    values = json.loads((path := folder / "adapter_config.json").read_text())
+    values |= {"r": 3.0, "base_model_name_or_path": "C:\\Users\\Zoë\\modèle", "use_new": None}
+    path.write_text(json.dumps(values, ensure_ascii=False, indent=2), encoding, newline="\r\n")
+    np.testing.assert_allclose(logits(load("phi3", folder), "phi3"), as_peft("phi3"), atol=1e-4)
 
 
 def test_an_adapter_on_part_of_a_fused_tensor_is_written_whole(tmp_path):
@@ -100,7 +153,18 @@ def test_the_head_and_the_routers_are_left_unless_named():
     [
         ({"use_dora": True}, "use_dora is not supported"),
         ({"peft_type": "IA3"}, "peft_type must be one of LORA"),
-        ({"bias": "all"}, "bias must be one of none"),
+        ({"bias": "some"}, "bias must be one of none"),
+        ({"init_lora_weights": "astra"}, "changed the base weights"),
+        ({"init_lora_weights": "yet_to_come"}, "init_lora_weights is yet_to_come"),
+        ({"use_what_is_yet_to_come": True}, "use_what_is_yet_to_come is not supported"),
+        ({"monteclora_config": {"num_samples": 8}}, "monteclora_config is not supported"),
+        ({"task_type": "SEQ_CLS"}, "task_type is SEQ_CLS"),
+        ({"r": 4}, "r is 4, but the factors"),
+        ({"rank_pattern": {"o_proj": 4}}, "o_proj is 4, but the factors"),
+        ({"target_modules": ["o_proj"]}, "target_modules leaves out"),
+        ({"exclude_modules": ".*o_proj"}, "exclude_modules leaves out"),
+        ({"target_modules": PHI3, "layers_to_transform": 0}, "layers_to_transform leaves out"),
+        ({"modules_to_save": ["norm"]}, "modules_to_save names model.norm.weight"),
         ({"init_lora_weights": "pissa_niter_4"}, "changed the base weights"),
         ({"alpha_pattern": {"(": 1}}, "is not a pattern"),
     ],
