@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +15,10 @@ from portakern._rewrite.arguments import Traced, trace
 from portakern._rewrite.graph import Role, is_literal, opened
 from portakern._rewrite.quantized.run import WithQuantized
 from portakern._rewrite.report import Report
-from portakern._rewrite.walk import Rewritten
+from portakern._rewrite.walk import DERIVATIVE, Rewritten
+
+# By jaxpr and then by the other parameters of its `jit`. A jaxpr holds what its function captured.
+_Compiled = MutableMapping[Any, dict[Any, Callable[..., Any]]]
 
 
 def accelerate(fn: Callable[..., Any], *, input_format: str | None = None) -> Any:
@@ -39,7 +44,7 @@ def accelerate(fn: Callable[..., Any], *, input_format: str | None = None) -> An
     if not callable(fn):
         raise ValueError(f"fn must be a function, got {type(fn).__name__}.")
     check_input_format(input_format)
-    compiled: dict[Any, Callable[..., Any]] = {}
+    compiled: _Compiled = weakref.WeakKeyDictionary()
 
     # Not its attributes: those of a jitted function or a module would bypass the rewrite.
     @functools.wraps(fn, updated=())
@@ -69,8 +74,11 @@ def _rewritten(traced: Traced) -> Rewritten:
 
 
 def _run(traced: Traced, input_format: str | None) -> list[Any]:
+    rewritten = _rewritten(traced)
+    if rewritten.is_only_derivative:
+        warnings.warn(f"pk.accelerate changed nothing in the function: {DERIVATIVE}.", stacklevel=3)
     with _on_the_device_of(traced.leaves):
-        return WithQuantized(_rewritten(traced), input_format)(*traced.leaves)
+        return WithQuantized(rewritten, input_format)(*traced.leaves)
 
 
 def _on_the_device_of(leaves: list[Any]) -> contextlib.AbstractContextManager[Any]:
@@ -82,9 +90,7 @@ def _on_the_device_of(leaves: list[Any]) -> contextlib.AbstractContextManager[An
     return jax.default_device(*devices) if len(devices) == 1 else contextlib.nullcontext()
 
 
-def _run_jitted(
-    traced: Traced, input_format: str | None, compiled: dict[Any, Callable[..., Any]]
-) -> list[Any]:
+def _run_jitted(traced: Traced, input_format: str | None, compiled: _Compiled) -> list[Any]:
     """A function that was jitted stays so: it is rewritten and compiled once for each trace."""
     jaxpr = opened(traced.jaxpr)
     (call,) = jaxpr.eqns
@@ -94,13 +100,18 @@ def _run_jitted(
     def read(atoms: Sequence[Any]) -> list[Any]:
         return [atom.val if is_literal(atom) else arrays[atom] for atom in atoms]
 
-    key = tuple(call.params.items())
-    if key not in compiled:
-        original = functools.partial(call.primitive.bind, **call.params)
-        compiled[key] = jax.jit(
+    params, primitive = dict(call.params), call.primitive
+    body = weakref.ref(params.pop("jaxpr"))
+    programs, key = compiled.setdefault(body(), {}), tuple(params.items())
+
+    def original(*operands: Any) -> Any:
+        return primitive.bind(*operands, jaxpr=body(), **params)
+
+    if key not in programs:
+        programs[key] = jax.jit(
             lambda *operands: _run(trace(original, operands, {}), input_format),
-            donate_argnums=[i for i, given in enumerate(call.params["donated_invars"]) if given],
-            compiler_options=dict(call.params["compiler_options_kvs"]) or None,
+            donate_argnums=[i for i, given in enumerate(params["donated_invars"]) if given],
+            compiler_options=dict(params["compiler_options_kvs"]) or None,
         )
-    arrays.update(zip(call.outvars, compiled[key](*read(call.invars)), strict=True))
+    arrays.update(zip(call.outvars, programs[key](*read(call.invars)), strict=True))
     return read(jaxpr.outvars)

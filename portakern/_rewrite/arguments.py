@@ -1,9 +1,10 @@
 """Traces a call of any function as one from a flat list of arrays to another."""
 
+import contextlib
 import dataclasses
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -29,26 +30,22 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     if inspect.ismethod(fn):
         args, fn = (fn.__self__, *args), fn.__func__
     items, structure = jax.tree.flatten((fn, args, kwargs), is_leaf=_is_whole)
-    objects = _Objects(items)
-    leaves, with_arrays = _take_arrays((objects.others, objects.state))
+    originals = _distinct_objects(items)
+    objects = (_Objects if originals else _NoObjects)(originals)
     with_results = []
 
     def flat(*arrays: Any) -> list[Any]:
         others, state = with_arrays(arrays)
         copies = objects.copies(state)
         fn, args, kwargs = jax.tree.unflatten(structure, _fill(others, copies))
-        before = _contents(copies)
-        returned = _mark(fn(*args, **kwargs), copies)
-        results, rebuild = _take_arrays((returned, _changes(copies, before)))
+        results, rebuild = _take_arrays(objects.outcome(fn(*args, **kwargs), copies))
         with_results.append(rebuild)
         return results
 
-    def finish(results: Sequence[Any]) -> Any:
-        returned, changes = with_results[0](results)
-        objects.update(changes)
-        return _fill(returned, objects.originals)
-
-    return Traced(jax.make_jaxpr(flat)(*map(float_type, leaves)), leaves, finish)
+    with objects.lent() as state:
+        leaves, with_arrays = _take_arrays((_mark(items, originals), state))
+        jaxpr = jax.make_jaxpr(flat)(*map(float_type, leaves))
+    return Traced(jaxpr, leaves, lambda results: objects.finish(with_results[0](results)))
 
 
 def float_type(leaf: Any) -> Any:
@@ -83,9 +80,12 @@ def imported_nnx() -> Any:
 
 
 def _is_object(item: Any) -> bool:
-    return imported_nnx() is not None and isinstance(
-        item, imported_nnx().Pytree | imported_nnx().Variable
-    )
+    nnx = imported_nnx()
+    return nnx is not None and isinstance(item, nnx.Pytree | nnx.Variable)
+
+
+def _distinct_objects(items: Sequence[Any]) -> list[Any]:
+    return list({id(item): item for item in items if _is_object(item)}.values())
 
 
 def _is_whole(item: Any) -> bool:
@@ -112,39 +112,67 @@ def _swap(tree: Any, is_wanted: Callable[[Any], bool], swap: Callable[[Any], Any
     return jax.tree.map(lambda x: swap(x) if is_wanted(x) else x, tree, is_leaf=is_wanted)
 
 
-class _Objects:
-    """The NNX objects among the arguments, which the function may change in place."""
+class _NoObjects:
+    def __init__(self, originals: list[Any]) -> None:
+        self._originals = originals
 
-    def __init__(self, items: list[Any]) -> None:
-        self.originals = list({id(item): item for item in items if _is_object(item)}.values())
-        self.others = _mark(items, self.originals)
-        self._graph: Any
-        self.state: Any
-        self._graph, self.state = (
-            imported_nnx().split(self.originals) if self.originals else (None, None)
-        )
+    def lent(self) -> contextlib.AbstractContextManager[Any]:
+        """Gives the objects' state, for as long as the function is traced."""
+        return contextlib.nullcontext()
 
     def copies(self, state: Any) -> list[Any]:
-        return imported_nnx().merge(self._graph, state) if self.originals else []
+        return []
 
-    def update(self, changes: dict[Any, Any]) -> None:
-        if changes:
-            imported_nnx().update(self.originals, imported_nnx().from_flat_state(changes))
+    def outcome(self, returned: Any, copies: list[Any]) -> Any:
+        """A tree of what the function returned, and of what it did to the copies."""
+        return returned
 
-
-def _variables(objects: list[Any]) -> list[tuple[Any, Any]]:
-    return list(imported_nnx().to_flat_state(imported_nnx().state(objects))) if objects else []
-
-
-def _contents(objects: list[Any]) -> dict[Any, list[Any]]:
-    return {path: jax.tree.leaves(variable) for path, variable in _variables(objects)}
+    def finish(self, outcome: Any) -> Any:
+        """Does the same to the originals, and gives what the function returned."""
+        return outcome
 
 
-def _changes(objects: list[Any], before: dict[Any, list[Any]]) -> dict[Any, Any]:
-    """Only what was written, so that an object which is only read may belong to an outer trace."""
-    return {
-        path: variable
-        for path, variable in _variables(objects)
-        if path not in before
-        or list(map(id, jax.tree.leaves(variable))) != list(map(id, before[path]))
-    }
+class _Objects(_NoObjects):
+    """The NNX objects among the arguments, which the function may change in any way."""
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[Any]:
+        nnx = imported_nnx()
+        with nnx.update_context(self):
+            with nnx.split_context(self) as context:
+                self._graph, state = context.split(self._originals)
+            yield state
+
+    def copies(self, state: Any) -> list[Any]:
+        with imported_nnx().merge_context(self, inner=True) as context:
+            copies = context.merge(self._graph, state)
+        self._before = {path: jax.tree.leaves(item) for path, item in _entries(state)}
+        return copies
+
+    def outcome(self, returned: Any, copies: list[Any]) -> Any:
+        objects = _distinct_objects([*copies, *jax.tree.leaves(returned, is_leaf=_is_whole)])
+        with imported_nnx().split_context(self) as context:
+            graph, state = context.split(objects)
+        self._new_graph = None if graph == self._graph.with_same_outer_index() else graph
+        if self._new_graph is None:
+            # Only what was written, so that an object which is only read may be an outer trace's.
+            state = {
+                path: item
+                for path, item in _entries(state)
+                if list(map(id, jax.tree.leaves(item))) != list(map(id, self._before[path]))
+            }
+        del self._before
+        return _mark(returned, objects), state
+
+    def finish(self, outcome: Any) -> Any:
+        (returned, state), nnx = outcome, imported_nnx()
+        if self._new_graph is not None:
+            with self.lent(), nnx.merge_context(self, inner=False) as context:
+                return _fill(returned, context.merge(self._new_graph, state))
+        if state:
+            nnx.update(self._originals, nnx.from_flat_state(state))
+        return _fill(returned, self._originals)
+
+
+def _entries(state: Any) -> list[tuple[Any, Any]]:
+    return list(imported_nnx().to_flat_state(state))

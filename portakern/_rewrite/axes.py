@@ -55,7 +55,7 @@ def regroup(axes: Iterable[Axis], shape: Iterable[Any]) -> Layout:
     for size in shape:
         group = []
         while size != 1:
-            if not waiting:
+            if not waiting or 0 in (size, waiting[-1].size):
                 raise Mismatch
             axis = waiting.pop()
             if size % axis.size != 0:

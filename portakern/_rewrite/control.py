@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from portakern._compat import scan_counts
 from portakern._rewrite.graph import Node, Value, opened
 
 Body = tuple[Any, list[Value]]  # a jaxpr, and the values of its arguments
@@ -31,14 +32,6 @@ def _body(jaxpr: Any, operands: Sequence[Value], same: int) -> Body:
 
 def _whole_body(node: Node) -> list[Body]:
     return [_body(node.params["jaxpr"], node.inputs, len(node.inputs))]
-
-
-def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried."""
-    if "num_consts" in params:
-        return params["num_consts"], params["num_carry"]
-    constants, carried, _ = params["ft_in"].unpack()
-    return len(constants), len(carried)
 
 
 def _scan(node: Node, functions: Sequence[Function], operands: list[Any]) -> list[Any]:

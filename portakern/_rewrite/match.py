@@ -72,11 +72,16 @@ class Pattern:
     """`find` is tried on each equation whose primitive is among `anchors`.
 
     It returns a `Match`, or raises `Mismatch` or `Leave`.
+
+    Attributes:
+      keeps_no_products: whether not storing its inner products is the op's purpose, so that it
+        is used even under a checkpoint policy that would save them.
     """
 
     op: str
     anchors: tuple[str, ...]
     find: Callable[[Term], Match]
+    keeps_no_products: bool = False
 
 
 def check_private(

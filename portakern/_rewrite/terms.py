@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Layout, Mismatch
-from portakern._rewrite.constants import Constants
+from portakern._rewrite.constants import Constant, Constants
 from portakern._rewrite.graph import Node, Value
 
 FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
@@ -45,13 +44,13 @@ class Term:
         return self.constants.number(self.value)
 
     @property
-    def known(self) -> tuple[np.ndarray, Layout] | None:
-        """The numbers, if they are known now, with only the labels that they may vary along."""
-        array = self.constants.array(self.value)
-        if array is None:
+    def known(self) -> tuple[Constant, Layout] | None:
+        """The numbers, if they can be had now, with only the labels that they may vary along."""
+        constant = self.constants.of(self.value)
+        if constant is None:
             return None
-        pairs = zip(array.shape, self.layout, strict=False)
-        return array, tuple(() if size == 1 else group for size, group in pairs)
+        pairs = zip(constant.shape, self.layout, strict=False)
+        return constant, tuple(() if size == 1 else group for size, group in pairs)
 
     @functools.cached_property
     def core(self) -> "Term":

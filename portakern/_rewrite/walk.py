@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from portakern import _compat
-from portakern._rewrite import sources
+from portakern._rewrite import remat, sources
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.constants import Constants
 from portakern._rewrite.control import CONTROLS
@@ -20,7 +20,7 @@ from portakern._rewrite.report import Finding, Report
 from portakern._rewrite.terms import Term
 
 _PRODUCTS = ("dot_general", "ragged_dot_general")
-_DERIVATIVE = (
+DERIVATIVE = (
     "it already holds its derivative, which offers no patterns; take the gradient of the "
     "accelerated function, as in jax.grad(pk.accelerate(loss))"
 )
@@ -87,17 +87,23 @@ class Rewritten:
                 arrays.pop(value, None)
         return read(self._graph.results)
 
+    @property
+    def is_only_derivative(self) -> bool:
+        """Whether its products are all in a derivative, so that nothing is replaced."""
+        notes = self._notes
+        return any(n.reason == DERIVATIVE for n in notes) and not any(n.match for n in notes)
+
     def report(self) -> Report:
         report = Report()
         for note in self._notes:
-            if note.reason != _DERIVATIVE or all(f.reason != _DERIVATIVE for f in report.left):
+            if note.reason != DERIVATIVE or all(f.reason != DERIVATIVE for f in report.left):
                 findings = report.left if note.match is None else report.changed
                 findings.append(Finding(note.op, note.node.source, note.reason))
         return report
 
     def _step(self, node: Node, found: "_Search", constants: Constants) -> _Step:
         if _holds_products(node) and sources.is_derivative((node.equation, *node.callers)):
-            self._notes.append(_Note("grad", node, _DERIVATIVE))
+            self._notes.append(_Note("grad", node, DERIVATIVE))
         elif node.name in CONTROLS:
             control, callers = CONTROLS[node.name], (node.equation, *node.callers)
             bodies = [Rewritten(Graph(*body, callers), constants) for body in control.bodies(node)]
@@ -143,11 +149,13 @@ class _Search:
             for node in graph.nodes:
                 if node.name not in pattern.anchors or node in spared or self._is_matched(node):
                     continue
-                if sources.is_derivative((node.equation, *node.callers)):
+                is_empty = any(0 in value.shape for value in (*node.inputs, *node.outputs))
+                if is_empty or sources.is_derivative((node.equation, *node.callers)):
                     continue
                 try:
                     match = pattern.find(Term.of(node.outputs[0], constants))
                     _check(match)
+                    remat.check_policy(match, pattern.keeps_no_products)
                 except Mismatch:
                     continue
                 except Leave as reason:
@@ -193,7 +201,7 @@ def _replace(match: Match, arrays: list[Any]) -> list[Any]:
     pairs = zip(
         computed if match.others else [computed], (match.result, *match.others), strict=True
     )
-    return [_with_type(array, value.aval) for array, value in pairs]
+    return [remat.as_saveable(_with_type(array, value.aval), value) for array, value in pairs]
 
 
 def _with_type(array: Any, wanted: Any) -> Any:

@@ -66,3 +66,12 @@ def test_a_computed_scale_of_few_rows_is_left_for_xla_to_fuse(rows, is_in_the_op
     arguments = normal(rows, 6), ARGUMENTS[1]
     check(gemma_norm, *arguments, ops={"rms_norm": 1})
     assert (arguments_of(gemma_norm, *arguments)["scale"] is not None) == is_in_the_op
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 1), ("float16", 300)])
+def test_two_narrow_scales_are_multiplied_in_the_codes_dtype(dtype, size):
+    def function(x, first, second):
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 0.1) * first * second
+
+    scales = ((size * scale).astype(dtype) for scale in ARGUMENTS[1:])
+    check(function, ARGUMENTS[0], *scales, ops={"rms_norm": 1}, gradients=False)

@@ -148,7 +148,25 @@ def indexed(logits, labels):
     return -jax.nn.log_softmax(logits).reshape(6, 5)[jnp.arange(6), labels.ravel()].reshape(2, 3)
 
 
-@pytest.mark.parametrize("losses", [by_optax, by_one_hot, smoothed, by_hand, indexed])
+def picked_apart(mode):
+    def losses(logits, labels):
+        picked = jnp.take_along_axis(logits, labels[..., None], -1, mode=mode)[..., 0]
+        return jax.nn.logsumexp(logits, -1) - picked
+
+    return losses
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        by_optax,
+        by_one_hot,
+        smoothed,
+        by_hand,
+        indexed,
+        *map(picked_apart, ["clip", "promise_in_bounds"]),
+    ],
+)
 def test_labels_outside_the_vocabulary_give_what_the_code_gives(losses):
     def function(x, table, labels):
         return losses(x @ table.T, labels)
@@ -156,8 +174,12 @@ def test_labels_outside_the_vocabulary_give_what_the_code_gives(losses):
     def masked(x, table, labels):
         return jnp.where((labels >= 0) & (labels < 5), function(x, table, labels), 0).mean()
 
-    both = jit(lambda *args: (pk.accelerate(function)(*args), function(*args)))
-    assert_close(*both(X, TABLE, ODD_LABELS))
+    def with_squares(x, table, labels):
+        logits = x @ table.T
+        return losses(logits, labels), jax.nn.logsumexp(logits, -1) ** 2
+
+    for form in (function, lambda *args: function(*args).sum(), with_squares):
+        check(form, X, TABLE, ODD_LABELS, ops=LOSS)
     check(masked, X, TABLE, ODD_LABELS, ops=LOSS)
 
 
@@ -249,6 +271,16 @@ def test_the_report_says_how_to_respell_a_loss_that_is_left(losses, reason):
     (finding,) = pk.accelerate(function).report(X, TABLE, LABELS).left
     assert finding.op == "linear_cross_entropy"
     assert reason in finding.reason
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_scaling_in_float32_is_not_moved_onto_narrow_operands(dtype):
+    def function(x, table, bias, labels):
+        x, table, bias = (array.astype(jnp.float32) for array in (x, table, bias))
+        return by_optax((x @ table.T + bias) / 0.07, labels)
+
+    arrays = (array.astype(dtype) for array in (X, TABLE, normal(5)))
+    check(function, *arrays, LABELS, ops=LOSS, gradients=False)
 
 
 def test_soft_targets_are_left():

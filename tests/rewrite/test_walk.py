@@ -156,7 +156,8 @@ def test_a_function_with_its_own_derivative_keeps_it(kind):
 
 def test_a_function_that_holds_its_backward_pass_is_reported_once():
     gradient = jax.grad(lambda x, stack: scanned(layer(x, stack[0]), stack)[0].sum(), 1)
-    check(gradient, X, STACK, ops={}, gradients=False)
+    with pytest.warns(UserWarning, match=r"changed nothing.*jax.grad\(pk.accelerate"):
+        check(gradient, X, STACK, ops={}, gradients=False)
     (finding,) = pk.accelerate(gradient).report(X, STACK).left
     assert "jax.grad(pk.accelerate(loss))" in finding.reason
 

@@ -86,12 +86,15 @@ def mean_loss(x: Any, w: Any, labels: Any, *, transposed: bool) -> jax.Array:
 
 
 def wide_loss(x: Any, w: Any, labels: Any, reduction: str, **options: Any) -> jax.Array:
-    """As `mean_loss`, for any reduction, with `transposed` and `logits_soft_cap` as options."""
+    """As `mean_loss`, for any reduction, with `transposed` and `logits_soft_cap` as options.
+
+    Labels may be past the vocabulary, with the meaning that `loss.Target` gives them.
+    """
     settings = (("ignore_index", _IGNORE_INDEX), *options.items())
-    return _checked(x, w, labels, reduction, settings, None, False)
+    return _checked(x, w, labels, reduction, settings, None, False, 1 + loss.NO_GRADIENT)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6), inline=True)
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7), inline=True)
 def _checked(
     x: Any,
     w: Any,
@@ -100,6 +103,7 @@ def _checked(
     settings: tuple[tuple[str, Any], ...],
     implementation: str | None,
     narrow: bool = True,
+    grades: int = 1,
 ) -> jax.Array:
     options = dict(settings)
     transposed = options.get("transposed", False)
@@ -120,6 +124,7 @@ def _checked(
     # A label too wide for int32 must not wrap round into the vocabulary.
     narrowed = labels.astype(jnp.int32)
     fits = (narrowed.astype(labels.dtype) == labels) & ((narrowed < 0) == (labels < 0))
+    fits &= (narrowed < grades * w.shape[not transposed]) | (narrowed == options["ignore_index"])
     labels = jnp.where(fits, narrowed, _INT32.min)
 
     if axis := _vocabulary_axis(x, w, transposed):
@@ -165,12 +170,14 @@ def _over_vocabulary_shards(
 
     def on_shard(x: Any, w: Any, labels: Any) -> jax.Array:
         first = jax.lax.axis_index(axis) * w.shape[not transposed]
+        settings = {name: options.get(name, 0.0) for name in loss.TARGET_OPTIONS}
+        target = loss.Target(labels, vocabulary, **settings)
         (statistics,) = dispatch(
             CROSS_ENTROPY,
             implementation,
             x=_counted_rows(x, labels, options),
             w=w,
-            labels=jnp.maximum(labels, -1) - first,
+            labels=target.columns - first,
             logits_soft_cap=options.get("logits_soft_cap"),
             transposed=transposed,
             return_statistics=True,
@@ -178,8 +185,7 @@ def _over_vocabulary_shards(
         peak = jax.lax.pmax(jax.lax.stop_gradient(statistics[..., 0]), axis)
         sums = jax.lax.psum(statistics.at[..., 0].set(jnp.exp(statistics[..., 0] - peak)), axis)
         whole = sums.at[..., 0].set(peak + jnp.log(sums[..., 0]))
-        settings = {name: options.get(name, 0.0) for name in loss.TARGET_OPTIONS}
-        return loss.Target(labels, vocabulary, **settings).losses(whole)
+        return target.losses(whole)
 
     operands = [
         jax.reshard(a, NamedSharding(mesh, spec))

@@ -19,10 +19,15 @@ from portakern._quant import QuantizedArray
 # sweep(x, w, labels, coefficients, wanted, soft_cap, transposed) -> (statistics, {name: gradient})
 Sweep = Callable[..., tuple[jax.Array, dict[str, jax.Array]]]
 TARGET_OPTIONS = ("ignore_index", "label_smoothing", "z_loss")
+# Plain JAX drops parts of the gradient at a label outside the vocabulary, and `pk.accelerate` must
+# too. It adds one of these, times the vocabulary's size, to the label whose loss is to count.
+NO_LABEL_GRADIENT, NO_GRADIENT = 1, 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
+    """A label counts as its remainder by the vocabulary's size. A negative one gives NaN."""
+
     labels: jax.Array
     vocabulary: int
     ignore_index: int
@@ -30,6 +35,7 @@ class Target:
     z_loss: float
 
     def losses(self, statistics: jax.Array) -> jax.Array:
+        statistics = jnp.where(self._has_gradient, statistics, jax.lax.stop_gradient(statistics))
         log_sum_exp, label_logit, logit_sum = jnp.unstack(statistics, axis=-1)
         losses = log_sum_exp - (1 - self.label_smoothing) * label_logit
         if self.label_smoothing:
@@ -41,10 +47,22 @@ class Target:
     def coefficients(self, cotangent: jax.Array) -> jax.Array:
         smoothing = self.label_smoothing
         factors = (1, 2 * self.z_loss, smoothing - 1, -smoothing / self.vocabulary)
-        return self._counted(cotangent)[..., None] * jnp.array(factors, cotangent.dtype)
+        every = self._counted(cotangent)[..., None] * jnp.array(factors, cotangent.dtype)
+        return jnp.where(self._has_gradient[..., [0, 0, 1, 2]], every, 0)
+
+    @property
+    def columns(self) -> jax.Array:
+        """What a sweep gets as labels."""
+        return jnp.where(self.labels < 0, -1, self.labels % self.vocabulary)
+
+    @property
+    def _has_gradient(self) -> jax.Array:
+        """For each of a token's statistics."""
+        grade = self.labels // self.vocabulary
+        return jnp.stack([grade < NO_GRADIENT, grade < NO_LABEL_GRADIENT, grade < NO_GRADIENT], -1)
 
     def _counted(self, values: jax.Array) -> jax.Array:
-        known = (self.labels >= 0) & (self.labels < self.vocabulary)
+        known = self.labels >= 0
         ignored = self.labels == self.ignore_index
         factor = jnp.where(known | ignored, 1, jnp.nan).astype(values.dtype)
         return jnp.where(ignored, 0, values * factor)
@@ -56,7 +74,8 @@ def _prepare(sweep: Sweep, x: Any, w: Any, labels: Any, options: dict[str, Any])
 
     def run(coefficients: Any = None, wanted: Collection[str] = ()) -> Any:
         cap, transposed = options["logits_soft_cap"], options["transposed"]
-        return sweep(x, w, labels, coefficients, wanted, cap, transposed)
+        columns = labels if options["return_statistics"] else target.columns
+        return sweep(x, w, columns, coefficients, wanted, cap, transposed)
 
     return target, run
 

@@ -250,4 +250,6 @@ def _labels(reading: _Reading, logits: Logits) -> tuple[list[Axis], ...]:
     return batch, axes.without(shared, batch), axes.without(own, queries), queries
 
 
-ATTENTION = Pattern("dot_product_attention", ("dot_general", "div", "mul"), _find)
+ATTENTION = Pattern(
+    "dot_product_attention", ("dot_general", "div", "mul"), _find, keeps_no_products=True
+)

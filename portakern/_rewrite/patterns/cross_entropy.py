@@ -5,10 +5,12 @@ import heapq
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from portakern._dispatch import dispatch
 from portakern._ops import cross_entropy as op
+from portakern._ops.cross_entropy.loss import NO_GRADIENT, NO_LABEL_GRADIENT
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Layout, Mismatch
 from portakern._rewrite.constants import ELEMENTWISE, Constants
@@ -96,14 +98,19 @@ class _Projection:
     def arguments(self, operands: Operands) -> dict[str, Any]:
         """`x`, `w` and the options that go with them."""
         product, logits, x = self.product, self.logits, self._x(operands)
-        if logits.scale != 1 or logits.scalings:
-            x = logits.scale * (x.astype(jnp.float32) if x.dtype == jnp.float16 else x)
-            x = scale_rows(x, logits.scalings, operands, self.rows)
+        is_scaled = logits.scale != 1 or bool(logits.scalings)
+        # What the code does to the logits is done here to `x` and the bias, in no narrower a type.
+        dtype = jnp.result_type(x.dtype, product.weight.dtype, *logits.dtypes if is_scaled else ())
+        dtype = jnp.result_type(dtype, *(bias.term.dtype for bias in logits.changes))
+        x = x.astype(jnp.float32 if is_scaled and dtype == jnp.float16 else dtype)
+        if is_scaled:
+            x = scale_rows(logits.scale * x, logits.scalings, operands, self.rows)
         transposed = product.is_transposed
         w = product.matrix(operands, transposed=transposed)
         for bias in logits.changes:
             # It is one more row of the weight, for an input that is always 1.
-            row = operands.arranged(bias.term, product.columns) * bias.amount
+            row = operands.arranged(bias.term, product.columns)
+            row = row if bias.amount == 1 else row.astype(x.dtype) * bias.amount
             w = jnp.concatenate([w, jnp.expand_dims(row, int(transposed))], int(transposed))
             x = jnp.concatenate([x, jnp.ones_like(x[..., :1])], -1)
         return {"x": x, "w": w, "transposed": transposed, "logits_soft_cap": logits.cap}
@@ -164,7 +171,8 @@ class _Use:
         offset, pick = self.statistic.offset, self.statistic.pick
         if pick is None or self.statistic.totals:
             return False
-        is_alike = pick.outside is None or math.isnan(pick.outside) or not offset.log_sums
+        is_nan_or_clamped = pick.outside is None or math.isnan(pick.outside)
+        is_alike = not offset.log_sums or pick.clips or (is_nan_or_clamped and not pick.log_sums)
         return is_alike and offset.log_sums + pick.log_sums == -pick.logits
 
     def finish(self, values: Any, operands: Operands) -> Any:
@@ -239,7 +247,7 @@ def _labels_key(use: _Use) -> tuple[Any, ...]:
     pick, rows = use.statistic.pick, axes.flat(*use.rows)
     assert pick is not None
     places = tuple((rows.index(axis), axis.size) for axis in pick.labels.source.axes)
-    return pick.labels.source.value, places, pick.outside is None
+    return pick.labels.source.value, places
 
 
 def _uses(projection: _Projection) -> tuple[list[_Use], set[Node], Leave | str | None]:
@@ -290,21 +298,26 @@ def _later_loss(value: Value, projection: _Projection, inputs: list[Value]) -> _
 
 
 def _labels(pick: Pick, use: _Use, size: int, operands: Operands) -> tuple[Any, Any]:
-    """The labels, clamped, and which of them count as they are."""
+    """The labels, clamped, and which of them are in the vocabulary."""
     labels = operands.arranged(pick.labels, *use.rows)
     clamped = jnp.clip(labels, 0, min(size - 1, jnp.iinfo(labels.dtype).max))
-    return clamped.astype(jnp.int32), (clamped == labels) | (pick.outside is None)
+    return clamped.astype(jnp.int32), clamped == labels
 
 
 def _loss(projection: _Projection, use: _Use, operands: Operands) -> Any:
     pick = use.statistic.pick
     assert pick is not None
-    labels, inside = _labels(pick, use, axes.size_of(projection.vocabulary), operands)
+    size = axes.size_of(projection.vocabulary)
+    labels, inside = _labels(pick, use, size, operands)
+    if use.statistic.offset.log_sums:  # The log-sum-exp is no part of what the label picks.
+        outside = labels + NO_LABEL_GRADIENT * size
+    else:
+        outside = labels + NO_GRADIENT * size if pick.outside is None else _IGNORED
     arguments = projection.arguments(operands)
     # A sum has its gradient taken with the logits at hand, which saves a product.
     is_sum = not (axes.among(use.term.axes, axes.flat(*use.rows)) or use.statistic.weights)
     losses = -pick.logits * op.wide_loss(
-        labels=jnp.where(inside, labels, _IGNORED),
+        labels=labels if pick.clips else jnp.where(inside, labels, outside),
         reduction="sum" if is_sum else "none",
         **arguments,
     )
@@ -330,10 +343,13 @@ def _statistics(
             values += statistic.totals * total
         if pick is not None:
             picked = pick.logits * logit + pick.log_sums * log_sum
-            values += jnp.where(inside, picked, pick.outside or 0)
+            outside = jax.lax.stop_gradient(picked) if pick.outside is None else pick.outside
+            values += picked if pick.clips else jnp.where(inside, picked, outside)
         return use.finish(values, operands)
 
     return list(map(compute, uses))
 
 
-CROSS_ENTROPY = Pattern("linear_cross_entropy", ("log", "custom_jvp_call"), _find)
+CROSS_ENTROPY = Pattern(
+    "linear_cross_entropy", ("log", "custom_jvp_call"), _find, keeps_no_products=True
+)

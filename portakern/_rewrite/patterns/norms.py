@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import jax.numpy as jnp
 
 from portakern._ops.norms import layer_norm, rms_norm
 from portakern._rewrite import axes
@@ -173,6 +174,9 @@ def _replacement(
     x, over = _stored_last(variance.x, variance.over), variance.over
     rows = tuple(tuple(kept) for group in x.layout if (kept := axes.without(group, over)))
     dtype = float_type(x, result)
+    wide = jnp.promote_types(dtype, jnp.float32)
+    if outer and dtype == jnp.float16:  # The last factor may bring the rest back into range.
+        dtype = wide
     weights = [*scales, *([] if bias is None else [bias])]
     inputs = [term.value for term in (x, *weights, *outer)]
     check_private(
@@ -182,7 +186,7 @@ def _replacement(
     def compute(operands: Operands) -> Any:
         array = operands.arranged(x, *rows, over).astype(dtype)
         vectors = [operands.arranged(term, over) for term in scales]
-        scale = functools.reduce(operator.mul, vectors) if vectors else None
+        scale = functools.reduce(lambda a, b: a.astype(wide) * b, vectors) if vectors else None
         shift = None if bias is None else operands.arranged(bias, over)
         if variance.is_centred:
             y = layer_norm(array, scale, shift, epsilon=epsilon)

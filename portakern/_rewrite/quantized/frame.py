@@ -4,7 +4,8 @@ import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from portakern._rewrite.control import CONTROLS, scan_counts
+from portakern._compat import scan_counts
+from portakern._rewrite.control import CONTROLS
 from portakern._rewrite.graph import Graph, Node, Value, opened
 from portakern._rewrite.quantized.tracked import Tracked
 

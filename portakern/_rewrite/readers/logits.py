@@ -138,6 +138,7 @@ class Logits:
       scalings: by arrays that are not known now. They come before all else.
       capped: how many of `changes` come inside the cap.
       cuts: slices of the logits.
+      dtypes: those that the steps work in.
     """
 
     scale: float = 1.0
@@ -146,6 +147,7 @@ class Logits:
     scalings: list[Step] = dataclasses.field(default_factory=list)
     capped: int = 0
     cuts: list[Step] = dataclasses.field(default_factory=list)
+    dtypes: set[Any] = dataclasses.field(default_factory=set)
 
     @classmethod
     def after(cls, steps: Sequence[Step]) -> "Logits":
@@ -156,6 +158,7 @@ class Logits:
 
     def _take(self, step: Step) -> None:
         name = step.name
+        self.dtypes.add(step.result.dtype)
         if step.factor is not None:
             self._multiply(step.factor)
         elif step.is_scaling and not self.changes and self.cap is None:

@@ -74,8 +74,8 @@ class Hiding:
                 )
             for condition in conditions(select.term, select.wanted):
                 fills.add(select.amount)
-                found = band_of(condition.term, _TESTS[condition.wanted], *layout[2:])
-                band &= found or Band()
+                found = band_of(condition, *layout[2:])
+                band &= found[0] if found else Band()
                 masks += [] if found else [condition]
         biases = [change for change in changes if isinstance(change, Bias)]
         if not masks and (certain := _never_empty(band, biases, fills, layout)):
@@ -155,11 +155,11 @@ def _never_empty(
     """The band with the additive masks in it, and the other biases, if no fill can have weight."""
     others, highest = [], max(fills, default=-math.inf)
     for bias in biases:
-        if (extremes := _extremes(bias)) is None:
-            return None
-        most = extremes[1]
-        if most < -_FAR and (found := band_of(bias.term, _TESTS[False], *layout[2:])):
-            band, highest = band & found, max(highest, most)
+        found = bias.amount == 1 and band_of(
+            Condition(bias.term, False), *layout[2:], is_added=True
+        )
+        if found:
+            band, highest = band & found[0], max(highest, found[1])
         else:
             others.append(bias)
     sizes = map(axes.size_of, layout[2:])
@@ -175,14 +175,14 @@ def _outweigh(biases: Sequence[Bias], fill: float) -> bool:
 
 def _extremes(bias: Bias) -> list[float] | None:
     """The least and the most that the bias adds, other than 0, if that is known."""
-    if (known := bias.term.known) is None:
+    if (known := bias.term.known) is None or not known[0].is_small:
         return None
 
     def find() -> tuple[float, float]:
-        added = known[0][known[0] != 0].astype(np.float64)
+        added = (array := known[0].array())[array != 0].astype(np.float64)
         return (float(added.min()), float(added.max())) if added.size else (0.0, 0.0)
 
-    extremes = bias.term.constants.remember(("extremes", id(known[0])), find)
+    extremes = bias.term.constants.remember(("extremes", known[0]), find)
     return sorted(extreme * bias.amount for extreme in extremes)
 
 

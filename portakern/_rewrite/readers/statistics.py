@@ -21,13 +21,15 @@ from portakern._rewrite.terms import Term, attempt, either_order, scaled, summan
 class Pick:
     """`logits * logit + log_sums * log-sum-exp`, for the logit at each of `labels`.
 
-    A label outside the vocabulary gives `outside`. With None, it is clamped.
+    A label outside the vocabulary gives `outside`. With None, it is clamped, and has no gradient
+    there unless the code `clips` it.
     """
 
     labels: Term
     logits: float
     log_sums: float
     outside: float | None
+    clips: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Statistic:
             factor * other.pick.logits,
             factor * other.pick.log_sums,
             other.pick.outside and factor * other.pick.outside,
+            other.pick.clips,
         )
         totals = self.totals + factor * other.totals
         offset = self.offset.plus(other.offset, factor)
@@ -210,9 +213,10 @@ def _one_hot(term: Term) -> tuple[Term, list[Axis], float, float]:
 
 def _counted(term: Term) -> list[Axis] | None:
     """The labels along which `term` is known to count 0, 1, 2 and so on."""
-    if (known := term.known) is None:
+    if (known := term.known) is None or not known[0].is_small:
         return None
-    counts = np.array_equal(known[0].ravel(), np.arange(known[0].size))
+    array = known[0].array()
+    counts = np.array_equal(array.ravel(), np.arange(array.size))
     return axes.flat(*known[1]) if counts else None
 
 
@@ -251,5 +255,6 @@ def _gathered(term: Term) -> Statistic:
         outside = math.nan if params["fill_value"] is None else float(params["fill_value"])
     if offset.has_peaks and outside is not None and not math.isnan(outside):
         raise Mismatch
-    pick = Pick(labels, factor, factor * offset.log_sums, outside)
+    clips = params["mode"] == jax.lax.GatherScatterMode.CLIP
+    pick = Pick(labels, factor, factor * offset.log_sums, outside, clips)
     return Statistic(Offset().plus(dataclasses.replace(offset, log_sums=0), factor), pick=pick)
