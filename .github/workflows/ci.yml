@@ -11,15 +11,13 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: |
-            3.11
-            3.12
-            3.13
+          python-version: "3.13"
+      - uses: ./.github/actions/caches
       - run: .ci/run
 
   wheels:
@@ -33,6 +31,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.13"
+          cache: pip
       - run: pip install "cibuildwheel~=3.0" && cibuildwheel --output-dir wheelhouse
       - uses: actions/upload-artifact@v4
         with:
