@@ -1,7 +1,7 @@
 """Generates tokens from prompts."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -10,8 +10,10 @@ import numpy as np
 from portakern.models import _prompts
 from portakern.models._blocks.decoder import Decoder
 from portakern.models._blocks.tokens import check_vocabulary
+from portakern.models._generation_config import read_generation
+from portakern.models._processors import History, Processors
 from portakern.models._sampling import NO_TOKEN, Picker, Sampling, checked_penalty, checked_sampling
-from portakern.models._session import LONGEST_BURST, Session, home_of
+from portakern.models._session import LONGEST_BURST, Session, capacity_for, home_of
 
 # A stream makes as many steps at a time as read about this much, so that it still flows evenly.
 _STREAMED_BYTES = 2 << 30
@@ -27,12 +29,13 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     min_p: float | None = None,
-    repetition_penalty: float = 1.0,
+    repetition_penalty: float | None = None,
     key: Any = None,
     stop_tokens: Iterable[int] | None = None,
     features: Any = None,
+    generation_config: Mapping[str, Any] | None = None,
 ) -> jax.Array:
-    """Continues each prompt.
+    """Continues each prompt, under the logits processors of the model's generation_config.json.
 
     Args:
       model: from `load`.
@@ -44,20 +47,30 @@ def generate(
       top_p: then, among only the likeliest that together hold this probability.
       min_p: then, among only those with at least this share of the likeliest one's probability.
       repetition_penalty: first divides the positive logits of the tokens in the prompt and the
-        answer so far, and multiplies their negative ones. 1 changes nothing.
+        answer so far, and multiplies their negative ones. 1 changes nothing, and None is the
+        model's own.
       key: a random key.
       stop_tokens: a row ends at any of these. None is the model's own, and `()` never stops early.
       features: for a speech model, floats [B, frames, mels].
+      generation_config: keys that take the place of that file's, such as `{"num_beams": 1}`.
 
     Returns:
       The new tokens, int32 [B, max_new_tokens], on the model's device; -1 after a row's stop token.
 
     Raises:
-      ValueError: if the logits hold NaN or infinity, naming any weight that does.
+      ValueError: if the logits hold NaN or infinity, naming any weight that does; or if
+        generation_config.json asks for something that is not supported, such as beam search.
     """
     picking = temperature, top_k, top_p, key, min_p, repetition_penalty
     request = _Request.of(
-        model, tokens, max_new_tokens, prompt_lengths, picking, stop_tokens, features
+        model,
+        tokens,
+        max_new_tokens,
+        prompt_lengths,
+        picking,
+        stop_tokens,
+        features,
+        generation_config,
     )
     new = np.full((len(request.lengths), max_new_tokens), -1, np.int32)
     for index, step in enumerate(request.run(LONGEST_BURST)):
@@ -75,15 +88,23 @@ def stream(
     top_k: int | None = None,
     top_p: float | None = None,
     min_p: float | None = None,
-    repetition_penalty: float = 1.0,
+    repetition_penalty: float | None = None,
     key: Any = None,
     stop_tokens: Iterable[int] | None = None,
     features: Any = None,
+    generation_config: Mapping[str, Any] | None = None,
 ) -> Iterator[jax.Array]:
     """As `generate`, but yields each step's tokens [B], and ends when every row has stopped."""
     picking = temperature, top_k, top_p, key, min_p, repetition_penalty
     request = _Request.of(
-        model, tokens, max_new_tokens, prompt_lengths, picking, stop_tokens, features
+        model,
+        tokens,
+        max_new_tokens,
+        prompt_lengths,
+        picking,
+        stop_tokens,
+        features,
+        generation_config,
     )
     step_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model)) * len(request.lengths)
     burst = int(np.clip(_STREAMED_BYTES // max(step_bytes, 1), 1, LONGEST_BURST // 4))
@@ -100,6 +121,7 @@ class _Request:
     sampling: Sampling | None
     penalty: float
     is_stop: np.ndarray
+    processors: Processors | None
 
     @classmethod
     def of(
@@ -111,6 +133,7 @@ class _Request:
         picking: tuple[Any, ...],
         stops: Any,
         features: Any,
+        generation_config: Mapping[str, Any] | None,
     ) -> "_Request":
         _prompts.check_decoder(model)
         config = model._config
@@ -133,14 +156,16 @@ class _Request:
         tokens = np.where(np.arange(width) < lengths[:, None], tokens, 0)
         check_vocabulary(tokens, config)
         _prompts.check_fit(int(lengths.max(initial=0)), steps, config.context_length)
+        processors, penalty = read_generation(model, generation_config)
         return cls(
             model._given(features, batch),
             tokens.astype(np.int32),
             lengths.astype(np.int32),
             int(steps),
             checked_sampling(*picking[:-1]),
-            checked_penalty(picking[-1]),
+            checked_penalty(picking[-1], penalty),
             np.isin(np.arange(config.vocabulary_size), _prompts.stop_tokens(stops, config)),
+            processors,
         )
 
     def run(self, burst: int) -> Iterator[np.ndarray]:
@@ -155,11 +180,11 @@ class _Request:
     def _steps(self, burst: int) -> Iterator[np.ndarray]:
         if self.steps == 0 or self.lengths.size == 0:
             return
-        batch = len(self.lengths)
-        session = Session(self.model, batch, int(self.lengths.max()) + self.steps)
+        batch, positions = len(self.lengths), int(self.lengths.max()) + self.steps
+        session = Session(self.model, batch, positions)
         picker = Picker.start(self.sampling, self.is_stop, batch)
         picker = picker.penalising(self.penalty, self.tokens, self.lengths)
-        picker = picker.suppressing(self.model._config)
+        picker = picker._replace(history=self._history(capacity_for(positions)))
         picker = jax.device_put(picker, session.home)
         picker, first = picker.advance(session.prefill(self.tokens, self.lengths))
         new = [np.asarray(first)]
@@ -174,6 +199,15 @@ class _Request:
                 picker, shown = session.decode(picker, self.lengths + (step - 1), count)
             new.extend(shown)
             yield from shown
+
+    def _history(self, capacity: int) -> History | None:
+        if self.processors is None:
+            return None
+        history = History.empty(self.processors, len(self.lengths), capacity, len(self.is_stop))
+        stops = np.flatnonzero(self.is_stop)
+        for row, length in enumerate(self.lengths):
+            history.fill(row, self.tokens[row, :length].tolist(), length, self.steps, stops)
+        return history
 
     def _steps_on_the_cache(self, step: int) -> int:
         """How many are left before a row passes the length at which its cache goes stale."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._ops import arguments as check
+from portakern.models._processors import History, processed
 
 # Shown in place of a token, for logits that hold NaN or infinity.
 NO_TOKEN = -2
@@ -60,7 +61,8 @@ def checked_sampling(
     )
 
 
-def checked_penalty(repetition_penalty: Any) -> float:
+def checked_penalty(repetition_penalty: Any, default: float = 1) -> float:
+    repetition_penalty = default if repetition_penalty is None else repetition_penalty
     penalty = check.as_number("repetition_penalty", repetition_penalty, minimum=0, strict=True)
     return float(np.clip(penalty, 1 / _LARGEST_PENALTY, _LARGEST_PENALTY))
 
@@ -75,7 +77,7 @@ class Picker(NamedTuple):
     stopped: Any  # [batch]
     seen: Any = None  # [batch, vocabulary], under a repetition penalty
     penalty: Any = None
-    suppressed: Any = None  # [2, vocabulary]: at the first step, and at the others
+    history: History | None = None  # if the model has logits processors
 
     @classmethod
     def start(cls, sampling: Sampling | None, is_stop: np.ndarray, batch: int) -> "Picker":
@@ -89,30 +91,22 @@ class Picker(NamedTuple):
         seen[rows, prompts[rows, places]] = True
         return self._replace(seen=seen, penalty=np.float32(penalty))
 
-    def suppressing(self, settings: Any) -> "Picker":
-        always, at_first = settings.suppressed_tokens, settings.suppressed_at_first
-        if not always + at_first:
-            return self
-        tokens = np.arange(len(self.is_stop))
-        return self._replace(
-            suppressed=np.stack([np.isin(tokens, x) for x in (always + at_first, always)])
-        )
-
     @jax.jit
     def advance(self, logits: jax.Array) -> tuple["Picker", jax.Array]:
         """Also gives the tokens to show, which are -1 in the rows that had stopped."""
-        is_sound, seen = (logits < jnp.inf).all(-1), self.seen
-        if seen is not None:
-            logits = penalised(logits.astype(jnp.float32), seen, self.penalty)
-        if self.suppressed is not None:
-            is_suppressed = jnp.where(self.step == 0, self.suppressed[0], self.suppressed[1])
-            logits = jnp.where(is_suppressed[None], -jnp.inf, logits)
+        is_sound, seen, history = (logits < jnp.inf).all(-1), self.seen, self.history
+        if seen is not None or history is not None:
+            each = jax.vmap(processed, (0, None, 0, 0, None))
+            logits = each(logits.astype(jnp.float32), self.step, history, seen, self.penalty)
         tokens = pick(logits, self.sampling, self.step)
         if seen is not None:
             seen |= tokens[:, None] == jnp.arange(seen.shape[1])
+        if history is not None:
+            history = history.extended(self.step, tokens)
         stopped = self.stopped | self.is_stop[tokens] | ~is_sound
         shown = jnp.where(self.stopped, -1, jnp.where(is_sound, tokens, NO_TOKEN))
-        return self._replace(step=self.step + 1, tokens=tokens, stopped=stopped, seen=seen), shown
+        advanced = self._replace(step=self.step + 1, tokens=tokens, stopped=stopped)
+        return advanced._replace(seen=seen, history=history), shown
 
 
 def pick(logits: jax.Array, sampling: Sampling | None, step: Any) -> jax.Array:
@@ -139,10 +133,6 @@ def likeliest(logits: jax.Array) -> jax.Array:
     places = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
     is_peak = logits == logits.max(-1, keepdims=True)
     return jnp.where(is_peak, places, logits.shape[-1] - 1).min(-1)
-
-
-def penalised(logits: jax.Array, seen: jax.Array, penalty: Any) -> jax.Array:
-    return jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
 
 
 def keep_top_k(logits: jax.Array, count: Any) -> jax.Array:

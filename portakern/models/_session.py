@@ -146,11 +146,15 @@ def mesh_axes(model: Decoder) -> dict[str | None, Any]:
     return found
 
 
+def capacity_for(positions: int) -> int:
+    """A power of two, so that few capacities are ever compiled for and every chunk fits."""
+    return max(1 << (positions - 1).bit_length(), _CHUNK_LENGTHS[0])
+
+
 def signature_of(model: Decoder, batch: int, positions: int) -> _Signature:
     weights, structure = jax.tree.flatten(model)
     home, split, states = home_of(model), mesh_axes(model), model._states()
-    # A power of two, so that few capacities are ever compiled for and every chunk fits.
-    capacity = max(1 << (positions - 1).bit_length(), _CHUNK_LENGTHS[0])
+    capacity = capacity_for(positions)
 
     def arrays(state: State) -> Iterator[jax.ShapeDtypeStruct]:
         leading = (batch,) if isinstance(state, Recurrent) else (batch, capacity)

@@ -73,8 +73,6 @@ class DecoderSettings:
     # When a sequence grows past this length, all that was cached for it must be computed again.
     recomputed_past: int | None = None
     needs_features: bool = False
-    suppressed_tokens: tuple[int, ...] = ()  # Generation never picks these,
-    suppressed_at_first: tuple[int, ...] = ()  # nor these as the first new token.
 
     def norm(self, make: Parts, features: int) -> Any:
         return make.rms_norm(features, self.epsilon)

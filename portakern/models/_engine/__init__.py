@@ -1,7 +1,7 @@
 """Serves many requests at once, a step at a time, from one pool of pages."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ from portakern.models._engine.pools import Pages, Slots, pages_for
 from portakern.models._engine.request import Request
 from portakern.models._engine.runner import Batch, Runner
 from portakern.models._engine.scheduler import Part, Scheduler
+from portakern.models._generation_config import read_generation
 from portakern.models._state import Recurrent
 
 # Recurrent states that can be kept for prefixes, beyond one for each running request.
@@ -55,6 +56,7 @@ class Engine:
       step_tokens: the most that a step reads. A longer prompt is read in chunks.
       speculation: how many tokens to guess ahead, from where the latest ones occurred before in
         the request. A step checks the guesses, so they change only the speed.
+      generation_config: as in `generate`, for every request.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class Engine:
         max_requests: int = 32,
         step_tokens: int = 256,
         speculation: int = 0,
+        generation_config: Mapping[str, Any] | None = None,
     ) -> None:
         _prompts.check_decoder(model)
         if model._config.needs_features:
@@ -76,6 +79,7 @@ class Engine:
         _prompts.check_count("speculation", speculation, least=0)
         if cache_format not in (None, "int8", "fp8"):
             raise ValueError(f"cache_format must be None, 'int8' or 'fp8'; got {cache_format!r}.")
+        processors, self._penalty = read_generation(model, generation_config)
         self._model, self._cache_tokens = model, int(cache_tokens)
         total = pages_for(cache_tokens)
         max_requests = min(max_requests, step_tokens, total)
@@ -93,7 +97,7 @@ class Engine:
         pools = self._pages, Slots(max_requests + _SPARE_SLOTS) if is_recurrent else None
         self._scheduler = Scheduler(*pools, self._step_sizes, max_requests, speculation)
         most_picks = max_requests + speculation
-        self._runner = Runner(model, *pools, cache_format, self._step_sizes, most_picks)
+        self._runner = Runner(model, *pools, cache_format, self._step_sizes, most_picks, processors)
 
         self._ids, self._requests = itertools.count(), dict[int, Request]()
         # How far the current step has come, so that one which is interrupted can be taken up again.
@@ -125,7 +129,7 @@ class Engine:
         top_k: int | None = None,
         top_p: float | None = None,
         min_p: float | None = None,
-        repetition_penalty: float = 1.0,
+        repetition_penalty: float | None = None,
         key: Any = None,
         stop_tokens: Iterable[int] | None = None,
     ) -> int:
@@ -144,7 +148,7 @@ class Engine:
         _prompts.check_fit(len(prompt), max_new_tokens, config.context_length)
         _prompts.check_fit(len(prompt), max_new_tokens, self._cache_tokens, "the engine's cache")
         sampling = _sampling.checked_sampling(temperature, top_k, top_p, key, min_p)
-        rule = Rule.of(sampling, _sampling.checked_penalty(repetition_penalty))
+        rule = Rule.of(sampling, _sampling.checked_penalty(repetition_penalty, self._penalty))
         stops = frozenset(_prompts.stop_tokens(stop_tokens, config).tolist())
         request = Request(
             next(self._ids),

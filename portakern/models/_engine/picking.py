@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern.models import _sampling
+from portakern.models._processors import History, processed
 
 
 class Rule(NamedTuple):
@@ -36,6 +37,7 @@ class Picks(NamedTuple):
     keys: Any
     steps: Any  # how many tokens of the answer come before
     seen: Any  # a bit for each token of the vocabulary, set only under a repetition penalty
+    history: History | None = None  # if the model has logits processors
 
     @classmethod
     def empty(cls, rows: int, vocabulary: int) -> "Picks":
@@ -75,20 +77,21 @@ def _pick_one(logits: jax.Array, row: Picks) -> tuple[jax.Array, jax.Array]:
     temperature, top_k, top_p, min_p, penalty = row.numbers
     logits = logits.astype(jnp.float32)
 
-    def penalised() -> jax.Array:
+    def adjusted() -> jax.Array:
         seen = jnp.unpackbits(row.seen, count=len(logits)).astype(bool)
-        return _sampling.penalised(logits, seen, penalty)
+        return processed(logits, row.steps, row.history, seen, penalty)
 
     def sampled() -> jax.Array:
-        kept = penalised()
+        kept = adjusted()
         kept = jax.lax.cond(top_k < len(logits), _sampling.keep_top_k, _as_it_is, kept, top_k)
         kept = (kept - kept.max()) / temperature
         kept = jax.lax.cond(top_p < 1, _sampling.keep_top_p, _as_it_is, kept, top_p)
         key = jax.random.fold_in(jax.random.wrap_key_data(row.keys, impl="threefry2x32"), row.steps)
         return jax.random.categorical(key, _sampling.keep_min_p(kept, min_p)).astype(jnp.int32)
 
-    ways = lambda: _sampling.likeliest(logits), lambda: _sampling.likeliest(penalised()), sampled
-    token = jax.lax.switch(jnp.where(temperature > 0, 2, (penalty != 1).astype(jnp.int32)), ways)
+    ways = lambda: _sampling.likeliest(logits), lambda: _sampling.likeliest(adjusted()), sampled
+    is_adjusted = (penalty != 1) | (row.history is not None)
+    token = jax.lax.switch(jnp.where(temperature > 0, 2, is_adjusted.astype(jnp.int32)), ways)
     total = jax.nn.logsumexp(logits)
     return jnp.where(jnp.isfinite(total), token, _sampling.NO_TOKEN), logits[token] - total
 

@@ -17,6 +17,7 @@ from portakern.models._engine.packed_cache import Layout, PackedCache, window_of
 from portakern.models._engine.pools import NOWHERE, Pages, Slots, pages_for
 from portakern.models._engine.request import PAGE_SIZE
 from portakern.models._engine.scheduler import Part
+from portakern.models._processors import History, Processors
 from portakern.models._session import home_of, mesh_axes, pinned, sharding_of
 from portakern.models._state import Latent, Recurrent, State, Stores
 
@@ -42,7 +43,9 @@ class Runner:
         cache_format: str | None,
         step_sizes: Sequence[int],
         most_picks: int,
+        processors: Processors | None,
     ) -> None:
+        self._processors = processors
         self._pages, self._slots = {pool.window or 0: pool for pool in pages}, slots
         self._step_sizes, self._most_picks = step_sizes, most_picks
         self._vocabulary = model._config.vocabulary_size
@@ -63,6 +66,9 @@ class Runner:
         tables = {key: np.full((sequences, width), NOWHERE, np.int32) for key in self._pages}
         slots = np.full((sequences, 2), NOWHERE, np.int32)
         picks = picking.Picks.empty(sequences, self._vocabulary)
+        if self._processors is not None:
+            sizes = sequences, width * PAGE_SIZE, self._vocabulary
+            picks = picks._replace(history=History.empty(self._processors, *sizes))
         end = count = 0
         for index, (request, start, new, guesses, wanted) in enumerate(parts):
             begin, end = end, end + len(new)
@@ -77,6 +83,9 @@ class Runner:
                 rows[count] = end - wanted + taken
                 step = request.new_tokens + taken
                 picks.fill(count, request.rule, step, request.tokens, guesses[:taken])
+                if picks.history is not None:
+                    limits = request.prompt_length, request.max_new_tokens, request.stop_tokens
+                    picks.history.fill(count, request.tokens + guesses[:taken], *limits)
                 count += 1
         layout = Layout(lengths, query_lengths, tables, slots)
         return Batch(tokens, positions, sequence_lengths, layout, rows, picks, np.int32(count))

@@ -35,7 +35,7 @@ from portakern.models.extend import (
 _TAPS = 3
 _EPSILON = 1e-5
 _MOST_ENCODER_LAYERS = 256
-_DEFAULTS = {"decoder_layers": 4, "eos_token_id": 50256, "begin_suppress_tokens": [220, 50256]}
+_DEFAULTS = {"decoder_layers": 4, "eos_token_id": 50256}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,7 +69,6 @@ def _side(config: Config, side: str, layers: int) -> EncoderSettings:
 def read(config: Config) -> Settings:
     config = config.under(_DEFAULTS)
     generation = config.file("generation_config.json")
-    generation = generation if generation.values else config
     if (encoder_layers := config.count("encoder_layers", 4)) > _MOST_ENCODER_LAYERS:
         raise config.error(f"encoder_layers must be at most {_MOST_ENCODER_LAYERS}.")
     cross = _side(config, "decoder", count_layers(config, "decoder_layers"))
@@ -92,8 +91,6 @@ def read(config: Config) -> Settings:
         query_key_norm=False,
         tied_embeddings=config.flag("tie_word_embeddings", True),
         needs_features=True,
-        suppressed_tokens=generation.integers("suppress_tokens"),
-        suppressed_at_first=generation.integers("begin_suppress_tokens"),
         encoder=_side(config, "encoder", encoder_layers),
         cross=cross,
         mels=config.count("num_mel_bins", 80),
