@@ -7,6 +7,7 @@ import threading
 import huggingface_hub
 import pytest
 from huggingface_hub import constants, file_download
+from models import sentence_cases
 from models.checkpoints import FIXTURES
 
 import portakern as pk
@@ -142,6 +143,25 @@ def test_out_of_reach_the_cached_files_serve_with_a_warning(hub, is_offline, mon
         assert stop() == (257,)
     with pytest.raises(OSError, match="cannot be reached" if is_offline else "hf auth login"):
         chat()
+
+
+def test_a_chat_is_refused_while_its_template_is_out_of_reach(hub):
+    download(*FILES.keys() - {"chat_template.jinja"})
+    hub.errors["*"] = 401
+    with pytest.warns(UserWarning, match="Only the cached files"):
+        tokenizer = pk.models.load_tokenizer(NAME)
+    assert tokenizer.decode(tokenizer.encode("hi")) == "hi"
+    with pytest.raises(ConnectionError, match="chat template is not known"):
+        tokenizer.encode_chat("hi")
+
+
+def test_pooling_is_fetched_for_an_encoder_that_transformers_cached(hub):
+    folder = sentence_cases.FOLDER / "model"
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    hub.commits[OLD] = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    download("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+    fetched, local = (pk.models.load(source, device="cpu") for source in (NAME, folder))
+    assert fetched._config == local._config
 
 
 def test_a_bad_revision_is_named(hub):

@@ -17,8 +17,10 @@ from portakern._ops.arguments import as_flag
 class Tokenizer:
     """Turns text into a model's tokens, and back. `pk.models.load_tokenizer` makes one."""
 
-    def __init__(self, backend: Backend, templates: dict[str, str]) -> None:
-        self._backend, self._templates = backend, templates
+    def __init__(
+        self, backend: Backend, templates: dict[str, str], doubt: str | None = None
+    ) -> None:
+        self._backend, self._templates, self._doubt = backend, templates, doubt
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, parse_special: bool = True
@@ -61,6 +63,8 @@ class Tokenizer:
         given = chat.variables(messages, template_variables)
         given["add_generation_prompt"] = as_flag("add_generation_prompt", add_generation_prompt)
         parse_special = as_flag("parse_special", parse_special)
+        if self._doubt:
+            raise ConnectionError(self._doubt)
         if not self._templates:
             return self.encode(chat.joined(given["messages"]), parse_special=parse_special)
         template = chat.pick_template(self._templates, given)
@@ -144,14 +148,14 @@ class TextStream:
 
 
 def read_tokenizer(source: str | os.PathLike[str], revision: str | None = None) -> Tokenizer:
-    texts = files.read(source, revision)
+    texts, doubt = files.read_in_part(source, revision)
     definition = "tokenizer.ggml" if is_gguf(source) else files.DEFINITION
     if not texts:
         raise FileNotFoundError(f"{source} has no {definition}.")
     settings = files.parsed(source, texts, files.SETTINGS)
     tokens = special.read(source, texts, settings)
     backend = Backend(f"{source}: {definition}", texts[files.DEFINITION], tokens, settings)
-    return Tokenizer(backend, _templates(texts, settings))
+    return Tokenizer(backend, _templates(texts, settings), doubt)
 
 
 def _templates(texts: Mapping[str, str], settings: Settings) -> dict[str, str]:

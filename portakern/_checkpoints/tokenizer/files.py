@@ -33,11 +33,21 @@ _BERTS_KEYS = {
 
 def read(source: str | os.PathLike[str], revision: str | None = None) -> dict[str, str]:
     """Each file's text by its name, to stand in one folder; none if the model has no tokenizer."""
+    texts, doubt = read_in_part(source, revision)
+    if doubt:
+        raise ConnectionError(doubt)
+    return texts
+
+
+def read_in_part(
+    source: str | os.PathLike[str], revision: str | None
+) -> tuple[dict[str, str], str | None]:
+    """As `read`, and why a chat template may be missing, if the hub is out of reach."""
     if is_gguf(source):
         refuse_revision(source, revision)
         with contextlib.ExitStack() as files:
-            return vocabulary.tokenizer_files(open_container(source, files))
-    folder, texts = Source(source, revision), dict[str, str]()
+            return vocabulary.tokenizer_files(open_container(source, files)), None
+    folder, texts, doubt = Source(source, revision), dict[str, str](), None
 
     def take(name: str, is_likely: bool = False) -> None:
         if path := folder.find_optional(name, beside=[DEFINITION], is_likely=is_likely):
@@ -48,13 +58,18 @@ def read(source: str | os.PathLike[str], revision: str | None = None) -> dict[st
     take(TEMPLATE, is_likely="chat_template" not in settings)
     if TEMPLATE in texts:
         take(_TOOL_TEMPLATE)
+    elif "chat_template" not in settings:
+        try:
+            folder.find(TEMPLATE)  # This asks nothing if the file is known to be absent.
+        except (ConnectionError, PermissionError) as error:
+            doubt = f"The chat template is not known. {error}"
     if "added_tokens_decoder" not in settings:
         take(SPECIAL_MAP)
         take(ADDED)
     is_llama = _has_llamas_class(folder, settings)
     lowers_case = sentence.lowers_case(folder, beside=DEFINITION)
     if (definition := folder.find(DEFINITION)) is None:
-        return {}
+        return {}, None
     texts[DEFINITION] = read_text(definition)
     if is_llama:
         texts[DEFINITION] = _with_llamas_spaces(texts[DEFINITION], definition, settings)
@@ -66,7 +81,7 @@ def read(source: str | os.PathLike[str], revision: str | None = None) -> dict[st
         named = {"default": texts.pop(TEMPLATE), "tool_use": texts.pop(_TOOL_TEMPLATE)}
         listed = [{"name": name, "template": text} for name, text in named.items()]
         texts[SETTINGS] = json.dumps(settings | {"chat_template": listed})
-    return texts
+    return texts, doubt
 
 
 def parsed(source: object, texts: Mapping[str, str], name: str) -> Settings:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from portakern._checkpoints.sentence import MODULES, OVERALL, TRANSFORMER
+from portakern._checkpoints.sentence import MODULES
 from portakern.models._blocks import sentence
 from portakern.models._blocks.encoder import count_labels, head_named
 from portakern.models._blocks.settings import read_activation
@@ -99,7 +99,7 @@ def family(model_type: str, kind: str, base: str, settings: Any, head: Mapping[s
         tuple(_weights(base, head)),
         prefixes=(base,),
         ignored=ignored,
-        files=(MODULES, "1_Pooling/config.json", TRANSFORMER[0], OVERALL),
+        files=(MODULES,),
         fit=fit,
         is_headless=lambda settings: settings.head is None,
     )
