@@ -52,6 +52,7 @@ CHECKPOINTS = {
     "roberta-words": ("RobertaForMaskedLM", TEXT | UNTIED | {"pad_token_id": 2}),
     "roberta-spans": ("RobertaForQuestionAnswering", TEXT),
     "xlm-roberta-classes": ("XLMRobertaForSequenceClassification", TEXT),
+    "camembert-tags": ("CamembertForTokenClassification", TEXT),
     "vit": ("ViTModel", IMAGE | {"qkv_bias": False, "head_dim": 7, "pooler_output_size": 3}),
     "vit-classes": ("ViTForImageClassification", IMAGE | {"num_labels": 5, "hidden_act": "relu"}),
     "whisper": ("WhisperForConditionalGeneration", SPEECH),

@@ -106,6 +106,11 @@ CHECKPOINTS = {
     },
     # The continuation, from 20 tokens to 28, passes the length at which the factors change.
     "phi3-longrope": {"hidden_size": 32, "rope_parameters": LONGROPE, ORIGINAL: 23},
+    "ministral": {
+        "head_dim": 10,
+        "sliding_window": 5,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
     "granite": GRANITE | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "gemma2": GEMMA | CAPS | {"attention_bias": True},
     "gemma3_text": GEMMA

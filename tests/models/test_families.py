@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType
-from models.checkpoints import FIXTURES, expected, loaded, relative_error
+from models.checkpoints import FIXTURES, copy_of, edit_json, expected, loaded, relative_error
 from models.gguf_files import FOLDER
 
 import portakern as pk
@@ -84,7 +84,13 @@ def tensors_in(folder):
 
 def test_every_family_has_a_checkpoint_here():
     model_types = {config_of(name)["model_type"] for name in CHECKPOINTS}
-    assert {x.model_type for x in families()} <= model_types
+    assert {x.model_type for x in families()} <= model_types | {"gpt-sw3"}
+
+
+def test_gpt_sw3_is_gpt2(tmp_path):
+    """Transformers reads that name with GPT-2's classes, so it has no checkpoint of its own."""
+    edit_json((folder := copy_of("gpt2", tmp_path)) / "config.json", model_type="gpt-sw3")
+    assert_same_values(pk.models.load(folder, device="cpu"), loaded("gpt2"))
 
 
 @each(CHECKPOINTS, CHECKPOINTS)

@@ -16,6 +16,14 @@ _NEUTRAL = {
 }
 
 
+def biases_in(file: GgufFile) -> dict[str, bool]:
+    """The keys that only the tensors show."""
+    return {
+        "attention_bias": "blk.0.attn_output.bias" in file.tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in file.tensors,
+    }
+
+
 def config_from_gguf(
     file: GgufFile, *, own: tuple[str, ...] = (), in_each_layer: str = "attn_q"
 ) -> dict[str, Any]:
@@ -39,7 +47,7 @@ def config_from_gguf(
     config = {
         "vocab_size": file.require("token_embd.weight").shape[0],
         "max_position_embeddings": settings.count("context_length"),
-        "eos_token_id": list(file.stop_tokens()),
+        "eos_token_id": list(file.stop_tokens()) or None,
         "hidden_size": features,
         "intermediate_size": settings.count("feed_forward_length"),
         "num_hidden_layers": settings.count("block_count"),

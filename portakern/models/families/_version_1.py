@@ -1,6 +1,6 @@
 """The one decoder of saved format 1, which recorded no family.
 
-It could mix the options of six families freely, as a GGUF file can. Such settings become the config
+It could mix the options of six families freely. Such settings become the config
 of a family that has them all. If none has, the model keeps this family, and cannot be exported.
 The keys are spelt out, so that renaming a field cannot change the format.
 """
@@ -14,7 +14,6 @@ from portakern._checkpoints.settings import Settings
 from portakern._ops.gated_mlp import ACTIVATIONS
 from portakern._ops.rope_scaling import Scaling
 from portakern.models._blocks.decoder import Decoder
-from portakern.models._blocks.gguf import config_from_gguf
 from portakern.models._blocks.settings import (
     ACTIVATION_NAMES,
     MOST_LAYERS,
@@ -22,12 +21,9 @@ from portakern.models._blocks.settings import (
     DecoderSettings,
     Experts,
     Layer,
-    read_decoder,
-    read_experts,
-    read_layers,
 )
 from portakern.models._blocks.weights import decoder_weights
-from portakern.models._family import Config, Family, GgufFile
+from portakern.models._family import Config, Family
 from portakern.models._registry import family_named
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe")
@@ -37,28 +33,6 @@ _COUNTS = (
 )
 _FLAGS = ("query_key_value_bias", "out_bias", "mlp_bias", "query_key_norm", "tied_embeddings")
 _EXPERT_COUNTS = ("count", "top_k", "hidden_features")
-
-
-def from_gguf(file: GgufFile, *, query_key_norm: bool = False) -> dict[str, Any]:
-    """The config.json of a file whose tensors show which of the options it has."""
-    config, tensors = Config(file.path, config_from_gguf(file)), file.tensors
-    experts = None
-    if config.get("num_local_experts"):
-        hidden = config.count("moe_intermediate_size")
-        normalize = file.settings.flag("expert_weights_norm", True)
-        experts = read_experts(config, ["num_local_experts"], hidden, normalize)
-    layers = read_layers(
-        config, experts=lambda index: None if f"blk.{index}.ffn_up.weight" in tensors else experts
-    )
-    settings = read_decoder(
-        config,
-        layers=layers,
-        query_key_value_bias="blk.0.attn_q.bias" in tensors,
-        out_bias="blk.0.attn_output.bias" in tensors,
-        mlp_bias="blk.0.ffn_up.bias" in tensors,
-        query_key_norm=query_key_norm,
-    )
-    return as_config(settings)
 
 
 def as_config(settings: DecoderSettings) -> dict[str, Any]:

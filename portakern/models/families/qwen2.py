@@ -10,7 +10,7 @@ from portakern.models.extend import (
     read_decoder,
     read_layers,
 )
-from portakern.models.families._version_1 import from_gguf
+from portakern.models.families.llama import from_gguf
 
 DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 

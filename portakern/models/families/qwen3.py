@@ -1,18 +1,22 @@
 """Qwen3: Llama with a norm on each head's query and key."""
 
-import functools
+from typing import Any
 
+from portakern.models._blocks.gguf import biases_in, config_from_gguf
 from portakern.models.extend import (
     Config,
     Decoder,
     DecoderSettings,
     Family,
+    GgufFile,
     decoder_weights,
     read_decoder,
 )
-from portakern.models.families import _version_1, qwen2
+from portakern.models.families import qwen2
 
-from_gguf = functools.partial(_version_1.from_gguf, query_key_norm=True)
+
+def from_gguf(file: GgufFile) -> dict[str, Any]:
+    return config_from_gguf(file) | biases_in(file)
 
 
 def read(config: Config) -> DecoderSettings:

@@ -1,6 +1,7 @@
 """Qwen3-MoE: Qwen3 with experts in most layers."""
 
 from collections.abc import Callable
+from typing import Any
 
 from portakern.models._blocks.settings import Experts, read_experts
 from portakern.models.extend import (
@@ -8,6 +9,7 @@ from portakern.models.extend import (
     Decoder,
     DecoderSettings,
     Family,
+    GgufFile,
     decoder_weights,
     read_decoder,
     read_layers,
@@ -37,11 +39,20 @@ def read(config: Config) -> DecoderSettings:
     return read_decoder(config, layers=layers, query_key_norm=True)
 
 
+def from_gguf(file: GgufFile) -> dict[str, Any]:
+    config = {"num_local_experts": 0} | qwen3.from_gguf(file)
+    layers = range(config["num_hidden_layers"])
+    return config | {
+        "norm_topk_prob": file.settings.flag("expert_weights_norm", True),
+        "mlp_only_layers": [i for i in layers if f"blk.{i}.ffn_up.weight" in file.tensors],
+    }
+
+
 FAMILY = Family(
     "qwen3_moe",
     ["Qwen3MoeForCausalLM"],
     read,
     Decoder,
     decoder_weights(),
-    gguf={"qwen3moe": qwen3.from_gguf},
+    gguf={"qwen3moe": from_gguf},
 )
