@@ -48,6 +48,12 @@ def test_a_file_from_windows_gives_the_same(answer, encoding):
     assert answer(saved)[:2] == answer(TEXT.rstrip().encode())[:2]
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_array_with_keys_of_the_users_own_gives_the_same(answer, indent):
+    own = [request | {"remarks": "mine", "prompt_id": 4, "topic": "a"} for request in GOOD]
+    assert answer(json.dumps(own, indent=indent).encode())[:2] == answer(TEXT.encode())[:2]
+
+
 def test_whole_numbers_may_have_a_point(answer):
     line = b'{"prompt": "hi", "temperature": 1, "max_tokens": 3#, "seed": 5#, "top_k": 9#}'
     status, results, _ = answer(line.replace(b"#", b".0"))
@@ -60,6 +66,7 @@ def test_a_bad_line_gives_an_error_and_the_rest_go_on(answer):
         b"{prompt}": "not valid JSON",
         b'"hi"': "must hold a JSON object",
         b'{"promt": "hi"}': "'promt' is not a key",
+        b'{"prompt": "hi", "stop": ["a"]}': "'stop' is not a key",
         b'{"prompt": 3}': "prompt must be text",
         b'{"prompt": "hi", "messages": []}': "either a prompt or messages",
         b'{"prompt": "hi", "top_p": 7, "id": 1}': "top_p must be",

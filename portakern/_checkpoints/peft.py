@@ -33,7 +33,6 @@ HEADS: dict[str | None, tuple[str, ...]] = {
     "QUESTION_ANS": ("qa_outputs",),
 }
 
-# Any other key must be off: PEFT's variants of LoRA each have one, and it keeps adding more.
 _HONOURED = (
     *("peft_type", "task_type", "base_model_name_or_path", "revision", "init_lora_weights"),
     *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "bias"),
@@ -48,6 +47,7 @@ _IDLE = (
 )
 # Those that leave the base weights as they are.
 _INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_OF_PEFT = re.compile("^(use|init|target)_|lora|_config$")
 _TIED_HEADS = ("lm_head", "proj_out", ".decoder")
 _UPDATE = re.compile(
     r"(.+?)(?:\.token_adapter)?\.(lora_(?:embedding_)?[AB]|trainable_tokens_delta)"
@@ -205,7 +205,11 @@ def open_adapter(folder: Source, files: contextlib.ExitStack) -> Adapter:
     config = _read_config(folder.require(CONFIG))
     config.one_of("peft_type", "LORA", ["LORA"])
     config.one_of("bias", "none", ["none", "all", "lora_only"])
-    config.refuse(*(key for key in config.values if key not in (*_HONOURED, *_IDLE)))
+    # PEFT keeps adding variants of LoRA, each switched on by a flag, a list or a config. Other
+    # texts and numbers are people's notes, or settings of a variant that is off.
+    for key in (key for key in config.values if key not in (*_HONOURED, *_IDLE)):
+        if type(config.get(key)) not in (str, int, float) or _OF_PEFT.search(key):
+            config.refuse(key)
     if (start := str(config.get("init_lora_weights", True)).lower()) not in _INITIALISATIONS:
         raise config.error(
             f"init_lora_weights is {start:.50}, which may have changed the base weights. Have PEFT "

@@ -13,8 +13,11 @@ from portakern._checkpoints.hub import Repository
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _CONTROLS = re.compile(r"[\x05\x07\x08\x0b-\x0f\x1b\x7f-\x9f]")
 _LARGEST_TEXT = 128 << 20
-# Given every code page, a detector mistakes cp1252 for its neighbours, and changes the accents.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# Given every code page there is, a detector takes some cp1252 for a rare one.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *("cp1252", "cp1250", "cp1251", "cp932", "cp949", "gb18030", "big5hkscs"),
+)
 # Parsed, each item takes tens of bytes, however few it has in the file.
 MOST_ITEMS = 1_000_000
 
@@ -95,11 +98,14 @@ def read_bytes(path: Path) -> bytes:
 
 
 def decode_text(data: bytes, name: object) -> str:
-    """Text that a person saved, in Unicode or in Windows' Western code page."""
-    found = optional_import("charset_normalizer").from_bytes(data, cp_isolation=_ENCODINGS).best()
-    if found is None:
-        raise ValueError(f"{name} is not text in UTF-8, UTF-16 or cp1252. Save it as UTF-8.")
-    return str(found)
+    """Text that a person saved, in Unicode or in one of Windows' usual code pages."""
+    found = optional_import("chardet").detect(
+        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False
+    )
+    try:
+        return data.decode(found["encoding"])
+    except (TypeError, UnicodeError):  # It names no encoding for what is not text.
+        raise ValueError(f"{name} is not text in a known encoding. Save it as UTF-8.") from None
 
 
 def read_text(path: Path) -> str:

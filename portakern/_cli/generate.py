@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from portakern._checkpoints.peft import locate
 from portakern._checkpoints.source import printable
 from portakern._checkpoints.tokenizer import Tokenizer, read_tokenizer
 from portakern._cli import progress, requests
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_MODEL,
         help="a hub name, a folder or a .gguf file (default: %(default)s)",
     )
+    add("--adapter", help="a LoRA adapter of PEFT's, as a folder or a hub name; it is not merged")
     add("--device", help="such as cpu or cuda:1 (default: where JAX runs)")
     add("--quantize", default=_NONE, help=f"a format for float weights: {', '.join(FORMATS)}")
     add(
@@ -48,7 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-k", type=int, help="sample among this many tokens")
     add("--top-p", type=float, help="sample among the tokens that hold this probability")
     add("--min-p", type=float, help="sample among tokens with this share of the top probability")
-    add("--repetition-penalty", type=float, default=1.0, help="above 1, it discourages repeats")
+    add(
+        "--repetition-penalty",
+        type=float,
+        help="above 1, it discourages repeats (default: the model's)",
+    )
     add("--seed", type=int, help="for sampling (default: a new one, which is reported)")
     add(
         "--cache-tokens",
@@ -61,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Here, because Flax is slow to import and the other commands do without it.
-    from portakern.models import _open, _sampling
+    from portakern.models import _adapters, _sampling
     from portakern.models.extend import DecoderSettings
 
     started = time.perf_counter()
@@ -82,12 +88,14 @@ def run(arguments: argparse.Namespace) -> int:
         key = jax.random.key(seed % 2**32) if arguments.temperature else None
     sampling = {name: getattr(arguments, name) for name in requests.SAMPLING} | {"key": key}
     _sampling.checked_sampling(**{k: x for k, x in sampling.items() if k != "repetition_penalty"})
-    _sampling.checked_penalty(arguments.repetition_penalty)
+    if arguments.repetition_penalty is not None:
+        _sampling.checked_penalty(arguments.repetition_penalty)
+    location = locate(arguments.model, adapter=arguments.adapter)
     with contextlib.ExitStack() as files:
-        config = _open.open_model(arguments.model, files).settings
+        config = _adapters.open_adapted(location, files)[0].settings
     if not isinstance(config, DecoderSettings) or config.needs_features:
         raise ValueError(f"{arguments.model} is not a model that continues text.")
-    tokenizer = read_tokenizer(arguments.model)
+    tokenizer = read_tokenizer(*location.tokenizer())
 
     if arguments.input is None:
         prompt = _checked_prompt(arguments, tokenizer, config)
@@ -132,6 +140,7 @@ def _load(arguments: argparse.Namespace, device: DeviceInfo, quantize: Any) -> t
         quantize,
         None,
         lambda items: progress.track(items, "Loading"),
+        adapter=arguments.adapter,
     )
     return model, _choose_input_formats(model, arguments.input_format, device.platform)
 
@@ -153,7 +162,7 @@ def _answer(
         [prompt],
         max_new_tokens=min(max_tokens, config.context_length - len(prompt)),
         stop_tokens=(*config.stop_tokens, *tokenizer._end_tokens),
-        **sampling,
+        **{name: value for name, value in sampling.items() if value is not None},
     )
     times = _print_as_it_comes(tokenizer, (int(jax.device_get(step)[0]) for step in steps))
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from portakern._checkpoints.peft import locate
 from portakern._checkpoints.saved.folder import check_destination
 from portakern._cli import progress
 from portakern._quant import QuantizedArray
@@ -62,6 +63,11 @@ def run(arguments: argparse.Namespace) -> None:
     options = ("format", "group_size", "zero_point", "second_level", "rotation")
     recipe = Recipe.of(*(getattr(arguments, option) for option in options))
     check_destination(arguments.folder)
+    if locate(arguments.source).adapter is not None:
+        raise ValueError(
+            f"{arguments.source} holds a LoRA adapter, most of which rounding would lose. Quantize "
+            "a folder with only its base, and give the adapter to `portakern generate --adapter`."
+        )
     rows: list[_Row] = []
 
     def measuring(items: list[Any]) -> Iterator[Any]:

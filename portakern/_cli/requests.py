@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import difflib
 import io
+import itertools
 import json
 import signal
 import sys
@@ -18,6 +20,11 @@ from portakern._ops.arguments import is_integer
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _KEYS = ("id", "prompt", "messages", "max_tokens", "seed", *SAMPLING)
+# Other programs' keys that change an answer. Any further key is the user's own.
+_UNSUPPORTED = (
+    *("n", "stop", "system", "tools", "response_format", "logit_bias", "do_sample", "num_beams"),
+    *("presence_penalty", "frequency_penalty", "max_new_tokens", "max_completion_tokens"),
+)
 _LONGEST_LINE = 4 << 20
 # More than run at once, so that the engine never waits for the file.
 _MOST_QUEUED = 64
@@ -37,9 +44,9 @@ def answer(
     """Prints each result as it finishes. The exit status is 1 if any line had an error."""
     total = None
     if file.seekable():
-        total = sum(1 for _ in _lines(file))
+        total = sum(1 for _ in _requests(file))
         file.seek(0)
-    results = _Job(model, tokenizer, arguments, seed).results(_lines(file))
+    results = _Job(model, tokenizer, arguments, seed).results(_requests(file))
     errors = 0
     for result in progress.track(results, "Answering", unit="requests", total=total):
         errors += "error" in result
@@ -58,6 +65,26 @@ def _lines(file: TextIO) -> Iterator[tuple[int, str]]:
             rest = file.readline(_LONGEST_LINE)
         if not line.isspace():
             yield number, line.removesuffix("\n")
+
+
+def _requests(file: TextIO) -> Iterator[tuple[int, str]]:
+    """The lines, or the numbered items of a file that is one JSON array."""
+    lines = _lines(file)
+    first = list(itertools.islice(lines, 1))
+    items = None
+    if first and first[0][1].lstrip().startswith("["):
+        first += lines
+        with contextlib.suppress(ValueError, RecursionError):
+            items = json.loads("\n".join(line for _, line in first))
+    if items is None:
+        return itertools.chain(first, lines)
+    return enumerate((json.dumps(item) for item in items), 1)
+
+
+def _seems_ours(key: str) -> bool:
+    """Whether it is a misspelt key, or one that asks for something that would not be done."""
+    key = key.lower().replace("-", "_")
+    return key in _UNSUPPORTED or bool(difflib.get_close_matches(key, _KEYS, cutoff=0.85))
 
 
 class _Job:
@@ -92,8 +119,8 @@ class _Job:
         if "id" in given:
             json.dumps(given["id"], allow_nan=False)
             result["id"] = given["id"]
-        if unknown := [key for key in given if key not in _KEYS]:
-            raise ValueError(f"{unknown[0]!r} is not a key. A request has {', '.join(_KEYS)}.")
+        for key in (key for key in given if key not in _KEYS and _seems_ours(key)):
+            raise ValueError(f"{key!r} is not a key. A request has {', '.join(_KEYS)}.")
         given = self._defaults | {key: value for key, value in given.items() if value is not None}
         if ("prompt" in given) == ("messages" in given):
             raise ValueError("A request must have either a prompt or messages.")
@@ -118,7 +145,7 @@ class _Job:
             ),
             key=np.array([word % 2**32 for word in words], np.uint32),
             stop_tokens=(*self._config.stop_tokens, *self._tokenizer._end_tokens),
-            **{name: given[name] for name in SAMPLING},
+            **{name: given[name] for name in SAMPLING if given[name] is not None},
         )
 
     def _step(self) -> Iterator[Result]:

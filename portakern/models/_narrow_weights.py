@@ -13,13 +13,12 @@ from jax.interpreters import ad, batching, mlir
 
 from portakern._quant import QuantizedArray
 
-# It has no result, so it stands beside a weight's uses, and only differentiation notices it.
+# The identity, which only differentiation notices.
 _untrainable_p = Primitive("portakern_untrainable")
-_untrainable_p.multiple_results = True
-_untrainable_p.def_impl(lambda weight: [])
-_untrainable_p.def_abstract_eval(lambda weight: [])
-mlir.register_lowering(_untrainable_p, lambda context, weight: [])
-batching.primitive_batchers[_untrainable_p] = lambda weights, axes: ([], [])
+_untrainable_p.def_impl(lambda weight: weight)
+_untrainable_p.def_abstract_eval(lambda weight: weight)
+mlir.register_lowering(_untrainable_p, lambda context, weight: [weight])
+batching.defvectorized(_untrainable_p)
 
 
 def _refuse(weights: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
@@ -37,9 +36,11 @@ _Weight = jax.Array | np.ndarray | QuantizedArray
 
 
 def _checked(parameter: nnx.Variable, weight: _Weight) -> _Weight:
-    if isinstance(weight, jax.core.Tracer) and weight.dtype.itemsize == 2:
-        _untrainable_p.bind(weight)
-    return weight
+    if not isinstance(weight, jax.core.Tracer) or weight.dtype.itemsize != 2:
+        return weight
+    checked: jax.Array = _untrainable_p.bind(weight)
+    # `quantize_weights` must see a matrix reach its product, and `accelerate` drops what is unused.
+    return checked if weight.ndim == 1 else weight
 
 
 def refuse_gradient(parameter: nnx.Variable) -> None:

@@ -13,6 +13,7 @@ from models.test_families import arguments_in, logits_of
 from safetensors.numpy import load_file, save_file
 
 import portakern as pk
+from portakern._checkpoints.source import printable
 
 ADAPTERS = Path(__file__).parent / "adapters"
 PEFT = Path(__file__).parent / "peft"
@@ -98,6 +99,7 @@ def test_a_config_as_windows_saves_it_means_the_same(encoding, tmp_path):
     folder = shutil.copytree(ADAPTERS / "phi3", tmp_path / "adapter")
     values = json.loads((path := folder / "adapter_config.json").read_text())
     values |= {"r": 3.0, "base_model_name_or_path": "C:\\Users\\Zoë\\modèle", "use_new": None}
+    values |= {"remarks": "second run", "epochs": 3}
     path.write_text(json.dumps(values, ensure_ascii=False, indent=2), encoding, newline="\r\n")
     np.testing.assert_allclose(logits(load("phi3", folder), "phi3"), as_peft("phi3"), atol=1e-4)
 
@@ -185,3 +187,20 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
     save_file(dict(sorted(load_file(folder / TENSORS).items())[1:]), folder / TENSORS)
     with pytest.raises(ValueError, match="lacks its other factor"):
         load("phi3", folder)
+
+
+@pytest.mark.usefixtures("unoptimised")
+def test_the_command_keeps_an_adapter_apart_from_a_quantized_base(command, tmp_path):
+    pk.nnx.add_lora(model := load("llama", quantize="int4"), 2, rngs=nnx.Rngs(0), include="*.up")
+    nnx.update(model, jax.tree.map(lambda x: x + 0.3, nnx.state(model, nnx.LoRAParam)))
+    pk.models.export(model, folder := tmp_path / "adapter")
+    tokenizer = pk.models.load_tokenizer(folder)
+    new = pk.models.generate(model, [tokenizer.encode_chat("hi")], max_new_tokens=6)
+    flags = "generate", "hi", "--quantize=int4", "--input-format=none", "--max-tokens=6"
+    wanted = 0, printable(tokenizer.decode(new[0])) + "\n"
+    assert command(*flags, f"--model={FIXTURES / 'llama'}", f"--adapter={folder}")[:2] == wanted
+    assert command(*flags, f"--model={folder}")[:2] == wanted
+    assert command(*flags, f"--model={FIXTURES / 'llama'}")[:2] != wanted
+    status, _, error = command("quantize", str(folder), str(tmp_path / "quantized"))
+    assert status == 1
+    assert "holds a LoRA adapter" in error

@@ -88,12 +88,21 @@ def test_the_command_saves_what_load_makes_of_its_text(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    "data", [TEXT.encode(), TEXT.encode("utf-8-sig"), TEXT.replace("\n", "\r\n").encode()]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 )
-def test_a_short_text_is_one_row_however_it_was_saved(data, tmp_path):
-    (tmp_path / "text").write_bytes(data)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_short_text_is_one_row_however_it_was_saved(encoding, newline, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
     wanted = pk.models.load_tokenizer(LLAMA).encode(TEXT, parse_special=False)
     assert read_tokens(tmp_path / "text", LLAMA, 16384).tolist() == [wanted]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("shift", range(3))
+def test_the_start_of_a_long_text_is_not_cut_inside_a_character(encoding, shift, tmp_path):
+    (tmp_path / "text").write_text(text := "a" * shift + "天気🎉" * 999, encoding)
+    wanted = pk.models.load_tokenizer(LLAMA).encode(text, parse_special=False)[:16]
+    assert read_tokens(tmp_path / "text", LLAMA, 16).tolist() == [wanted]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +110,7 @@ def test_a_short_text_is_one_row_however_it_was_saved(data, tmp_path):
     [
         (None, [], "No such file"),
         (b" \n", [], "holds no text"),
-        (TEXT.encode("utf-16"), [], "is not UTF-8 text"),
+        (bytes(range(32)) * 9, [], "is not text"),
         (b"Words.", ["--calibration-tokens=0"], "at least 1"),
     ],
 )
