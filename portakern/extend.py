@@ -10,13 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch import Call
+from portakern._dispatch import Call, inside
 from portakern._dispatch.choice import Slower
 from portakern._dispatch.site import batch_invariant
 from portakern._ops import gated_mlp
 from portakern._ops.attention import ATTENTION, blocks
 from portakern._ops.attention.dropout import kept as dropout_kept
 from portakern._ops.attention.dropout import threshold as dropout_threshold
+from portakern._ops.attention.mods import Mod
 from portakern._ops.cross_entropy import loss
 from portakern._ops.gated_mlp import ACTIVATIONS
 from portakern._ops.matmul import rounded_for, weight_gradient
@@ -37,6 +38,7 @@ __all__ = [
     "Integers",
     "Kernel",
     "Minifloats",
+    "Mod",
     "QuantizedArray",
     "Slower",
     "Table",
@@ -50,6 +52,7 @@ __all__ = [
     "gated_mlp_backward",
     "is_batch_invariant",
     "key_range",
+    "needs_gradient",
     "rope_frequencies",
     "rounded_for",
     "unpack",
@@ -73,6 +76,14 @@ def is_batch_invariant() -> bool:
     It is True while `pk.models.Engine` lowers a program. A kernel may ignore it.
     """
     return bool(batch_invariant.value)
+
+
+def needs_gradient(name: str) -> list[bool]:
+    """In a kernel's `backward`, whether the gradient of each of an argument's arrays will be read.
+
+    The others' may be zeros. XLA cannot drop the part of an opaque call that computes them.
+    """
+    return jax.tree.leaves(inside.wanted.get().get(name))
 
 
 def key_range(query: Any, key: Any, **options: Any) -> tuple[jax.Array, jax.Array]:

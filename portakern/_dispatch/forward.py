@@ -173,7 +173,8 @@ class Forward(Computation):
         choice = self.decide_backward(site, args).choice
         kernel = choice.kernel
         if kernel is not None:
-            with self._context():
+            flags = self.tree.unflatten(i in wrt for i in range(len(args)))
+            with self._context(), inside.holding(inside.wanted, flags):
                 found = self._kernel_gradients(
                     kernel, choice.settings, args, tuple(saved), cotangent
                 )

@@ -53,14 +53,14 @@ def per_split(
         explicit = explicit - vmapped if sharded else set()
 
     if not explicit:
-        return list(function({}, *_vary_alike(args)))
+        return list(function({}, *vary_alike(args)))
 
     operand_axes, result_axes = axes()
     layout = mesh, types, [t.sharding.spec for t in types], operand_axes, result_axes
     assigned = assign_mesh_axes(*layout)
 
     def local(*shards: Any) -> list[Any]:
-        results = function(splits_of(mesh, assigned), *_vary_alike(shards))
+        results = function(splits_of(mesh, assigned), *vary_alike(shards))
         return summed(results, result_axes, assigned)
 
     in_specs = tuple(spec_for(names, assigned) for names in operand_axes)
@@ -145,11 +145,12 @@ def _entries(spec: Any) -> tuple[Any, ...]:
     return tuple(getattr(spec, "partitions", spec))
 
 
-def _vary_alike(args: Arrays) -> Arrays:
+def vary_alike(args: Arrays) -> Arrays:
+    union = frozenset().union(*(jax.typeof(arg).manual_axis_type.varying for arg in args))
+    return [varying(arg, union) for arg in args]
+
+
+def varying(array: Any, mesh_axes: frozenset[Any]) -> Any:
     # The cast transposes to the sum over shards that a replicated weight's gradient needs.
-    varying = [jax.typeof(arg).manual_axis_type.varying for arg in args]
-    union = frozenset().union(*varying)
-    return [
-        jax.lax.pcast(arg, tuple(union - own), to="varying") if own != union else arg
-        for arg, own in zip(args, varying, strict=True)
-    ]
+    missing = mesh_axes - jax.typeof(array).manual_axis_type.varying
+    return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array

@@ -1,6 +1,7 @@
 """Sums that remember how large their terms were."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,16 @@ class Sum:
         axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
         terms = np.sqrt(np.square(self.terms).sum(axes))
         return Sum(np.asarray(self.value.sum(axes)), np.asarray(terms)).reshape(*shape)
+
+    def scattered(self, index: tuple[Any, ...], shape: tuple[int, ...]) -> "Sum":
+        """The gradient of an operand of `shape` that was read at `index`."""
+        places = np.arange(math.prod(shape)).reshape(shape)[index]
+        flat = np.broadcast_to(places, self.shape).ravel()
+        value, squares = (
+            np.bincount(flat, each.ravel(), math.prod(shape)).reshape(shape)
+            for each in (self.value, np.square(self.terms))
+        )
+        return Sum(value, np.asarray(np.sqrt(squares)))
 
 
 def term(value: Sum | np.ndarray) -> Sum:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,14 +10,14 @@ import jax.numpy as jnp
 
 from portakern._dispatch import dispatch
 from portakern._dispatch.names import Name
-from portakern._dispatch.op import BATCH
+from portakern._dispatch.op import BATCH, Axes
 from portakern._ops import arguments as check
-from portakern._ops.attention import checks, dropout, portable, ring
+from portakern._ops.attention import checks, dropout, mods, portable, ring
 from portakern._ops.define import op
 from portakern._ops.padding import cleared
 
 # With any of these, a query's result depends on its position.
-_BY_POSITION = ("is_causal", "local_window_size", "query_seq_lengths", "dropout_key")
+_BY_POSITION = ("is_causal", "local_window_size", "query_seq_lengths", "dropout_key", *mods.NAMES)
 
 
 def dot_product_attention(
@@ -38,6 +39,8 @@ def dot_product_attention(
     dropout_key: Any = None,
     segment_ids: Any = None,
     sinks: Any = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     implementation: str | None = None,
 ) -> Any:
     """`softmax(query @ key.T * scale + bias) @ value`, in memory linear in the length.
@@ -70,6 +73,12 @@ def dot_product_attention(
       dropout_key: a random key. The pattern depends only on it and on the position.
       segment_ids: int32 values [B, T], or a (query, key) pair. Only equal ids attend.
       sinks: floats [N]: one more logit for each head, which has no value.
+      score_mod: `score_mod(score, batch, head, query_index, key_index)` gives each new logit, after
+        the bias and before the masks. It is written for scalars, in `jax.numpy`. `head` is the
+        query's, and `query_index` includes `query_offset`. It may capture and index arrays, traced
+        ones too, and the float ones get gradients.
+      mask_mod: `mask_mod(batch, head, query_index, key_index)` is True where the key is seen. It
+        is written likewise, and the blocks that it hides are skipped.
       implementation: the kernel that must run, or None for the best one.
 
     Returns:
@@ -103,7 +112,14 @@ def dot_product_attention(
         arrays["scale"] = scale
     elif scale is not None:
         options["scale"] = check.as_number("scale", scale)
+    dropout_mod = dropout_key if isinstance(dropout_key, mods.Elementwise) else None
+    arrays |= mods.traced(arrays, score_mod, mask_mod, dropout_mod)
     return _checked(arrays, tuple(options.items()), check.as_name("implementation", implementation))
+
+
+def attend(*arrays: Any, dropout_mod: mods.Elementwise | None = None, **options: Any) -> Any:
+    """`dot_product_attention`, which drops the very weights that some other code would."""
+    return dot_product_attention(*arrays, **{"dropout_key": dropout_mod, **options})
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
@@ -115,6 +131,7 @@ def _checked(
     batch, _, heads, head_dim = arrays["query"].shape
     if "dropout_key" in arrays:
         arrays["dropout_key"] = dropout.head_seeds(arrays["dropout_key"], batch, heads)
+    arrays |= mods.placed(arrays, lambda: _positions(arrays))
     defaults = {"scale": 1 / math.sqrt(max(head_dim, 1))}
     lengths = arrays.get("query_seq_lengths")
     arrays["query"] = _within(arrays["query"], lengths)
@@ -122,6 +139,16 @@ def _checked(
     # Those rows are zeros already. This clears their cotangent.
     out = _within(out, lengths).reshape(*leading, out.shape[-1])
     return (out, jax.lax.stop_gradient(residual[0]).reshape(leading)) if residual else out
+
+
+def _positions(arrays: dict[str, Any]) -> mods.Positions:
+    (batch, length, heads, _), keys = arrays["query"].shape, arrays["key"].shape[1]
+    queries, origin = None, jnp.zeros((1, 1, 1, 1), jnp.int32)
+    if "query_offset" in arrays:
+        origin = arrays["query_offset"][:, None, None, None]
+        queries = origin + mods.counting(length, mods.Index.QUERY)
+    distances = jax.core.max_dim(length + keys - 1, 1)
+    return mods.Positions((batch, heads, length, keys), queries, origin, 1 - length, distances)
 
 
 def _within(rows: jax.Array, lengths: jax.Array | None) -> jax.Array:
@@ -152,12 +179,13 @@ def _axes(**arguments: Any) -> Any:
         "dropout_key": (BATCH, "heads"),
         **dict.fromkeys(checks.POSITION_ARGUMENTS, (BATCH,)),
     }
-    for name in ("bias", "mask"):
-        if (array := arguments[name]) is not None:
-            # A shard's queries meet every key, so their rows keep all the columns.
-            names = (BATCH, "heads", queries, keys if array.shape[2] == 1 else None)
-            pairs = zip(names, array.shape, strict=True)
-            operands[name] = tuple(None if size == 1 else each for each, size in pairs)
+
+    def per_logit(array: Any) -> Axes:
+        # A shard's queries meet every key, so their rows keep all the columns.
+        return mods.axes_of(array, (BATCH, "heads", queries, keys if array.shape[2] == 1 else None))
+
+    for name in ("bias", "mask", *mods.NAMES):
+        operands[name] = list(map(per_logit, jax.tree.leaves(arguments[name])))
     return operands, [per_head, per_head[:3]][: 1 + arguments["return_residual"]]
 
 
@@ -184,11 +212,12 @@ ATTENTION = op(
         "dropout_key": None,
         "segment_ids": None,
         "sinks": None,
+        **dict.fromkeys(mods.NAMES),
     },
     backward=portable.backward,
     result_types=_result_types,
     axes=_axes,
-    differentiable_options=("bias", "sinks"),
+    differentiable_options=("bias", "sinks", "score_mod"),
     residual_option="return_residual",
     on_shard=ring.on_shard,
 )

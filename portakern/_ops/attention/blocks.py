@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from portakern._dispatch import BlockSize
 from portakern._ops import arguments as check
 from portakern._ops.attention import dropout
+from portakern._ops.attention.mods import Mod
 
 _QUERY_BLOCK = BlockSize(cpu=128, accelerator=512)
 _KEY_BLOCK = BlockSize(cpu=256, accelerator=1024)
@@ -59,6 +60,14 @@ def add_block(total: jax.Array, block: jax.Array, spans: dict[int, Span]) -> jax
     return jax.lax.dynamic_update_slice(total, current + block, starts)
 
 
+def merge_heads(block: jax.Array) -> jax.Array:
+    return block.reshape(block.shape[0], block.shape[1] * block.shape[2], *block.shape[3:])
+
+
+def _cut(arrays: Any, rows: Span, columns: Span) -> Any:
+    return jax.tree.map(lambda array: columns.take(rows.take(array, 2), 3), arrays)
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """The arguments of one call."""
@@ -80,6 +89,9 @@ class Problem:
     dropout_key: Any
     segment_ids: Any
     sinks: Any
+    score_mod: Mod | None
+    mask_mod: Mod | None
+    dropout_mod: Mod | None
 
     @property
     def dtype(self) -> Any:
@@ -147,10 +159,19 @@ class Problem:
         logits, cap = products * self.scale, self.logits_soft_cap
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
+    def adjustments(self, rows: Span, columns: Span) -> dict[str, Any]:
+        """A block's part of what changes its logits, as `adjusted` takes it."""
+        return _cut({"bias": self.bias, "score_mod": self.score_mod}, rows, columns)
+
+    def adjusted(self, logits: jax.Array, bias: Any, score_mod: Mod | None) -> jax.Array:
+        if bias is not None:
+            logits = logits + self.split_heads(bias).astype(self.dtype)
+        if score_mod is None:
+            return logits
+        return jnp.broadcast_to(self.split_heads(score_mod(merge_heads(logits))), logits.shape)
+
     def masked(self, logits: jax.Array, rows: Span, columns: Span) -> jax.Array:
-        """Adds the bias, and puts -inf where a query does not see a key."""
-        if self.bias is not None:
-            logits = logits + self._block_of(self.bias, rows, columns).astype(self.dtype)
+        """Puts -inf where a query does not see a key."""
         masks = self._explicit_masks(rows, columns)
         if self._has_key_range:
             first, end = (bound[:, None, None, :, None] for bound in self._key_range(rows))
@@ -164,6 +185,8 @@ class Problem:
         return jnp.where(functools.reduce(jnp.logical_and, masks), logits, -jnp.inf)
 
     def dropped(self, weights: jax.Array, rows: Span, columns: Span) -> jax.Array:
+        if self.dropout_mod is not None:
+            weights = weights * self.split_heads(_cut(self.dropout_mod, rows, columns)())
         if not self.dropout_rate:
             return weights
         seeds, keys = self.dropout_key, columns.positions
@@ -174,11 +197,10 @@ class Problem:
         kept = dropout.kept(seeds, queries, keys, self.dropout_rate)
         return jnp.where(kept, weights / (1 - self.dropout_rate), 0)
 
-    def _block_of(self, array: jax.Array, rows: Span, columns: Span) -> jax.Array:
-        return self.split_heads(columns.take(rows.take(array, 2), 3))
-
     def _explicit_masks(self, rows: Span, columns: Span) -> list[jax.Array]:
-        masks = [] if self.mask is None else [self._block_of(self.mask, rows, columns)]
+        masks = [] if self.mask is None else [_cut(self.mask, rows, columns)]
+        masks += [] if self.mask_mod is None else [_cut(self.mask_mod, rows, columns)()]
+        masks = list(map(self.split_heads, masks))
         if self.segment_ids is not None:
             queries, keys = rows.take(self.segment_ids[0], 1), columns.take(self.segment_ids[1], 1)
             masks.append((queries[:, :, None] == keys[:, None, :])[:, None, None])

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from portakern._ops.attention import dot_product_attention, oracle
+from portakern._ops.attention import attend, dot_product_attention, oracle, variants
 from portakern._trials.case import FLOATS, Case, Draw, Maker, edited, normal
 from portakern._trials.sums import Sum
 
@@ -36,10 +36,10 @@ def case(
         "key": normal(batch, keys, key_heads, size),
         "value": normal(batch, keys, key_heads, value_size or size),
     } | options
-    return Case(
+    made = Case(
         "dot_product_attention",
         name,
-        dot_product_attention,
+        attend if "dropout_mod" in options else dot_product_attention,
         oracle.dot_product_attention,
         arguments,
         tuple(name for name in _DIFFERENTIABLE if gradients and callable(arguments.get(name))),
@@ -48,6 +48,7 @@ def case(
         result_dtypes=(None, "float32") if options.get("return_residual") else (None,),
         padding=padding,
     )
+    return variants.with_variants(made)
 
 
 def _ints(*values: Any) -> np.ndarray:
@@ -137,6 +138,35 @@ def _for_few_and_many(name: str, queries: int) -> list[Case]:
             return_residual=True,
         ),
         case("dropout", shape, dropout_rate=0.3, dropout_key=_KEY, query_offset=_ints(-2, 50)),
+        *case(
+            "alibi_and_causal_mods",
+            shape,
+            score_mod=variants.alibi(4),
+            mask_mod=variants.CAUSAL,
+            query_offset=_ints(keys - queries, -1),
+            return_residual=True,
+        ).in_dtypes(FLOATS[:2]),
+        case(
+            "gated_scores_in_documents",
+            shape,
+            score_mod=variants.gated(2, queries, keys, 4),
+            mask_mod=variants.documents(2, keys),
+            logits_soft_cap=3.0,
+            bias=normal(2, 1, 1, keys),
+        ),
+        case(
+            "image_offsets_and_neighbours",
+            shape,
+            score_mod=variants.offsets_in_an_image(4),
+            mask_mod=variants.NEIGHBOURS,
+            sinks=normal(4),
+        ),
+        case(
+            "finite_fill_and_the_codes_dropout",
+            shape,
+            score_mod=variants.FINITE_FILL,
+            dropout_mod=variants.bernoulli(*logits),
+        ),
     ]
     return [dataclasses.replace(each, name=f"{name}_{each.name}") for each in cases]
 
@@ -253,6 +283,33 @@ CASES = [
         query_offset=_ints(2**31 - 1, -(2**31), 3, 3),
         query_seq_lengths=_ints(2**31 - 1, 20, -1, 20),
         key_value_seq_lengths=_ints(2**31 - 1, 30, 30, -(2**31)),
+    ),
+    *case(
+        "learned_buckets",
+        (2, 256, 384, 2, 2, 64),
+        score_mod=variants.buckets(2),
+        mask_mod=variants.GLOBAL_AND_LOCAL,
+    ).in_dtypes(FLOATS[:2]),
+    case(
+        "mods_beside_masks",
+        (2, 70, 300, 6, 2, 8),
+        score_mod=variants.buckets(6),
+        mask_mod=variants.GLOBAL_AND_LOCAL,
+        mask=_mask(2, 1, 70, 300),
+        query_offset=_ints(200, 0),
+        **_cache(2, 300, 2, 8, _ints(260, 50)),
+    ),
+    case(
+        "mods_with_no_keys",
+        (2, 3, 0, 2, 1, 8),
+        score_mod=variants.alibi(2),
+        mask_mod=variants.CAUSAL,
+    ),
+    case(
+        "many_short_sequences",
+        (300, 7, 7, 4, 4, 32),
+        bias=normal(4, 7, 7),
+        mask=_mask(300, 1, 1, 7),
     ),
     case("no_keys", (2, 3, 0, 2, 1, 8), sinks=normal(2), return_residual=True),
     *(

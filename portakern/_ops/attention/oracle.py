@@ -23,8 +23,13 @@ def dot_product_attention(
     query_seq_lengths: Any = None,
     key_value_seq_lengths: Any = None,
     return_residual: bool = False,
+    score_mod: Any = None,
+    mask_mod: Any = None,
+    dropout_mod: Any = None,
+    first_sequence: int = 0,
     **masks: Any,
 ) -> Any:
+    """The mods are the NumPy forms of `variants`, with their arrays bound."""
     batch, length, heads, size = query.shape
     _, keys, key_heads, _ = key.shape
     scale = size**-0.5 if scale is None else scale
@@ -45,7 +50,13 @@ def dot_product_attention(
         squashed = np.tanh(logits / logits_soft_cap)
         logits, slope = logits_soft_cap * squashed, 1 - squashed**2
     seen = stored & asking & _seen(positions, keys, **masks)
-    logits = np.where(seen, logits if bias is None else logits + bias, -np.inf)
+    sequences = _per_sequence(np.arange(batch) + first_sequence)
+    indices = sequences, np.arange(heads)[:, None, None], positions, np.arange(keys)
+    seen = seen if mask_mod is None else seen & mask_mod(*indices)
+    logits, mod_slope, reads = logits if bias is None else logits + bias, 1, {}
+    if score_mod is not None:
+        logits, mod_slope, reads = score_mod(logits, *indices)
+    logits = np.where(seen, logits, -np.inf)
 
     # The sink is one more column.
     sink = np.full((batch, heads, length, 1), -np.inf if sinks is None else sinks[:, None, None])
@@ -55,10 +66,10 @@ def dot_product_attention(
     weights = np.exp(logits - np.where(blind, 0, peak))
     total = np.where(blind, 1, weights.sum(-1, keepdims=True))
     weights, sink_weights = weights[..., :-1] / total, weights[..., -1:] / total
-    kept = weights
+    kept = weights if dropout_mod is None else weights * dropout_mod(*indices)
     if dropout_rate:
         survives = survivors(dropout_key, dropout_rate, batch, heads, positions, keys)
-        kept = weights * survives / (1 - dropout_rate)
+        kept = kept * survives / (1 - dropout_rate)
     out = contract("bnts,bsnv->btnv", kept, value)
 
     def per_key_head(gradient: Sum) -> Sum:
@@ -66,10 +77,11 @@ def dot_product_attention(
         grouped = gradient.reshape(*shape[:3], heads // key_heads, shape[3])
         return grouped.summed_to((*shape[:3], 1, shape[3])).reshape(*shape)
 
-    def pullback(cotangent: np.ndarray) -> dict[str, Sum]:
+    def pullback(cotangent: np.ndarray) -> dict[str, Any]:
         own = contract("btnv,bsnv->bnts", cotangent, value) * kept
         mean = own.summed_to((batch, heads, length, 1))
-        d_logits = own + mean * -weights
+        d_scores = own + mean * -weights
+        d_logits = d_scores * mod_slope
         d_products = d_logits * (slope * scale)
         return {
             "query": contract("bnts,bsnh->btnh", d_products, key),
@@ -78,6 +90,10 @@ def dot_product_attention(
             "bias": d_logits.summed_to(np.shape(bias)),
             "scale": (d_logits * (slope * products)).summed_to(()),
             "sinks": (mean * -sink_weights).summed_to((heads, 1, 1)).reshape(heads),
+            "score_mod": {
+                name: (d_scores * read_slope).scattered(index, score_mod.args[0][name].shape)
+                for name, (index, read_slope) in reads.items()
+            },
         }
 
     if not return_residual:

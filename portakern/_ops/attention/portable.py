@@ -1,12 +1,14 @@
 """Attention and its gradient in plain JAX, a block at a time, with a running softmax."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from portakern._ops.attention.blocks import Problem, Span, add_block
+from portakern._dispatch.leaves import is_inexact
+from portakern._ops.attention.blocks import Problem, Span, add_block, merge_heads
 
 
 def forward(**arguments: Any) -> Any:
@@ -33,7 +35,8 @@ def _softmax_sums(problem: Problem, rows: Span, *, with_values: bool) -> tuple[A
     def update(state: Any, columns: Span) -> Any:
         peak, total, weighted = state
         products = problem.products(query, problem.keys_of(problem.key, columns))
-        logits = problem.masked(problem.capped(products), rows, columns)
+        logits = problem.adjusted(problem.capped(products), **problem.adjustments(rows, columns))
+        logits = problem.masked(logits, rows, columns)
         new_peak = jnp.maximum(peak, jax.lax.stop_gradient(logits).max(-1))
         weights = jnp.exp(logits - finite(new_peak)[..., None])
         decay = jnp.exp(peak - finite(new_peak))
@@ -61,12 +64,13 @@ def backward(
     """With weights P and dP = dOut V^T, the logits' gradient is P * (dP - sum(dOut * Out))."""
     problem = Problem(**arguments)
     out, residual = saved
-    totals = {name: jnp.zeros(arguments[name].shape, problem.dtype) for name in wanted}
+    differentiated = {name: arguments[name] for name in wanted}
+    totals = jax.tree.map(lambda array: jnp.zeros(array.shape, problem.dtype), differentiated)
 
     def over_rows(totals: dict[str, Any], rows: Span) -> dict[str, Any]:
         query, d_out = problem.rows_of(problem.query, rows), problem.rows_of(cotangent, rows)
         expected = (d_out.astype(problem.dtype) * problem.rows_of(out, rows)).sum(-1)
-        if problem.bias is None:
+        if problem.bias is None and problem.score_mod is None:
             peak, total = finite(problem.rows_of(residual, rows)), None
         else:
             # A bias such as -1e9 on a whole row swallows the log of the sum in the residual.
@@ -81,29 +85,39 @@ def backward(
             key, value = (problem.keys_of(a, columns) for a in (problem.key, problem.value))
             products = problem.products(query, key)
             capped = problem.capped(products)
-            weights = normalised(problem.masked(capped, rows, columns))
+            given = problem.adjustments(rows, columns)
+            varied = {name: given[name] for name in given if name in wanted}
+            logits, pull_back = jax.vjp(
+                lambda capped, varied: problem.adjusted(capped, **given | varied), capped, varied
+            )
+            weights = normalised(problem.masked(logits, rows, columns))
             d_weights = problem.dropped(problem.products(d_out, value), rows, columns)
-            d_logits = d_scaled = weights * (d_weights - expected[..., None])
+            d_scaled, d_varied = pull_back(weights * (d_weights - expected[..., None]))
+            if problem.score_mod is not None:  # Its slope need not be finite at a hidden key.
+                d_scaled = jnp.where(weights == 0, 0, d_scaled)
             if problem.logits_soft_cap is not None:
-                d_scaled = d_logits * (1 - jnp.square(capped / problem.logits_soft_cap))
+                d_scaled = d_scaled * (1 - jnp.square(capped / problem.logits_soft_cap))
             kept = problem.dropped(weights, rows, columns)
             formulas = {
                 "query": lambda: problem.einsum("bkgts,bksh->bkgth", d_scaled, key) * problem.scale,
                 "key": lambda: problem.einsum("bkgts,bkgth->bskh", d_scaled, query) * problem.scale,
                 "value": lambda: problem.einsum("bkgts,bkgtv->bskv", kept, d_out),
-                "bias": lambda: _sum_like(_merge_heads(d_logits), problem.bias),
                 "scale": lambda: (d_scaled * products).sum(),
             }
-            return {name: formula() for name, formula in formulas.items() if name in wanted}
+            found = {name: formula() for name, formula in formulas.items() if name in wanted}
+            return found | jax.tree.map(functools.partial(_as_term, problem.dtype), d_varied)
 
         def over_columns(totals: dict[str, Any], columns: Span) -> dict[str, Any]:
             def zeros() -> dict[str, jax.Array]:
                 return jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: gradients(columns)))
 
             blocks = problem.if_visible(rows, columns, lambda: gradients(columns), zeros)
-            spans = {"key": {1: columns}, "value": {1: columns}, "bias": {2: rows, 3: columns}}
+            spans = {"key": {1: columns}, "value": {1: columns}}
+            spans |= {name: {2: rows, 3: columns} for name in ("bias", "score_mod")}
             return totals | {
-                name: add_block(totals[name], block, spans.get(name, {}))
+                name: jax.tree.map(
+                    functools.partial(add_block, spans=spans.get(name, {})), totals[name], block
+                )
                 for name, block in blocks.items()
             }
 
@@ -111,7 +125,7 @@ def backward(
             pull = normalised(problem.sink_logits()[..., None])[..., 0] * expected
             if rows.fresh_from is not None:
                 pull = jnp.where(rows.positions >= rows.fresh_from, pull, 0)
-            totals = totals | {"sinks": totals["sinks"] - _merge_heads(pull).sum((0, 2))}
+            totals = totals | {"sinks": totals["sinks"] - merge_heads(pull).sum((0, 2))}
         if "query" not in wanted:
             return problem.over_keys(rows, over_columns, totals)
         inner = totals | {"query": jnp.zeros(query.shape, problem.dtype)}
@@ -120,23 +134,20 @@ def backward(
 
     if not problem.is_empty:
         totals = problem.over_queries(over_rows, totals)
-    return {name: total.astype(arguments[name].dtype) for name, total in totals.items()}
+    return jax.tree.map(lambda total, array: total.astype(array.dtype), totals, differentiated)
 
 
-def _merge_heads(block: jax.Array) -> jax.Array:
-    return block.reshape(block.shape[0], block.shape[1] * block.shape[2], *block.shape[3:])
+def _as_term(dtype: Any, gradient: Any) -> jax.Array:
+    """An integer operand's gradient has no values."""
+    return gradient.astype(dtype) if is_inexact(gradient) else jnp.zeros(gradient.shape, dtype)
 
 
 def _put_rows(array: jax.Array, block: jax.Array, rows: Span) -> jax.Array:
-    block = jnp.swapaxes(_merge_heads(block), 1, 2).astype(array.dtype)
+    block = jnp.swapaxes(merge_heads(block), 1, 2).astype(array.dtype)
     if rows.fresh_from is not None:
         fresh = (rows.positions >= rows.fresh_from).reshape(-1, *[1] * (block.ndim - 2))
         block = jnp.where(fresh, block, rows.take(array, 1))
     return jax.lax.dynamic_update_slice_in_dim(array, block, rows.start, 1)
-
-
-def _sum_like(block: jax.Array, bias: jax.Array) -> jax.Array:
-    return block.sum([axis for axis, size in enumerate(bias.shape) if size == 1], keepdims=True)
 
 
 def finite(peak: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ from portakern._dispatch.names import Name
 from portakern._dispatch.op import Axes, Site
 from portakern._dispatch.rewritten import Rewrite, Rewritten, changed, on_types
 from portakern._dispatch.splits import Split, Splits
+from portakern._ops.attention import mods
 from portakern._ops.attention.schedule import Schedule
 from portakern._ops.attention.shard import Along, Shard, named, unnamed
 
@@ -27,11 +28,12 @@ _IGNORES_SAVED = "over sharded keys, a backward must work from the saved result 
 def along(arguments: Mapping[str, Any]) -> Along:
     found = {"query": (1, None), "key": (None, 1), "value": (None, 1)}
     if arguments["segment_ids"] is not None:
-        found |= {"query_ids": (1, None), "key_ids": (None, 1)}
+        found |= {"segment_ids/0": (1, None), "segment_ids/1": (None, 1)}
+    per_logit = ("bias", "mask", *mods.NAMES)
     pairwise = {
         name: (2 if array.shape[2] != 1 else None, 3 if array.shape[3] != 1 else None)
-        for name in ("bias", "mask")
-        if (array := arguments[name]) is not None and array.shape[2:] != (1, 1)
+        for name, array in named(arguments).items()
+        if name.split("/")[0] in per_logit and getattr(array, "shape", (1,) * 4)[2:4] != (1, 1)
     }
     return found | pairwise
 
@@ -93,7 +95,7 @@ class Ring(Computation):
     def pull_back(
         self, site: Site, wrt: Indices, args: Arrays, saved: Arrays, cotangents: Arrays
     ) -> Arrays:
-        indices = self.of.tree.unflatten(range(len(args)))
+        indices = named(self.of.tree.unflatten(range(len(args))))
         names = {index: name for name, index in indices.items() if isinstance(index, int)}
         shard = self._shard(args)
         if self._gathers(site, args):
@@ -164,7 +166,7 @@ class Ring(Computation):
                 name: jnp.concatenate([given[name]] * split.count, axis)
                 for name, (axis, split) in self._cuts().items()
             }
-            return [bare(operand) for operand in changed(self.of, args, unnamed(grown))[1]]
+            return [bare(operand) for operand in changed(self.of, args, unnamed(grown, given))[1]]
 
         return on_types(whole, types)
 
@@ -180,7 +182,7 @@ class Ring(Computation):
             start = self.queries.index() * rows
             return [shard.once(jax.lax.dynamic_slice_in_dim(r, start, rows, 1)) for r in results]
 
-        return *changed(call, args, unnamed(whole)), own_rows
+        return *changed(call, args, unnamed(whole, given)), own_rows
 
 
 def _reads_saved(site: Site, call: Forward, types: Types) -> bool:

@@ -17,7 +17,7 @@ from portakern._dispatch.forward import Forward
 from portakern._dispatch.op import Site
 from portakern._dispatch.rewritten import changed
 from portakern._ops import arguments as check
-from portakern._ops.attention import dropout
+from portakern._ops.attention import dropout, mods
 from portakern._ops.attention.checks import POSITION_LIMIT
 from portakern._ops.attention.portable import finite, nonzero
 from portakern._ops.attention.schedule import Chunk, Pair, Schedule
@@ -27,18 +27,28 @@ from portakern._ops.attention.schedule import Chunk, Pair, Schedule
 Along = Mapping[str, tuple[int | None, int | None]]
 Named = dict[str, Any]
 
+_TREES = ("segment_ids", *mods.NAMES)
+
 
 def named(arguments: Mapping[str, Any]) -> Named:
-    """The arguments, with a name for each of the two arrays of segments."""
-    query_ids, key_ids = arguments["segment_ids"] or (None, None)
-    return {**arguments, "query_ids": query_ids, "key_ids": key_ids}
+    """The arguments, and a name such as "segment_ids/1" for each array of those that are trees."""
+    return dict(arguments) | {
+        f"{name}/{i}": array
+        for name in _TREES
+        for i, array in enumerate(jax.tree.leaves(arguments.get(name)))
+    }
 
 
-def unnamed(arrays: Named) -> Named:
-    others = {name: array for name, array in arrays.items() if not name.endswith("_ids")}
-    if "query_ids" not in arrays:
-        return others
-    return others | {"segment_ids": (arrays["query_ids"], arrays["key_ids"])}
+def unnamed(arrays: Named, arguments: Mapping[str, Any]) -> Named:
+    """The changes to `arguments` that put some named arrays in."""
+    changes = {name: array for name, array in arrays.items() if "/" not in name}
+    for name in _TREES:
+        if any(each.startswith(f"{name}/") for each in arrays):
+            leaves, tree = jax.tree.flatten(arguments[name])
+            changes[name] = tree.unflatten(
+                arrays.get(f"{name}/{i}", leaf) for i, leaf in enumerate(leaves)
+            )
+    return changes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +62,15 @@ class Shard:
     def arguments(self) -> Named:
         return named(self.call.arguments(self.args))
 
+    @property
+    def _sums_again(self) -> bool:
+        return any(self.arguments[name] is not None for name in ("bias", "score_mod"))
+
     def call_on(self, pair: Pair, arrays: Named) -> tuple[Forward, Arrays]:
         """The call for one pair. It sets no option that it can do without, as a kernel may not."""
         given, rows, columns = self.arguments, pair.rows, pair.columns
-        changes = unnamed({name: self._block(name, arrays[name], pair) for name in self.along})
+        blocks = {name: self._block(name, arrays[name], pair) for name in self.along}
+        changes = unnamed(blocks, given)
         changes |= {"sinks": None, "is_causal": given["is_causal"] and not pair.earlier}
         is_placed = changes["is_causal"] or given["local_window_size"] or given["dropout_rate"]
         if is_placed and not pair.aligned:
@@ -83,20 +98,20 @@ class Shard:
         given, schedule = self.arguments, self.schedule
         own, keys = self._arranged()
         out, residual, d_out = (schedule.queries.arranged(a, 1) for a in (*saved, cotangent))
-        if (bias := given["bias"]) is not None:
-            # With a bias, a backward sums its own softmax again. Each pair then gets its own
+        if self._sums_again:
+            # A backward may then sum its own softmax again. So each pair gets its own
             # residual, and the cotangent times its share of the weight.
             peak, total, _, residuals = self._sums(site, own, keys)
 
         def visit(pair: Pair, keys: Named, *totals: Named) -> list[Named]:
             call, operands = self.call_on(pair, own | keys)
             *saved, cotangent = (_take(a, 1, pair.rows) for a in (out, residual, d_out))
-            if bias is not None:
+            if self._sums_again:
                 saved[1] = residuals[pair.number]
                 share = jnp.exp(saved[1] - finite(_take(peak, 1, pair.rows)))
                 share /= nonzero(_take(total, 1, pair.rows))
                 cotangent = (cotangent * share[..., None]).astype(cotangent.dtype)
-            indices = call.tree.unflatten(range(len(operands)))
+            indices = named(call.tree.unflatten(range(len(operands))))
             wrt = tuple(indices[name] for name in names)
             found = call.pull_back(back, wrt, operands, saved, [cotangent])
             terms = dict(zip(names, found, strict=True))
@@ -141,7 +156,7 @@ class Shard:
         zeros = jnp.zeros((batch, rows, heads), check.accumulator(given["query"]))
         weighted = jnp.zeros((*zeros.shape, given["value"].shape[3]), zeros.dtype)
         each = (schedule.most_pairs, batch, schedule.queries.chunk(0, 0).size, heads)
-        residuals = None if given["bias"] is None else jnp.zeros(each, zeros.dtype)
+        residuals = jnp.zeros(each, zeros.dtype) if self._sums_again else None
         state = zeros - jnp.inf, zeros, weighted, residuals
         (own_peak, total, weighted, residuals), _ = schedule.go_round(visit, keys, state, None)
 

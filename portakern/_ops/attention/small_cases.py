@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from portakern._ops.attention import cases
+from portakern._ops.attention import cases, mods, variants
 from portakern._trials.case import Case, normal
 
 _KEYS = 128
@@ -26,7 +26,8 @@ _GROUPS = {
     "window_offset": ("local_window_size", "query_offset"),
     "dropout": _DROPOUT,
     "dropout_offset": (*_DROPOUT, "query_offset"),
-    **{name: (name,) for name in _ALONE},
+    "mods": ("score_mod", "mask_mod", "query_offset"),
+    **{name: (name,) for name in (*_ALONE, *mods.NAMES)},
 }
 
 
@@ -52,6 +53,9 @@ def _values(queries: int) -> dict[str, Any]:
         "dropout_key": np.array([7, 2024], np.uint32),
         "segment_ids": (np.zeros((3, queries), np.int32), np.stack([keys // 4 % 2] * 3)),
         "sinks": normal(2, mean=4, std=0.5),
+        "score_mod": variants.buckets(2),
+        "mask_mod": variants.GLOBAL_AND_LOCAL,
+        "dropout_mod": variants.bernoulli(3, 2, queries, _KEYS),
     }
 
 

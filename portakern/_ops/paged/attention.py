@@ -2,14 +2,16 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from portakern._dispatch import dispatch
 from portakern._dispatch.names import Name
 from portakern._ops import arguments as check
-from portakern._ops.attention import checks
+from portakern._ops.attention import checks, mods
 from portakern._ops.define import op
 from portakern._ops.paged import batch as packed
 from portakern._ops.paged import portable
@@ -31,6 +33,8 @@ def paged_attention(
     logits_soft_cap: float | None = None,
     sinks: Any = None,
     return_residual: bool = False,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     implementation: str | None = None,
 ) -> Any:
     """Each new token attends to itself and to its sequence's earlier tokens, all in the cache.
@@ -58,6 +62,9 @@ def paged_attention(
       sinks: floats [N]: one more logit for each head, which has no value.
       return_residual: also return the log of each softmax's denominator, [T, N]. It has no
         gradient, and is -inf for a query that sees nothing.
+      score_mod: as for `dot_product_attention`. `batch` is the sequence's row in `page_table`, and
+        the two indices are positions in that sequence.
+      mask_mod: likewise. It can only hide more: no query sees a later key.
       implementation: the kernel that must run, or None for the best one.
 
     Returns:
@@ -80,6 +87,7 @@ def paged_attention(
         arrays["scale"] = scale
     elif scale is not None:
         options["scale"] = check.as_number("scale", scale)
+    arrays |= mods.traced(arrays, score_mod, mask_mod)
     batch = packed.as_batch(page_table, lengths, query_lengths)
     implementation = check.as_name("implementation", implementation)
     results = _checked(arrays, batch, tuple(options.items()), implementation)
@@ -108,9 +116,29 @@ def _checked(
         )
     arrays = arrays | checks.scale_and_sinks(arrays, query.shape[1])
     arrays |= packed.normalised(batch, query.shape[0], cache.page_size, "query")
+    arrays |= mods.placed(arrays, lambda: _positions(**arrays))
     defaults = {"scale": 1 / math.sqrt(head_dim)}
     out, *residual = dispatch(PAGED_ATTENTION, implementation, defaults, **arrays, **dict(options))
     return (out, jax.lax.stop_gradient(residual[0])) if residual else out
+
+
+def _positions(
+    query: Any,
+    cache: PagedCache,
+    page_table: Any,
+    lengths: Any,
+    query_lengths: Any = None,
+    **_: Any,
+) -> mods.Positions:
+    """The queries' axis holds the packed rows."""
+    (rows, heads, _), sequences = query.shape, page_table.shape[0]
+    reach = jax.core.max_dim(page_table.shape[1] * cache.page_size, 1)
+    queries = jnp.zeros(0, jnp.int32)
+    if 0 not in (rows, sequences):
+        queries = packed.query_tiles(rows, lengths, query_lengths, 1).position
+    queries = jnp.pad(queries, (0, rows - queries.shape[0])).reshape(1, 1, rows, 1)
+    origin = jnp.zeros((1, 1, 1, 1), jnp.int32)
+    return mods.Positions((sequences, heads, rows, reach), queries, origin, 1 - reach, reach)
 
 
 def _result_types(query: Any, cache: PagedCache, return_residual: bool, **_: Any) -> list[Any]:
@@ -119,9 +147,12 @@ def _result_types(query: Any, cache: PagedCache, return_residual: bool, **_: Any
     return [out, residual] if return_residual else [out]
 
 
-def _axes(cache: PagedCache, return_residual: bool, **_: Any) -> Any:
+def _axes(cache: PagedCache, return_residual: bool, **options: Any) -> Any:
     key_heads = None if cache.keys.shape[2] == 1 else Name("heads", grouped=True)
-    operands = {"query": _PER_HEAD, "cache": (None, None, key_heads, None), "sinks": ("heads",)}
+    operands = {"query": _PER_HEAD, "cache": (None, None, key_heads, None), "sinks": ("heads",)} | {
+        name: [mods.axes_of(array, _PER_HEAD) for array in jax.tree.leaves(options[name])]
+        for name in ("score_mod", "mask_mod")
+    }
     return operands, [_PER_HEAD, _PER_HEAD[:2]][: 1 + return_residual]
 
 

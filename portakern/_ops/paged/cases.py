@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from portakern._ops.attention import variants
 from portakern._ops.paged import oracle
 from portakern._ops.paged.attention import paged_attention
 from portakern._ops.paged.cache import CODES, LARGEST_CODE, LEVELS, PagedCache
@@ -104,7 +105,7 @@ class Batch:
 def attend(name: str, batch: Batch, wrt: tuple[str, ...] = (), **options: Any) -> Case:
     arguments = {"query": batch.rows(batch.heads[0], batch.sizes[0]), **batch.arguments()}
     dtypes = (None, "float32")[: 1 + options.get("return_residual", False)]
-    return Case(
+    made = Case(
         "paged_attention",
         name,
         paged_attention,
@@ -115,6 +116,7 @@ def attend(name: str, batch: Batch, wrt: tuple[str, ...] = (), **options: Any) -
         condition=4,
         result_dtypes=dtypes,
     )
+    return variants.with_variants(made)
 
 
 def write(name: str, batch: Batch, **changes: Any) -> Case:
@@ -153,6 +155,8 @@ _SMALL_OPTIONS = {
     "logits_soft_cap": 0.5,
     "sinks": _SINKS,
     "return_residual": True,
+    "score_mod": variants.buckets(4),
+    "mask_mod": variants.GLOBAL_AND_LOCAL,
 }
 
 CASES = [
@@ -181,6 +185,20 @@ CASES = [
     *attend(
         "sinks_and_cap", _MIXED, sinks=_SINKS, logits_soft_cap=1.5, return_residual=True
     ).in_dtypes(["float32", "bfloat16"]),
+    *attend(
+        "alibi_global_and_local",
+        _LONG,
+        score_mod=variants.alibi(6),
+        mask_mod=variants.GLOBAL_AND_LOCAL,
+        return_residual=True,
+    ).in_dtypes(["float32", "bfloat16"]),
+    attend(
+        "gated_scores_in_documents",
+        _MIXED,
+        score_mod=variants.gated(6, 80, 80, 4),
+        mask_mod=variants.documents(6, 80),
+    ),
+    attend("buckets_with_gradients", _STEP, ("query",), score_mod=variants.buckets(4)),
     attend("traced_scale", _STEP, scale=np.array(-0.4, np.float32)),
     *attend("stray_pages", _MIXED, page_table=_stray_pages(_MIXED)).in_dtypes(["bfloat16"]),
     *attend("stray_lengths", _WILD, return_residual=True).in_dtypes(["bfloat16"]),

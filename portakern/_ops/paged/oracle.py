@@ -78,19 +78,23 @@ def paged_attention(
                 query_offset=first,
                 key_value_seq_lengths=[lengths[b]],
                 return_residual=True,
+                first_sequence=b,
                 **options,
             )
             for whole, part in zip((out, residual), found, strict=True):
                 whole.value[rows], whole.terms[rows] = part.value[0], part.terms[0]
             pullbacks.append((rows, pullback))
 
-    def whole_pullback(cotangent: np.ndarray) -> dict[str, Sum]:
+    def whole_pullback(cotangent: np.ndarray) -> dict[str, Any]:
         d_query, d_sinks = _zeros(query.shape), _zeros((heads,))
+        d_captured: dict[str, Sum] = {}
         for rows, pullback in pullbacks:
             found = pullback(cotangent[None, rows])
             d_query.value[rows], d_query.terms[rows] = found["query"].value, found["query"].terms
             d_sinks += found["sinks"]
-        return {"query": d_query, "sinks": d_sinks}
+            for name, part in found["score_mod"].items():
+                d_captured[name] = d_captured.get(name, _zeros(part.shape)) + part
+        return {"query": d_query, "sinks": d_sinks, "score_mod": d_captured}
 
     return (out, residual) if return_residual else out, whole_pullback
 

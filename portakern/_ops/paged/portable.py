@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from portakern._dispatch import BlockSize
 from portakern._ops import arguments as check
 from portakern._ops.attention.checks import POSITION_LIMIT
+from portakern._ops.attention.mods import Mod
 from portakern._ops.attention.portable import finite, nonzero
 from portakern._ops.paged.batch import Tiles, query_tiles
 from portakern._ops.paged.cache import LEVELS, PagedCache
@@ -39,12 +40,14 @@ def attend(
     logits_soft_cap: float | None = None,
     sinks: jax.Array | None = None,
     return_residual: bool = False,
+    score_mod: Mod | None = None,
+    mask_mod: Mod | None = None,
 ) -> Any:
     dtype = check.accumulator(query)
     sinks = jnp.full(query.shape[1], -jnp.inf, dtype) if sinks is None else sinks.astype(dtype)
     window = local_window_size or (POSITION_LIMIT, 0)
     arrays = query, cache, page_table, lengths, query_lengths, jnp.asarray(scale, dtype), sinks
-    out, residual = _attend(_Problem(*arrays, window, logits_soft_cap))
+    out, residual = _attend(_Problem(*arrays, score_mod, mask_mod, window, logits_soft_cap))
     return (out, jax.lax.stop_gradient(residual)) if return_residual else out
 
 
@@ -58,6 +61,8 @@ class _Problem:
     query_lengths: jax.Array | None
     scale: jax.Array
     sinks: jax.Array
+    score_mod: Mod | None
+    mask_mod: Mod | None
     window: tuple[int, int] = dataclasses.field(metadata={"static": True})
     soft_cap: float | None = dataclasses.field(metadata={"static": True})
 
@@ -95,7 +100,7 @@ class _Problem:
             rows = jnp.where(is_token, some.row[:, None] + offsets, self.query.shape[0])
             positions = jnp.where(is_token, some.position[:, None] + offsets, -1)
             query = self.query.at[rows].get(mode="fill", fill_value=0)
-            found = self._attend_tiles(loop, query, some.sequence, positions)
+            found = self._attend_tiles(loop, query, some.sequence, rows, positions)
             return tuple(
                 a.at[rows].set(b, mode="drop") for a, b in zip(results, found, strict=True)
             )
@@ -103,7 +108,9 @@ class _Problem:
         needed = (tiles.size > 0).sum(dtype=jnp.int32)
         return loop(-(-needed // width), -(-size // width), step, results)
 
-    def _attend_tiles(self, loop: Loop, query: Any, sequences: Any, positions: Any) -> Any:
+    def _attend_tiles(
+        self, loop: Loop, query: Any, sequences: Any, rows: Any, positions: Any
+    ) -> Any:
         """The results and residuals of `query` [tiles, height, N, H]."""
         block = min(_KEYS(), self.reach) if isinstance(self.reach, int) else _KEYS()
         first = jnp.maximum(positions - self.window[0], 0)
@@ -121,7 +128,14 @@ class _Problem:
             if self.soft_cap is not None:
                 logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
             seen = (first[..., None] <= places[:, None]) & (places[:, None] < end[..., None])
-            logits = jnp.where(seen[:, None, None], logits, -jnp.inf)
+            cut = functools.partial(_block_of, sequences, rows, places)
+            seen, grouped = seen[:, None], logits.shape
+            logits = logits.reshape(shape[0], shape[2], *grouped[3:])
+            if self.score_mod is not None:
+                logits = jnp.broadcast_to(jax.tree.map(cut, self.score_mod)(logits), logits.shape)
+            if self.mask_mod is not None:
+                seen &= jax.tree.map(cut, self.mask_mod)()
+            logits = jnp.where(seen, logits, -jnp.inf).reshape(grouped)
             new_peak = jnp.maximum(peak, jax.lax.stop_gradient(logits).max(-1))
             weights = jnp.exp(logits - finite(new_peak)[..., None])
             decay = jnp.exp(peak - finite(new_peak))
@@ -160,6 +174,15 @@ class _Problem:
         dtype = jnp.bfloat16 if is_narrow else self.scale.dtype
         left, right = left.astype(dtype), right.astype(dtype)
         return jnp.einsum(subscripts, left, right, preferred_element_type=self.scale.dtype)
+
+
+def _block_of(sequences: Any, rows: Any, places: Any, operand: jax.Array) -> jax.Array:
+    """A mod's operand for some tiles, as [tiles, N, height, places, ...]."""
+    heads = jnp.arange(operand.shape[1], dtype=jnp.int32)[None, :, None, None]
+    indices = sequences[:, None, None, None], heads, rows[:, None, :, None], places[:, None, None]
+    zero = jnp.zeros((1, 1, 1, 1), jnp.int32)
+    index = tuple(zero if n == 1 else i for i, n in zip(indices, operand.shape, strict=False))
+    return operand.at[index].get(mode="clip")
 
 
 @jax.custom_jvp
