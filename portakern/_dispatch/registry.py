@@ -150,7 +150,7 @@ def _check(kernel: Kernel) -> None:
             f"name must be a string other than {PORTABLE!r}, which is the portable form. "
             f"Got {kernel.name!r}."
         )
-    for role in ("forward", "backward", "supports", "configure"):
+    for role in ("forward", "backward", "supports", "configure", "sources"):
         value = getattr(kernel, role)
         if not callable(value) and (value is not None or role == "forward"):
             raise ValueError(f"{role} must be a function, got {value!r}.")
