@@ -152,7 +152,9 @@ def _latest(history: History, count: int, length: jax.Array) -> jax.Array:
     return jax.lax.dynamic_slice_in_dim(padded, length, count)
 
 
-def _repeats(history: History, n: int, length: jax.Array, end: jax.Array, size: int) -> jax.Array:
+def _repeats(
+    history: History, n: int, length: jax.Array, end: jax.Array | np.ndarray, size: int
+) -> jax.Array:
     """The tokens that would repeat an n-gram of the first `end` tokens."""
     starts = np.arange(len(history.tokens) - n + 1, dtype=np.int32)
     ngrams = jnp.asarray(history.tokens)[starts[:, None] + jnp.arange(n)[None]]

@@ -23,8 +23,10 @@ def open_beside(
     folder: Source, family: Family, files: contextlib.ExitStack
 ) -> tuple[dict[str, str], dict[str, Entry]]:
     """The texts that go with config.json, and the tensors of any modules in subfolders."""
-    texts = sentence.texts_of(folder, *{sentence.MODULES}.intersection(family.files))
-    for name in (name for name in family.files if name != sentence.MODULES):
+    # Other families have no place for the modules, but `export` must not lose them unseen.
+    has_modules = sentence.MODULES in family.files
+    texts = sentence.texts_of(folder, sentence.MODULES) if has_modules else {}
+    for name in dict.fromkeys((*family.files, sentence.MODULES)):
         if path := folder.find_optional(name, beside=WEIGHTS):
             texts[name] = read_text(path)
     tensors: dict[str, Entry] = {}
@@ -35,7 +37,7 @@ def open_beside(
     modules = [module for module in modules if module.folder]
     for module in (x for x in modules if not x.has_weights):
         texts |= sentence.texts_of(folder, module.config)
-    for index, module in enumerate(x for x in modules if x.has_weights):
+    for index, module in enumerate(x for x in modules if x.has_weights and has_modules):
         # Without its weights, a module's config is left out too, and `embed` says so.
         if path := folder.find_optional(module.weights, beside=WEIGHTS, is_likely=True):
             texts |= sentence.texts_of(folder, module.config)
@@ -51,7 +53,9 @@ def check_exportable(model: Model) -> None:
     """Refuses a model whose modules.json would list a module that is not written."""
     whole = ("Transformer", "Pooling", "Normalize", "Dropout")
     lost = [x for x in _modules(model) if x.folder and x.kind not in whole]
-    if lost and (obstacle := model._config.sentence.obstacle):
+    held = getattr(model._config, "sentence", None)
+    obstacle = "only a text encoder has a place for it." if held is None else held.obstacle
+    if lost and obstacle:
         raise ValueError(
             f"model cannot be exported without losing its module {lost[0].folder}: {obstacle}"
         )
@@ -65,8 +69,8 @@ def writing_modules(
     for group in groups:
         own = {name: x for name, x in group.items() if not name.startswith(f"{PREFIX}.")}
         for name in group.keys() - own.keys():
-            _, index, inner = name.split(".", 2)
-            kept[int(index)][inner] = group[name]
+            _, place, inner = name.split(".", 2)
+            kept[int(place)][inner] = group[name]
         yield own
     for index, module in enumerate(x for x in _modules(model) if x.folder and x.has_weights):
         (draft / module.folder).mkdir(parents=True, exist_ok=True)

@@ -1,10 +1,12 @@
 """`embed` gives sentence-transformers' vectors, or refuses by name."""
 
+import shutil
+
 import jax
 import numpy as np
 import pytest
 from flax import nnx
-from models.checkpoints import require_pretrained
+from models.checkpoints import copy_of, require_pretrained
 from models.sentence_cases import CASES, FIRST, FOLDER, OVERALL, PROMPT_NAMES, TEXTS, changed, older
 from models.test_encoders import PUBLISHED, load
 from models.test_families import tensors_in
@@ -39,6 +41,18 @@ def test_export_writes_each_modules_weights_where_they_came_from(tmp_path):
     assert len(paths) == 4
     for path in paths:
         np.testing.assert_equal(load_file(tmp_path / path.relative_to(MODEL)), load_file(path))
+
+
+def test_a_decoders_modules_are_exported_or_the_export_is_refused(tmp_path):
+    folder, sentence = copy_of("qwen3", tmp_path), changed(older(), tmp_path)
+    shutil.copytree(sentence / "1_Pooling", folder / "1_Pooling")
+    shutil.copy(sentence / "modules.json", folder)
+    pk.models.export(load(folder), exported := tmp_path / "exported")
+    for name in "modules.json", "1_Pooling/config.json":
+        assert (exported / name).read_text() == (folder / name).read_text()
+    shutil.copy(MODEL / "modules.json", folder)
+    with pytest.raises(ValueError, match="losing its module 2_Dense"):
+        pk.models.export(load(folder), tmp_path / "other")
 
 
 @pytest.mark.thorough

@@ -169,7 +169,8 @@ def _padded_on_the_right(tokens: Any, ids: Any, mask: Any, attention_mask: Any) 
     is_real = attention_mask != 0
     rows = tokens, ids, is_real if mask is None else is_real & (mask != 0), is_real
     leaves, tree = jax.tree.flatten(rows)
-    return tree.unflatten(jax.lax.sort((~is_real, *leaves), dimension=1, is_stable=True)[1:])
+    _, *moved = jax.lax.sort((~is_real, *leaves), dimension=1, is_stable=True)
+    return jax.tree.unflatten(tree, moved)
 
 
 @functools.partial(jax.jit, inline=True)

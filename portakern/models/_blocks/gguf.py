@@ -44,7 +44,7 @@ def config_from_gguf(
         raise settings.error(
             f"attention.head_count_kv, {key_heads}, must divide the {heads} heads."
         )
-    config = {
+    config: dict[str, Any] = {
         "vocab_size": file.require("token_embd.weight").shape[0],
         "max_position_embeddings": settings.count("context_length"),
         "eos_token_id": list(file.stop_tokens()) or None,
