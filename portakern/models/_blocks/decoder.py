@@ -193,8 +193,10 @@ def _capped(logits: jax.Array, cap: float) -> jax.Array:
     return cap * jnp.tanh(logits / cap)
 
 
-def _next_tokens(tokens: Any, mask: Any) -> jax.Array:
+def _next_tokens(tokens: Any, mask: Any, vocabulary: int) -> jax.Array:
+    """The labels: -100 where none counts, and -1, which gives NaN, outside the vocabulary."""
     labels = tokens.astype(jnp.int32)
+    labels = jnp.where(labels < vocabulary, labels, -1)
     labels = labels if mask is None else jnp.where(mask != 0, labels, -100)
     # The last position is kept and ignored, which spares a copy of the features.
     return jnp.pad(labels, ((0, 0), (0, 1)), constant_values=-100)[:, 1:]
@@ -205,14 +207,14 @@ def _next_token_loss(
     x: Any, weight: Any, tokens: Any, mask: Any, transposed: bool, cap: float | None, reduction: str
 ) -> jax.Array:
     capping = {} if cap is None else {"logits_soft_cap": cap}
-    labels = _next_tokens(tokens, mask)
+    labels = _next_tokens(tokens, mask, weight.shape[not transposed])
     return wide_loss(x, weight, labels, reduction, transposed=transposed, **capping)
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)
 def _loss_of_logits(logits: Any, tokens: Any, mask: Any, reduction: str) -> jax.Array:
-    labels = _next_tokens(tokens, mask)
+    labels = _next_tokens(tokens, mask, logits.shape[2])
     is_next = labels[..., None] == jnp.arange(logits.shape[2])[None, None]
     losses = -jnp.where(is_next, jax.nn.log_softmax(logits.astype(jnp.float32)), 0).sum(2)
-    losses = jnp.where(labels < logits.shape[2], losses, jnp.nan)
+    losses = jnp.where(labels == -1, jnp.nan, losses)
     return losses if reduction == "none" else losses.sum() / (labels >= 0).sum().clip(min=1)
