@@ -20,7 +20,7 @@ from portakern._ops.arguments import as_optional_array
 from portakern._ops.gated_mlp import ACTIVATIONS, check_activation
 from portakern._quant import QuantizedArray
 from portakern.nnx import _arguments, _experts, _functional, _qwix
-from portakern.nnx._attend import attend
+from portakern.nnx._attend import attend, given_mods
 from portakern.nnx._functional import Numerics
 
 __all__ = [
@@ -55,6 +55,9 @@ def attention_fn(
     qk_attn_weights_einsum: Any = None,
     attn_weights_value_einsum: Any = None,
     is_causal: bool = False,
+    *,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
 ) -> jax.Array:
     """`flax.linen.dot_product_attention` on `pk.dot_product_attention`.
 
@@ -66,7 +69,9 @@ def attention_fn(
     (3, 5, 2, 4)
     """
     # Linen silently drops what the signature does not name, so it names even what is refused.
-    function: Any = functools.partial(attend, is_causal=is_causal)
+    function: Any = functools.partial(
+        attend, is_causal=is_causal, **given_mods(score_mod, mask_mod)
+    )
     if _qwix.rounds_attention():
         function = functools.partial(
             nn.dot_product_attention, force_fp32_for_softmax=force_fp32_for_softmax
@@ -210,9 +215,14 @@ def _project_heads(layer: Any, x: Any) -> jax.Array:
 
 
 class MultiHeadDotProductAttention(_Checked, nn.MultiHeadDotProductAttention):
-    """`flax.linen.MultiHeadDotProductAttention` on `pk.matmul` and `pk.linen.attention_fn`."""
+    """`flax.linen.MultiHeadDotProductAttention` on `pk.matmul` and `pk.linen.attention_fn`.
+
+    `score_mod` and `mask_mod` are those of `pk.dot_product_attention`. A call may give its own.
+    """
 
     attention_fn: Callable[..., jax.Array] = attention_fn
+    score_mod: Callable[..., Any] | None = None
+    mask_mod: Callable[..., Any] | None = None
 
     @nn.nowrap
     def _intercept(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
@@ -226,10 +236,25 @@ class MultiHeadDotProductAttention(_Checked, nn.MultiHeadDotProductAttention):
                 return _normalise(child, args[0], None, centred=True)
         return method(*args, **kwargs)
 
-    def __call__(self, *inputs: Any, **options: Any) -> jax.Array:
-        # Flax names its projections' class inside the call, so there is nothing to override.
-        with nn.intercept_methods(self._intercept):
-            return super().__call__(*inputs, **options)
+    def __call__(
+        self,
+        *inputs: Any,
+        score_mod: Callable[..., Any] | None = None,
+        mask_mod: Callable[..., Any] | None = None,
+        **options: Any,
+    ) -> jax.Array:
+        position = self.get_variable("cache", "cache_index") if self.decode else None
+        function, given = (
+            self.attention_fn,
+            given_mods(score_mod or self.score_mod, mask_mod or self.mask_mod, position),
+        )
+        # Flax passes on no other arguments, and names its projections' class inside the call.
+        vars(self)["attention_fn"] = functools.partial(function, **given)
+        try:
+            with nn.intercept_methods(self._intercept):
+                return super().__call__(*inputs, **options)
+        finally:
+            vars(self)["attention_fn"] = function
 
 
 class _Part(Dense):

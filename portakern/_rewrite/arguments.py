@@ -32,7 +32,7 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     items, structure = jax.tree.flatten((fn, args, kwargs), is_leaf=_is_whole)
     originals = _distinct_objects(items)
     objects = (_Objects if originals else _NoObjects)(originals)
-    with_results = []
+    with_results: list[Callable[[Sequence[Any]], Any]] = []
 
     def flat(*arrays: Any) -> list[Any]:
         others, state = with_arrays(arrays)

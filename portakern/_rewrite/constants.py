@@ -124,7 +124,7 @@ class Constant:
                 return whole_part.reshape(sizes)
             return np.broadcast_to(whole_part, node.inputs[0].shape).reshape(self.shape)[slices]
         part = operands[0](tuple(range(1) if d is None else window[d] for d in places))
-        return part.transpose(np.argsort([d or 0 for d in places])).reshape(sizes)
+        return part.transpose(np.argsort([d or 0 for d in places]).tolist()).reshape(sizes)
 
 
 class Constants:

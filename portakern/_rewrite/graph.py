@@ -105,6 +105,12 @@ class Graph:
             node.position = position
 
 
+def bind(node: Node, arrays: list[Any]) -> Sequence[Any]:
+    primitive = node.equation.primitive
+    results = primitive.bind(*arrays, **primitive.get_bind_params(node.params))
+    return results if primitive.multiple_results else [results]
+
+
 def opened(jaxpr: Any) -> Any:
     """The jaxpr itself, whether or not it came with constants."""
     return getattr(jaxpr, "jaxpr", jaxpr)
@@ -173,7 +179,9 @@ def differentiated_as(
     def jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         wrt = tuple(i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero))
         varied = restricted(lambda arrays: [equivalent(*arrays)], wrt, primals)
-        (result,), (change,) = jax.jvp(varied, *([a[i] for i in wrt] for a in (primals, tangents)))
+        (result,), (change,) = jax.jvp(
+            varied, [primals[i] for i in wrt], [tangents[i] for i in wrt]
+        )
         return result, change
 
     either.defjvp(jvp, symbolic_zeros=True)

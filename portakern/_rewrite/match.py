@@ -52,7 +52,8 @@ class Match:
 
     Attributes:
       inputs: all that `compute` reads.
-      compute: gives `result` in its shape; the walk restores its dtype and sharding.
+      compute: gives `result` in its shape; the walk restores its dtype and sharding. If the node
+        of `result` has several outputs, it gives a list of them all.
       detail: for the report.
       op: for the report, if it is not the pattern's own.
       others: earlier values that it computes too. If there are any, `compute` gives a list of

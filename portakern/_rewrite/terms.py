@@ -56,9 +56,14 @@ class Term:
     def core(self) -> "Term":
         """The same numbers, to rounding, where they were computed."""
         term = self
-        while (earlier := term._moved() or term._passed_on()) is not None:
+        while (earlier := term._opened() or term.earlier or term._cast()) is not None:
             term = earlier
         return term
+
+    @property
+    def earlier(self) -> "Term | None":
+        """The same numbers in the same dtype, one equation back, if that computes nothing."""
+        return self._moved() or self._passed_on()
 
     @property
     def source(self) -> "Term":
@@ -89,7 +94,7 @@ class Term:
         """Those of an elementwise primitive, which must be `op` if that is given."""
         if op is not None and self.op != op:
             raise Mismatch
-        return [self.core._beside(value) for value in self.node.inputs]
+        return [self.core.beside(value) for value in self.node.inputs]
 
     def reduced(self, op: str, over: Iterable[Axis] | None = None) -> "Term":
         """The operand of a reduction, whose reduced dimensions get `over`, or new labels."""
@@ -122,7 +127,8 @@ class Term:
     def with_(self, value: Value, layout: Iterable[tuple[Axis, ...]]) -> "Term":
         return Term(value, tuple(layout), self.constants)
 
-    def _beside(self, value: Value) -> "Term":
+    def beside(self, value: Value) -> "Term":
+        """An operand of the elementwise equation that computes this."""
         pairs = zip(value.shape, self.layout, strict=False)
         return self.with_(value, (() if size == 1 else group for size, group in pairs))
 
@@ -147,21 +153,22 @@ class Term:
             return None
         operand = node.inputs[0]
         is_float = operand.dtype in FLOATS and self.dtype in FLOATS
-        return self._beside(operand) if is_float or operand.dtype == self.dtype else None
+        return self.beside(operand) if is_float or operand.dtype == self.dtype else None
+
+    def _opened(self) -> "Term | None":
+        return None if self.value.inside is None else self.beside(self.value.inside)
 
     def _passed_on(self) -> "Term | None":
         node = self.value.node
-        if self.value.inside is not None:
-            return self._beside(self.value.inside)
         if node is not None and node.name in _ANNOTATIONS:
-            return self._beside(node.inputs[0])
+            return self.beside(node.inputs[0])
         if node is not None and node.name == "select_n":
-            which = self.constants.number(node.inputs[0])
-            return None if which is None else self._beside(node.inputs[1 + int(which)])
+            which, cases = self.constants.number(node.inputs[0]), dict(enumerate(node.inputs[1:]))
+            return None if which is None or which not in cases else self.beside(cases[int(which)])
         if node is not None and node.name == "gather" and self._takes_all(node):
             operand = node.inputs[0]
             return self.with_(operand, axes.regroup(self.axes, operand.shape))
-        return self._cast()
+        return None
 
     def _takes_all(self, gather: Node) -> bool:
         """As `take(0)` along an axis of size 1 does."""

@@ -13,7 +13,7 @@ from portakern._rewrite import remat, sources
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.constants import Constants
 from portakern._rewrite.control import CONTROLS
-from portakern._rewrite.graph import Graph, Node, Role, Value, opened
+from portakern._rewrite.graph import Graph, Node, Role, Value, bind, opened
 from portakern._rewrite.match import Leave, Match, Operands
 from portakern._rewrite.patterns import PATTERNS
 from portakern._rewrite.report import Finding, Report
@@ -102,6 +102,10 @@ class Rewritten:
         return report
 
     def _step(self, node: Node, found: "_Search", constants: Constants) -> _Step:
+        notes = found.at(node)
+        self._notes += reversed(notes)
+        if notes and (match := notes[-1].match):
+            return _Step(node, match.inputs, functools.partial(_replace, match), match.others)
         if _holds_products(node) and sources.is_derivative((node.equation, *node.callers)):
             self._notes.append(_Note("grad", node, DERIVATIVE))
         elif node.name in CONTROLS:
@@ -117,11 +121,6 @@ class Rewritten:
         elif node.name in ("custom_jvp_call", "custom_vjp_call") and _holds_products(node):
             reason = "it has a derivative of its own; accelerate the functions that define it"
             self._notes.append(_Note(node.name.removesuffix("_call"), node, reason))
-        else:
-            notes = found.at(node)
-            self._notes += reversed(notes)
-            if notes and (match := notes[-1].match):
-                return _Step(node, match.inputs, functools.partial(_replace, match), match.others)
         return _Step(node, node.inputs, functools.partial(bind, node))
 
 
@@ -149,7 +148,9 @@ class _Search:
             for node in graph.nodes:
                 if node.name not in pattern.anchors or node in spared or self._is_matched(node):
                     continue
-                is_empty = any(0 in value.shape for value in (*node.inputs, *node.outputs))
+                is_empty = not node.outputs or any(
+                    0 in value.shape for value in (*node.inputs, *node.outputs)
+                )
                 if is_empty or sources.is_derivative((node.equation, *node.callers)):
                     continue
                 try:
@@ -198,9 +199,9 @@ def _check(match: Match) -> None:
 
 def _replace(match: Match, arrays: list[Any]) -> list[Any]:
     computed = match.compute(Operands(dict(zip(match.inputs, arrays, strict=True))))
-    pairs = zip(
-        computed if match.others else [computed], (match.result, *match.others), strict=True
-    )
+    assert match.result.node is not None
+    values = (*match.result.node.outputs, *match.others)
+    pairs = zip(computed if len(values) > 1 else [computed], values, strict=True)
     return [remat.as_saveable(_with_type(array, value.aval), value) for array, value in pairs]
 
 
@@ -211,12 +212,6 @@ def _with_type(array: Any, wanted: Any) -> Any:
     if missing := wanted.mat.varying - jax.typeof(array).mat.varying:
         array = jax.lax.pcast(array, tuple(missing), to="varying")
     return array
-
-
-def bind(node: Node, arrays: list[Any]) -> Sequence[Any]:
-    primitive = node.equation.primitive
-    results = primitive.bind(*arrays, **primitive.get_bind_params(node.params))
-    return results if primitive.multiple_results else [results]
 
 
 @contextlib.contextmanager

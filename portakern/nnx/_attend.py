@@ -2,15 +2,39 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from portakern._dispatch import dispatch
 from portakern._ops import arguments as check
-from portakern._ops.attention import ATTENTION, checks, dot_product_attention, dropout
+from portakern._ops import attention, random_bits
+from portakern._ops.attention import checks, mods
 from portakern.nnx import _arguments, _qwix
+
+Mods = dict[str, Callable[..., Any]]
+
+
+def given_mods(score_mod: Any, mask_mod: Any, position: Any = None) -> Mods:
+    """Those that are set. `position` is the first query's, if it follows some in a cache."""
+    given = {"score_mod": score_mod, "mask_mod": mask_mod}
+    found = {name: mod for name, mod in given.items() if mod is not None}
+    if found and _qwix.rounds_attention():
+        raise ValueError(
+            f"{' and '.join(found)} cannot run under a Qwix rule that rounds activations or "
+            "gradients, which needs Flax's own attention. Pass a bias or a mask."
+        )
+
+    def shifted(mod: Callable[..., Any], *given: Any) -> Any:
+        return mod(*given[:-2], given[-2] + position, given[-1])
+
+    if position is None:
+        return found
+    return {
+        n: functools.partial(shifted, mod) if callable(mod) else mod for n, mod in found.items()
+    }
 
 
 @_qwix.unseen
@@ -29,6 +53,8 @@ def attend(
     precision: Any,
     module: Any,
     is_causal: bool,
+    score_mod: Any = None,
+    mask_mod: Any = None,
     **hooks: Any,
 ) -> jax.Array:
     arrays = {"query": query, "key": key, "value": value, "bias": bias, "mask": mask}
@@ -41,8 +67,11 @@ def attend(
     rate = 0.0 if deterministic else check.as_number("dropout_rate", dropout_rate, minimum=0)
     if rate and dropout_rng is None:
         raise ValueError(f"dropout_rate={rate} needs a dropout_rng or deterministic=True.")
+    # The functions may capture traced arrays, so they cannot be static arguments.
+    given = given_mods(score_mod, mask_mod)
+    function: Any = functools.partial(_attend, given=given) if given else _compiled
     with _arguments.precision_scope(_arguments.precision_name(precision)):
-        return _attend(
+        return function(
             {name: check.as_array(name, a) for name, a in arrays.items() if a is not None},
             dropout_rng if rate else None,
             dtype,
@@ -52,9 +81,14 @@ def attend(
         )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
 def _attend(
-    arrays: dict[str, Any], rng: Any, dtype: Any, is_causal: bool, rate: float, shared: bool
+    arrays: dict[str, Any],
+    rng: Any,
+    dtype: Any,
+    is_causal: bool,
+    rate: float,
+    shared: bool,
+    given: Mods,
 ) -> jax.Array:
     tensors = {name: arrays[name] for name in ("query", "key", "value")}
     batch = arrays["query"].shape[:-3]
@@ -73,20 +107,20 @@ def _attend(
     if "mask" in arrays:
         flat["mask"] = _one_batch_axis("mask", arrays["mask"].astype(bool), batch)
 
-    def run(arrays: dict[str, Any], is_causal: bool) -> jax.Array:
-        if rate and shared:
-            return _with_shared_dropout(arrays, rng, is_causal=is_causal, dropout_rate=rate)
-        return dot_product_attention(
-            **arrays, is_causal=is_causal, dropout_rate=rate, dropout_key=rng
-        )
-
-    if "mask" not in flat or not flat["key"].shape[1]:
-        out = run(flat, is_causal)
-    elif rate or not (is_causal or "bias" in flat):
-        out = run(_with_empty_rows_shown(checks.normalised(flat), is_causal), False)
+    (count, queries, heads, _), keys = flat["query"].shape, flat["key"].shape[1]
+    dropout = _dropout(rng, rate, (count, heads, queries, keys), shared, dtype) if rate else None
+    run = functools.partial(attention.attend, dropout_mod=dropout, **given)
+    if not keys or not ("mask" in flat or "mask_mod" in given):
+        out = run(**flat, is_causal=is_causal)
+    elif not given and (rate or not (is_causal or "bias" in flat)):
+        out = run(**_with_empty_rows_shown(checks.normalised(flat), is_causal))
     else:  # Showing those rows would widen a mask or a bias that is only broadcast.
-        out = _with_means(run(flat, is_causal), flat["value"], flat["mask"], is_causal)
+        out, residual = run(**flat, is_causal=is_causal, return_residual=True)
+        out = _with_means(out, residual, flat["value"])
     return out.reshape(*batch, *out.shape[1:])
+
+
+_compiled = jax.jit(functools.partial(_attend, given={}), static_argnums=(2, 3, 4, 5), inline=True)
 
 
 def _with_empty_rows_shown(arrays: dict[str, Any], is_causal: bool) -> dict[str, Any]:
@@ -101,15 +135,12 @@ def _with_empty_rows_shown(arrays: dict[str, Any], is_causal: bool) -> dict[str,
     return arrays | shown
 
 
-def _with_means(out: jax.Array, value: jax.Array, mask: jax.Array, is_causal: bool) -> jax.Array:
+def _with_means(out: jax.Array, residual: jax.Array, value: jax.Array) -> jax.Array:
     """`out`, with the mean of the values for each query that sees no key."""
-    batch, queries, heads, width = out.shape
-    empty = ~mask.any(-1)
-    if is_causal:
-        empty |= mask.argmax(-1) > jnp.arange(queries)[None, None]
+    batch, _, heads, width = out.shape
     mean = value.mean(1)[:, :, None]
     mean = jnp.broadcast_to(mean, (batch, value.shape[2], heads // value.shape[2], width))
-    return jnp.where(empty.swapaxes(1, 2)[..., None], mean.reshape(batch, 1, heads, width), out)
+    return jnp.where(residual[..., None] == -jnp.inf, mean.reshape(batch, 1, heads, width), out)
 
 
 def _one_batch_axis(name: str, array: jax.Array, batch: tuple[int, ...]) -> jax.Array:
@@ -128,10 +159,28 @@ def _one_batch_axis(name: str, array: jax.Array, batch: tuple[int, ...]) -> jax.
     return array.reshape(math.prod(batch), *trailing)
 
 
-def _with_shared_dropout(arrays: dict[str, Any], rng: Any, **options: Any) -> jax.Array:
-    """Kernels get a seed for each sequence and head, so equal seeds give them all one pattern."""
-    arrays = checks.normalised(arrays)
-    batch, _, heads, head_dim = arrays["query"].shape
-    seeds = jnp.broadcast_to(dropout.head_seeds(rng, 1, 1), (batch, heads))
-    defaults = {"scale": 1 / math.sqrt(max(head_dim, 1))}
-    return dispatch(ATTENTION, None, defaults, **arrays, dropout_key=seeds, **options)[0]
+def _dropout(
+    rng: jax.Array, rate: float, logits: tuple[int, ...], shared: bool, dtype: Any
+) -> mods.Elementwise:
+    """The very multiplier that Flax draws, which is one for all sequences and heads if `shared`."""
+    shape = (1, 1, *logits[2:]) if shared else logits
+    key = rng if jnp.issubdtype(rng.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(rng)
+    size, keep = math.prod(shape), 1.0 - rate
+
+    def multiplier(kept: jax.Array) -> jax.Array:
+        return jnp.where(kept, 1 / jnp.asarray(keep, dtype), 0)
+
+    width = jnp.finfo(jnp.result_type(float)).bits
+    if not random_bits.is_counted(key.dtype, size, width) or random_bits.is_shared(size, logits):
+        return mods.Elementwise(multiplier, jax.random.bernoulli(key, keep, shape))
+
+    def drawn(first: jax.Array, second: jax.Array, row: jax.Array, column: jax.Array) -> jax.Array:
+        # JAX's uniform number is the top 23 bits, over 2 ** 23.
+        top = random_bits.bits_at(size, first, second, row + column) >> 9
+        return multiplier(top < math.ceil(float(np.float32(keep)) * 2**23))
+
+    words = jax.random.key_data(key).reshape(2, 1, 1, 1, 1)
+    rows = jnp.arange(math.prod(shape[:3]), dtype=jnp.uint32).reshape(*shape[:3], 1) * shape[3]
+    return mods.Elementwise(
+        drawn, *words, rows, jnp.arange(shape[3], dtype=jnp.uint32)[None, None, None]
+    )

@@ -1,5 +1,6 @@
 """The attention layer, and the function that puts Flax's own on these kernels."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from flax.nnx.nn import dtypes
 
 from portakern.device._placement import Placement, placement
 from portakern.nnx import _arguments, _qwix
-from portakern.nnx._attend import attend
+from portakern.nnx._attend import attend, given_mods
 from portakern.nnx._convert import convert
 from portakern.nnx._linear import LinearGeneral
 from portakern.nnx._norms import LayerNorm
@@ -32,11 +33,14 @@ def attention_fn(
     module: Any = None,
     promote_dtype: Any = dtypes.promote_dtype,
     is_causal: bool = False,
+    *,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
 ) -> jax.Array:
     """`flax.nnx.dot_product_attention` on `pk.dot_product_attention`.
 
-    Dropout has Flax's rate and broadcasting but its own pattern. `module` (sowing the weights) and
-    another `promote_dtype` raise.
+    Dropout drops the weights that Flax's would. `score_mod` and `mask_mod` are the op's. `module`
+    (sowing the weights) and another `promote_dtype` raise.
 
     >>> layer = nnx.MultiHeadAttention(2, 8, attention_fn=pk.nnx.attention_fn, rngs=nnx.Rngs(0))
     >>> layer(jnp.ones((3, 5, 8)), decode=False).shape
@@ -57,6 +61,7 @@ def attention_fn(
         module=module,
         is_causal=is_causal,
         promote_dtype=promote_dtype,
+        **given_mods(score_mod, mask_mod),
     )
 
 
@@ -74,9 +79,14 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
       rngs: as in Flax.
       attention_fn: as in Flax.
       device: where the parameters are made; None is JAX's default.
+      score_mod: as in `pk.dot_product_attention`, unless a call gives its own.
+      mask_mod: likewise.
       **options: Flax's other arguments. Those that end in `dot_general`, `dot_general_cls` or
         `promote_dtype` must keep their defaults.
     """
+
+    score_mod: Callable[..., Any] | None = None
+    mask_mod: Callable[..., Any] | None = None
 
     def __init__(
         self,
@@ -86,6 +96,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         rngs: nnx.Rngs,
         attention_fn: Callable[..., jax.Array] = attention_fn,
         device: Placement | None = None,
+        score_mod: Callable[..., Any] | None = None,
+        mask_mod: Callable[..., Any] | None = None,
         **options: Any,
     ) -> None:
         _arguments.check(options)
@@ -93,22 +105,41 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             super().__init__(
                 num_heads, in_features, *sizes, rngs=keys, attention_fn=attention_fn, **options
             )
+        for name, mod in given_mods(score_mod, mask_mod).items():
+            setattr(self, name, nnx.data(mod) if isinstance(mod, nnx.Module) else mod)
         for projection in (self.query, self.key, self.value, self.out):
             convert(projection, LinearGeneral)
         for norm in (self.query_ln, self.key_ln):
             if norm is not None:
                 convert(norm, LayerNorm)
 
-    def __call__(self, *inputs: Any, **options: Any) -> jax.Array:
-        """Takes Flax's arguments."""
+    def __call__(
+        self,
+        *inputs: Any,
+        score_mod: Callable[..., Any] | None = None,
+        mask_mod: Callable[..., Any] | None = None,
+        **options: Any,
+    ) -> jax.Array:
+        """Takes Flax's arguments, and the functions of `pk.dot_product_attention`."""
         decode = self.decode if options.get("decode") is None else options["decode"]
         if decode:
             # The cache's mask is the causal one. Flax 0.12.8 would also hide all keys but the
             # first, since it takes the new token to stand at position 0.
             options["is_causal"] = False
+        layer, index = self, self.cache_index if decode else None
+        if given := given_mods(
+            score_mod or self.score_mod,
+            mask_mod or self.mask_mod,
+            None if index is None else index[...],
+        ):
+            # Flax passes on no other arguments. This twin shares the layer's variables.
+            layer = object.__new__(type(self))
+            vars(layer).update(
+                vars(self), attention_fn=functools.partial(self.attention_fn, **given)
+            )
         # Outside jit, Flax makes the cache's indices and mask on the default device.
         with default_to(home_of(self.out)):
-            return super().__call__(*inputs, **options)
+            return super(MultiHeadAttention, layer).__call__(*inputs, **options)
 
     def init_cache(
         self, input_shape: Any, dtype: Any = jnp.float32, *, device: Placement | None = None

@@ -131,25 +131,57 @@ def test_a_lone_causal_query_with_a_mask_sees_the_first_key():
     assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("kernel", ["native", "xla"])
-@pytest.mark.parametrize("broadcast", [True, False])
-def test_dropout_has_flaxs_rate_and_broadcasting(broadcast, kernel):
-    # With equal logits and one-hot values, the result is the matrix of weights.
-    zeros = np.zeros((2, 32, 2, 32), np.float32)
-    value = zeros + np.eye(32, dtype=np.float32)[:, None]
+@pytest.mark.parametrize(
+    ("broadcast", "batch", "key"),
+    [
+        (False, (2, 2), jax.random.key(0)),
+        (True, (1,), jax.random.PRNGKey(0)),
+        (True, (2,), jax.random.key(0)),
+        (False, (2,), jax.random.key(0, impl="rbg")),
+    ],
+)
+def test_dropout_drops_the_weights_that_flax_does(broadcast, batch, key):
+    arrays = [normal(*batch, 5, heads, 8, seed=i) for i, heads in enumerate((4, 2, 2))]
+    options = {"dropout_rng": key, "dropout_rate": 0.3, "broadcast_dropout": broadcast}
+    ours, theirs = (
+        functools.partial(function, mask=np.tri(5, k=-1, dtype=bool), **options)
+        for function in (pk.nnx.attention_fn, nnx.dot_product_attention)
+    )
+    assert_close(with_gradients(ours, *arrays), with_gradients(theirs, *arrays))
 
-    def attend(value):
-        options = {"dropout_rng": jax.random.key(0), "broadcast_dropout": broadcast}
-        return pk.nnx.attention_fn(zeros, zeros, value, dropout_rate=0.25, **options)
 
-    with pk.use(kernel):
-        weights, (gradient,) = with_gradients(attend, value)
-    kept = np.asarray(weights) > 0
-    np.testing.assert_allclose(weights, kept / 32 / 0.75, rtol=1e-5)
-    assert kept.mean() == pytest.approx(0.75, abs=0.05)
-    assert np.array_equal(kept[0], kept[1]) == broadcast
-    assert np.array_equal(kept[:, :, 0], kept[:, :, 1]) == broadcast
-    assert_close(gradient, np.einsum("btns,btnv->bsnv", weights, normal(*zeros.shape, seed=9)))
+def alibi(slopes):
+    return lambda score, batch, head, query, key: score + slopes[head] * (key - query)
+
+
+def recent(batch, head, query, key):
+    return (key <= query) & (query - key < 3)
+
+
+def test_a_layer_takes_a_score_mod_and_a_mask_mod():
+    layer, plain = pair(decode=False)
+    ahead = np.arange(5) - np.arange(5)[:, None]
+
+    def ours(x, slopes):
+        return layer(x, score_mod=alibi(slopes), mask_mod=recent)
+
+    def theirs(x, slopes):
+        twin = nnx.clone(plain)
+        bias = (slopes[:, None, None] * ahead)[None]
+        twin.attention_fn = functools.partial(nnx.dot_product_attention, bias=bias)
+        return twin(x, mask=((ahead <= 0) & (ahead > -3))[None, None])
+
+    slopes = normal(layer.num_heads)
+    assert_close(with_gradients(ours, X, slopes), with_gradients(theirs, X, slopes))
+
+
+def test_a_layers_own_functions_get_the_place_in_the_cache():
+    functions = {"score_mod": alibi(jnp.float32([1, 2])), "mask_mod": recent}
+    layer = build(lambda rngs: pk.nnx.MultiHeadAttention(2, X.shape[-1], rngs=rngs, **functions))
+    whole = run(layer, X, decode=False)
+    layer.init_cache(X.shape)
+    step = nnx.jit(lambda layer, x: layer(x, decode=True))
+    assert_close(jnp.concatenate([step(layer, X[:, i : i + 1]) for i in range(5)], 1), whole)
 
 
 def test_a_layer_applies_dropout_unless_deterministic():

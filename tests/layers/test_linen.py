@@ -1,5 +1,7 @@
 """The Linen layers, with the parameters of Linen's own."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,13 +54,35 @@ def test_narrow_and_partitioned_weights_reach_the_native_kernels():
     assert [kernel for _, kernel in used] == ["native"] * 5
 
 
-def test_dropout_is_applied():
+def test_attention_takes_a_score_mod_and_a_mask_mod_and_decodes_with_them():
+    variables, length = random_variables(pk.linen.MultiHeadAttention(4), X), X.shape[1]
+    ahead = np.arange(length) - np.arange(length)[:, None]
+    biased = functools.partial(linen.dot_product_attention, bias=0.5 * ahead)
+    flax = linen.MultiHeadAttention(4, attention_fn=biased)
+    expected = jit(flax.apply)(variables, X, mask=(ahead <= 0) & (ahead > -2))
+
+    layer = pk.linen.MultiHeadAttention(4, score_mod=lambda score, b, h, t, s: score + (s - t) / 2)
+    given = {"mask_mod": lambda b, h, t, s: (s <= t) & (s > t - 2)}
+    assert_close(jit(functools.partial(layer.apply, **given))(variables, X), expected)
+
+    decoder = layer.clone(decode=True)
+    step = jit(functools.partial(decoder.apply, mutable="cache", **given))
+    types = jax.eval_shape(decoder.init, jax.random.key(0), X)["cache"]
+    state = {"cache": jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), types)}
+    for place in range(3):
+        out, state = step(variables | state, X[:, place : place + 1])
+        assert_close(out, expected[:, place : place + 1])
+
+
+def test_dropout_is_flaxs():
     layer = pk.linen.MultiHeadAttention(4, dropout_rate=0.5)
     variables = random_variables(pk.linen.MultiHeadAttention(4), X)
     kept, dropped = jit(
         lambda: [layer.apply(variables, X, deterministic=d, rngs=KEY) for d in (True, False)]
     )()
     assert np.abs(kept - dropped).max() > 0.1
+    flax = linen.MultiHeadAttention(4, dropout_rate=0.5, deterministic=False)
+    assert_close(dropped, jit(flax.apply)(variables, X, rngs=KEY))
 
 
 @pytest.mark.parametrize(

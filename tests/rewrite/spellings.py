@@ -67,21 +67,18 @@ ATTENTION_FLAWS = {
     "other axis": "not over the axis",
     "returned": "also returned",
     "used twice": "also used by",
-    "dropout": "dropout",
-    "stopped logits": "stop_gradient",
+    "gated": "may need a gradient",
     "stopped weights": "stop_gradient",
     "stopped sum": "denominator",
     "padded sum": "denominator",
-    "mild fill": "does not hide",
-    "late cap": "tanh comes after",
-    "clipped": "no option for",
+    "barrier": "optimization_barrier",
 }
 
 
 def attention(seed, flaw=None):
     orders = [Writer(seed + i / 4).shuffled(x) for i, x in enumerate(("bkgth", "bksh", "bksv"))]
     seen = array("bts") > 0
-    seen[0, 1] = False
+    seen[:1, 1] = False
 
     def function(q, k, v, bias, seen):
         write = Writer(seed)
@@ -113,20 +110,19 @@ def attention(seed, flaw=None):
                 x, placed(jnp.tril(jnp.ones((4, 4)), write.choice([0, 1, -1])), "ts", at)
             ),
             lambda x: hide(x, placed((ahead > -2) & (ahead <= 1), "ts", at)),
-            lambda x: x + placed(jnp.where(ahead <= 0, 0.0, -(2.0**30)), "ts", at),
+            lambda x: x + placed(jnp.where(ahead <= 0, 0.0, -(2.0**30)).astype(x.dtype), "ts", at),
+            lambda x: jnp.where(placed(seen, "bts", at), x, -3.0),
+            lambda x: jnp.minimum(x, 1.0),
+            jax.lax.stop_gradient,
         ]
         for change in write.sample(changes, write.randrange(4)):
             at, x = write.moved(at, change(x))
-        x = {
-            "stopped logits": jax.lax.stop_gradient,
-            "mild fill": lambda x: jnp.where(placed(seen, "bts", at), x, -3.0),
-            "late cap": lambda x: jnp.tanh(jnp.where(placed(seen, "bts", at), x, -1e9)),
-            "clipped": lambda x: jnp.minimum(x, 1.0),
-        }.get(flaw, lambda x: x)(x)
+        x = jax.lax.optimization_barrier(x) if flaw == "barrier" else x
         at, p = write.moved(
             at, _softmax(write, x, at.index("t" if flaw == "other axis" else "s"), flaw)
         )
-        if flaw == "dropout":
+        p = p * placed(bias, "kgts", at) if flaw == "gated" else p
+        if write.maybe(0.3):
             p = jnp.where(jax.random.bernoulli(jax.random.key(0), 0.8, p.shape), p / 0.8, 0)
         p = jax.lax.stop_gradient(p) if flaw == "stopped weights" else p
         out = write.einsum(write.shuffled("bkgtv"), (at, p), repeated(orders[2], v))
@@ -243,7 +239,7 @@ LOSS_FLAWS = {
     "accuracy": "argmax",
     "returned": "also returned",
     "stopped": "stop_gradient",
-    "masked": "masked",
+    "masked": "select_n",
     "other axis": "",
 }
 

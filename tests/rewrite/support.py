@@ -52,8 +52,14 @@ def reasons(function, *args):
 
 
 def calls(function, *args):
-    """How many calls of each op the function really makes."""
-    return dict(collections.Counter(choice.op for choice in pk.explain(function, *args)))
+    """How many calls of each op the function really makes, unless it has to repair one."""
+    made = collections.Counter(choice.op for choice in pk.explain(function, *args))
+    return dict(made - collections.Counter(dot_product_attention=repairs(function, *args)))
+
+
+def repairs(function, *args):
+    """How many attentions have a second call, for when a hidden key has weight."""
+    return str(jax.make_jaxpr(function)(*args)).count("name=attempt_or_repair")
 
 
 def check(function, *args, ops, tolerance=2e-5, gradients=True):
@@ -72,6 +78,9 @@ def integers(limit, *shape):
 def arguments_of(function, *args):
     """The types, options and precision of the one op that the accelerated function calls."""
     graph = graph_of(jax.make_jaxpr(pk.accelerate(function))(*args))
+    for node in graph.nodes:  # The attempt is in a call of its own, and the repair in a branch.
+        if "attempt_or_repair" in str(node.params.get("call_jaxpr") and node.equation):
+            graph = graph_of(node.params["call_jaxpr"])
     (call,) = (node for node in graph.nodes if "computation" in node.params)
     computation = call.params["computation"]
     given = computation.arguments([value.aval for value in call.inputs])

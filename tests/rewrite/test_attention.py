@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from layers.support import assert_close, jit, normal
-from rewrite.support import arguments_of, changed, check, reasons
+from rewrite.support import arguments_of, changed, check, reasons, repairs, with_gradients
 
 import portakern as pk
 
@@ -140,13 +140,117 @@ def test_masked_weights_of_a_row_of_minus_infinity(zeroing, wanted):
         np.testing.assert_array_equal(jit(form)(Q, K, V, PADDING, LOW_BIAS)[1], wanted)
 
 
-def test_weights_times_another_mask_are_left():
-    def function(q, k, v, seen):
-        return attend(lambda x: jnp.where(seen, x, -1e9), lambda x: jax.nn.softmax(x) * tril())(
-            q, k, v
-        )
+def test_weights_may_be_multiplied_by_another_mask_but_not_by_learned_floats():
+    def function(q, k, v, seen, factor):
+        def softmax(logits):
+            return jax.nn.softmax(logits) * factor
 
-    assert "the weights pass through `mul`" in reasons(function, Q, K, V, PADDING)
+        return attend(lambda x: jnp.where(seen, x, -1e9), softmax)(q, k, v)
+
+    check(function, Q, K, V, PADDING, COLUMNS <= ROWS, ops=ONE)
+    assert "may need a gradient" in reasons(function, Q, K, V, PADDING, normal(5, 6))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, seen, bias: jnp.where(tril(), x, -1e4),
+        lambda x, seen, bias: jnp.where(seen & tril(), x, -1e4),
+        lambda x, seen, bias: x + jnp.where(tril(), 0, -2048.0),
+        thorough(lambda x, seen, bias: jnp.where(seen, x, -1e4)),
+        thorough(lambda x, seen, bias: x + (1.0 - tril()) * -2048.0),
+        thorough(lambda x, seen, bias: x + (bias + jnp.where(seen & tril(), 0, -2048.0))),
+        thorough(lambda x, seen, bias: jnp.where(tril(), x, -1024.0) + 4096 * bias),
+        thorough(lambda x, seen, bias: jnp.where(seen, x + bias, -1e4) / 2),
+    ],
+)
+def test_a_finite_fill_has_weight_where_the_logits_are_as_low(change):
+    query = Q * np.float32([1, 2**15, 1, 2**15])[:, None]
+    check(attend(change), query, K, V, PADDING, normal(4, 5, 6), ops=ONE)
+
+
+def test_under_vmap_the_repair_is_still_a_branch():
+    function = attend(lambda x: jnp.where(tril(), x, -1024.0))
+    ours, theirs = (jax.vmap(f, (0, None, None)) for f in (pk.accelerate(function), function))
+    queries = np.stack([Q, Q - 2**9 * np.eye(8, dtype=np.float32)[0]])
+    keys = np.concatenate([np.full_like(K[..., :1], 6), K[..., 1:]], -1)  # logits near the fill
+    assert " cond[" in str(jax.make_jaxpr(ours)(queries, keys, V))
+    assert_close(
+        *jit(lambda *a: [with_gradients(f)(*a) for f in (ours, theirs)])(queries, keys, V), 2e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("fill", "count"), [(-1e9, 1), (-jnp.inf, 0), (LOWEST, 0), (0.7 * LOWEST, 0)]
+)
+def test_only_a_fill_that_a_product_can_reach_is_checked(fill, count):
+    function = attend(lambda x, seen: jnp.where(seen & tril(), x, fill))
+    assert repairs(pk.accelerate(function), Q, K, V, PADDING) == count
+
+
+@pytest.mark.parametrize("dtype", ["float16"])
+def test_an_additive_mask_rounds_as_in_the_codes_dtype(dtype):
+    function = attend(lambda x, seen: x + (1 - seen.astype(dtype)) * -3e4)
+    arrays = [x.astype(dtype) for x in (Q, K, V)]
+    assert arguments_of(function, *arrays, PADDING)["score_mod"] is None
+    check(function, *arrays, PADDING, ops=ONE, tolerance=2e-2, gradients=False)
+
+
+def test_a_scaling_is_not_moved_onto_narrow_queries():
+    function = attend(lambda x, by: x * by)
+    arrays = [x.astype(np.float16) for x in (Q * 3e3, K * 1e-4, V, np.asarray(20))]
+    check(function, *arrays, ops=ONE, tolerance=2e-2, gradients=False)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, gain: jnp.where(tril(), jnp.clip(x, -0.5, 1.0) * gain, -1e9),
+        lambda x, gain: jnp.tanh(jnp.where(tril(), x * jax.nn.sigmoid(x) + gain, -1e9)),
+        lambda x, gain: jax.nn.relu(x) ** 2 - jax.nn.softplus(gain * jax.lax.stop_gradient(x)),
+        thorough(lambda x, gain: jnp.where(x > gain, x, -3.0)),
+        thorough(lambda x, gain: jnp.maximum(x + jnp.where(tril(), gain, LOWEST), LOWEST)),
+    ],
+)
+def test_any_elementwise_code_is_a_score_mod(change):
+    assert arguments_of(attend(change), Q, K, V, normal(4, 1, 6))["score_mod"] is not None
+    check(attend(change), Q, K, V, normal(4, 1, 6), ops=ONE)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "uint32"])
+def test_integers_wrap_as_in_the_code(dtype):
+    def change(logits, first, second):
+        behind = jnp.arange(5, dtype=dtype)[:, None] - jnp.arange(6, dtype=dtype)
+        return jnp.where((first * second != 0) & (50 * behind < 120), logits, -1e9)
+
+    numbers = np.array([[16, -16, 3, 0, 1, 128], [16, 1, -1, 2, 1, 2]]).astype(dtype)
+    check(attend(change), Q, K, V, *numbers, ops=ONE, gradients=False)
+
+
+def test_alibi_documents_and_dropout_take_memory_linear_in_the_length():
+    def loss(q, slopes, documents, key):
+        ahead = jnp.arange(2048) - jnp.arange(2048)[:, None]
+        logits = jnp.einsum("tnh,snh->nts", q, q) + slopes[:, None, None] * ahead
+        seen = (ahead <= 0) & (documents == documents[:, None])
+        weights = jax.nn.softmax(jnp.where(seen, logits, -1e9))
+        weights *= jax.random.bernoulli(key, 0.9, weights.shape) / 0.9
+        return jnp.einsum("nts,snh->tnh", weights, q).sum()
+
+    arguments = normal(2048, 2, 8), normal(2), np.arange(2048) // 500, jax.random.key(0)
+    program = jax.make_jaxpr(jax.grad(pk.accelerate(loss), (0, 1)))(*arguments)
+    assert "2048,2048" not in str(program)
+    reason = pk.accelerate(loss).report(*arguments).changed[0].reason
+    assert reason.endswith("causal, mask, score_mod, dropout")
+
+
+def test_a_band_is_found_in_a_slice_of_a_long_mask():
+    def change(logits):
+        whole = jnp.tril(jnp.ones((4096, 4096)))[None, None]
+        return logits + jnp.where(whole[:, :, 1:6, :6] > 0, 0, LOWEST)
+
+    given = arguments_of(attend(change), Q, K, V)
+    assert (given["is_causal"], given["bias"], given["mask"]) == (True, None, None)
+    check(attend(change), Q, K, V, ops=ONE, gradients=False)
 
 
 @pytest.mark.parametrize("fill", [-1e30, -2.0])

@@ -1,8 +1,13 @@
 """Random spellings of each pattern must be found, and near misses must be left."""
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from layers.support import assert_close, jit
 from rewrite import spellings
-from rewrite.support import changed, check, reasons
+from rewrite.support import changed, check, is_float, reasons
+
+import portakern as pk
 
 PATTERNS = {
     "attention": ("dot_product_attention", spellings.ATTENTION_FLAWS),
@@ -50,3 +55,46 @@ def test_a_near_miss_is_left_with_its_reason(pattern, flaw):
 def test_a_near_miss_keeps_its_values_and_gradients(pattern, flaw):
     function, arguments, _ = written(pattern, 0, flaw)
     check(function, *arguments, ops=changed(function, *arguments))
+
+
+def floats_changed(change, arguments):
+    return [change(x) if is_float(x) else x for x in arguments]
+
+
+@pytest.mark.parametrize("seed", seeds(1, 12))
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 2**-4), ("float16", 2**-7)])
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_in_16_bits(pattern, dtype, tolerance, seed):
+    """The code rounds after each of a dozen steps, so they agree to eight times epsilon."""
+    function, arguments, op = written(pattern, seed)
+    arguments = floats_changed(lambda x: x.astype(dtype), arguments)
+    assert changed(function, *arguments) == {op: 1}
+    ours, theirs = jit(lambda *a: (pk.accelerate(function)(*a), function(*a)))(*arguments)
+    assert_close(jnp.where(jnp.isfinite(theirs), ours, theirs), theirs, tolerance)
+
+
+@pytest.mark.parametrize("seed", seeds(3, 40))
+@pytest.mark.parametrize("pattern", ["attention", "loss"])
+def test_with_logits_as_large_as_the_fills(pattern, seed):
+    function, (first, *others), op = written(pattern, seed)
+    size = 2.0**32 if pattern == "attention" else 2.0**12
+    check(function, first * size, *others, ops={op: 1}, gradients=False)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 24))
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "uint32"])
+def test_with_labels_that_are_negative_or_wrap(dtype, seed):
+    function, (*floats, _, weights), op = written("loss", seed)
+    labels = np.array([[0, -1, 5, 6], [-128, 127, -7, 3]]).astype(dtype)
+    check(function, *floats, labels, weights, ops={op: 1})
+
+
+@pytest.mark.parametrize(
+    ("pattern", "letter"),
+    [*(("attention", a) for a in "bhv"), ("norm", "d"), *(("mlp", a) for a in "bn"), ("loss", "d")],
+)
+def test_with_an_empty_axis(pattern, letter, monkeypatch):
+    monkeypatch.setitem(spellings.SIZES, letter, 0)
+    for seed in range(3):
+        function, arguments, _ = written(pattern, seed)
+        check(function, *arguments, ops=changed(function, *arguments), gradients=not seed)

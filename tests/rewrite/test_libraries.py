@@ -103,18 +103,6 @@ def test_nnx_state_is_updated():
     assert ours.cache_index[...] == 2
 
 
-def test_dropout_in_attention_is_left_and_its_stream_moves_on():
-    model = nnx.MultiHeadAttention(
-        2, 8, dropout_rate=0.5, deterministic=False, decode=False, rngs=nnx.Rngs(0)
-    )
-    twin = nnx.clone(model)
-    assert "dropout" in reasons(model, X)
-    call = nnx.jit(lambda model, twin: (pk.accelerate(model)(X), twin(X)))
-    results = [call(model, twin) for _ in range(2)]
-    assert_close(*zip(*results, strict=True))
-    assert not np.allclose(results[0][0], results[1][0])
-
-
 SHAPES = {"qkv": (8, 3, 2, 4), "gate": (8, 6), "up": (8, 6), "down": (6, 8), "scale": (8,)}
 LAYERS = {name: normal(2, *shape, seed=i) / 3 for i, (name, shape) in enumerate(SHAPES.items())}
 ARGUMENTS = (LAYERS, normal(8, 6), normal(4, 5, 8), integers(6, 4, 5))

@@ -167,5 +167,5 @@ def test_tracing_holds_no_large_constant():
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert report.changed[0].op == "dot_product_attention"
+    assert "causal" in report.changed[0].reason
     assert peak < 2048 * 2048 * 2

@@ -6,8 +6,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from portakern._ops.attention import dot_product_attention
+import jax
+import jax.numpy as jnp
+
+from portakern._ops.random_bits import is_shared
 from portakern._rewrite import axes
+from portakern._rewrite.attention_call import Call, Labels
 from portakern._rewrite.axes import Axis, Mismatch
 from portakern._rewrite.graph import Role
 from portakern._rewrite.match import (
@@ -17,28 +21,30 @@ from portakern._rewrite.match import (
     Pattern,
     at_most,
     check_private,
-    describe,
     float_type,
     is_on_mesh,
     precision_of,
     type_name,
 )
+from portakern._rewrite.readers.dropout import multiplier, random_bits
+from portakern._rewrite.readers.expressions import PRIMITIVES, Expression, Reader
 from portakern._rewrite.readers.logits import (
     Logits,
-    Select,
     Step,
     in_the_way,
     is_product,
     paths,
     scale_rows,
 )
-from portakern._rewrite.readers.masking import Hiding
-from portakern._rewrite.readers.masks import Condition, conditions
+from portakern._rewrite.readers.masking import Masking
+from portakern._rewrite.readers.masks import conditions, is_indicator
 from portakern._rewrite.readers.softmax import Softmax, quotient
 from portakern._rewrite.terms import Term, attempt
 
 _AFTER_SOFTMAX = ("custom_jvp_call", "custom_vjp_call", "div", "mul", "select_n", "stop_gradient")
 _FEW_QUERIES = 32
+# On the CPU, XLA keeps a call with no more keys than this and at least this many logits.
+_SHORT_KEYS, _MANY_LOGITS = 0, 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +102,7 @@ def _softmaxes(
             yield softmax, []
         return
     read = functools.partial(attempt, Softmax.read)
-    for start, steps in paths(weights, lambda term: bool(read(term, keys)), _AFTER_SOFTMAX, 4):
+    for start, steps in paths(weights, lambda term: bool(read(term, keys)), _AFTER_SOFTMAX, 6):
         yield read(start, keys), steps
 
 
@@ -111,120 +117,144 @@ def _is_attention(reading: _Reading) -> bool:
     )
 
 
-def _logits(reading: _Reading) -> Logits:
+def _match(result: Term, reading: _Reading) -> Match:
     if reading.softmax.flaw:
         raise Leave(reading.softmax.flaw)
-    logits = Logits.after(reading.before)
-    for step in (*logits.cuts, *logits.scalings):
-        if step.name == "slice" or axes.among(step.other.source.axes, reading.keys):
+    for step in reading.before:
+        if step.name not in PRIMITIVES:
             raise in_the_way(step)
-    if logits.capped:
-        raise Leave("the tanh comes after a bias or a mask, and the op caps the logits first")
-    if not math.isfinite(logits.scale):
-        raise Mismatch
-    return logits
-
-
-def _match(result: Term, reading: _Reading) -> Match:
-    logits, sink = _logits(reading), reading.softmax.sink
-    gains, is_zeroed = _after_softmax(reading, logits)
+    labels = _labels(reading)
+    _check_is_faster(labels)
     query, key, value = (term.source for term in (reading.query, reading.key, reading.value))
     dtype = float_type(query, key, value, reading.mixed)
-    precision = precision_of(reading.scores.node, reading.mixed.node)
-    batch, key_heads, groups, queries = _labels(reading, logits)
-    columns = axes.without(reading.value.axes, reading.weights.axes)
-    heads = key_heads + groups
-    per_query, per_logit = (batch, queries, heads), (batch, heads, queries, reading.keys)
-    changes = logits.changes
-    if reading.softmax.guard is not None:
-        # A key that is left out of the sum has no weight, whatever its fill.
-        changes = [
-            Select(c.term, -math.inf, c.wanted) if isinstance(c, Select) else c for c in changes
-        ]
-    hiding = Hiding.of(changes, per_logit, is_zeroed=is_zeroed, has_sink=sink is not None)
-    factors = [step.other.source for step in (*logits.scalings, *gains)]
-    inputs = [term.value for term in (query, key, value, *factors)]
-    inputs += hiding.inputs + ([] if sink is None else [sink.value])
-    check_private([reading.scores.core.value], result.value, inputs, "the logits or weights")
+    wide = jnp.promote_types(dtype, jnp.float32)
+
+    score = Expression(reading.scores.core.dtype)
+    read, logits = _reader(labels).assuming((reading.scores.core, score)), reading.softmax.logits
+    is_guarded = reading.softmax.guard is not None
+    masking = Masking.read(
+        logits, reading.before, read, labels.queries, labels.keys, any_fill=is_guarded
+    )
+    gains, factors, zeroings = _after_softmax(reading, masking)
+    call = Call(
+        labels,
+        query,
+        key,
+        value,
+        reading.softmax.sink,
+        dtype,
+        precision_of(reading.scores.node, reading.mixed.node),
+        read,
+        score,
+        read(logits),
+        masking,
+        options=_options(reading, masking, labels, read, score, dtype),
+        is_coarse=any(t.dtype.itemsize == 2 for t in (logits, *(s.result for s in reading.before))),
+        dropout=multiplier(factors, read, wide) if factors else None,
+        every_factor=multiplier(factors + zeroings, read, wide) if factors + zeroings else None,
+        zeroing=_zeroing(reading, masking, zeroings),
+    )
+    inputs = [*call.inputs, *(step.other.source.value for step in gains)]
+    # The op may have no use for an array that stands between the product and the softmax.
+    read_values = [value for array in call.logit.arrays for value in array.values]
+    starts = [reading.scores.core.value]
+    check_private(starts, result.value, [*inputs, *read_values], "the logits or weights")
 
     def compute(operands: Operands) -> Any:
-        q = operands.arranged(query, *per_query, reading.depth)
-        q = scale_rows(q, logits.scalings, operands, per_query)
-        k = operands.arranged(key, batch, reading.keys, key_heads, reading.depth)
-        v = operands.arranged(value, batch, reading.keys, key_heads, columns)
-        attend = functools.partial(
-            dot_product_attention,
-            scale=logits.scale,
-            logits_soft_cap=logits.cap,
-            sinks=None if sink is None else operands.arranged(sink, heads),
-        )
-        with precision():
-            out = hiding.call(attend, operands, *(array.astype(dtype) for array in (q, k, v)))
-        out = scale_rows(out, gains, operands, per_query)
-        return axes.arrange(out, tuple(map(tuple, (*per_query, columns))), result.layout)
+        out = scale_rows(call(operands), gains, operands, labels.rows)
+        return axes.arrange(out, tuple(map(tuple, (*labels.rows, labels.columns))), result.layout)
 
-    shapes = ((*per_query, reading.depth), (batch, reading.keys, key_heads, reading.depth))
-    sizes = [type_name(dtype, *map(axes.size_of, shape)) for shape in shapes]
-    words = [f"{sizes[0]} by {sizes[1]}", *hiding.words]
-    words += [word for word, option in (("soft cap", logits.cap), ("sinks", sink)) if option]
-    return Match(result.value, inputs, compute, ", ".join(words))
+    shapes = (labels.rows, (labels.batch, labels.keys, labels.key_heads))
+    sizes = [type_name(dtype, *map(axes.size_of, (*shape, labels.depth))) for shape in shapes]
+    return Match(result.value, inputs, compute, ", ".join([" by ".join(sizes), *call.words]))
 
 
-def _after_softmax(reading: _Reading, logits: Logits) -> tuple[list[Step], bool]:
-    """The scalings of whole rows of weights, and whether the hidden keys' weights are set to 0."""
-    selects = [change for change in logits.changes if isinstance(change, Select)]
-    hidden = [found for select in selects for found in conditions(select.term, select.wanted)]
+def _check_is_faster(labels: Labels) -> None:
+    keys, logits = axes.size_of(labels.keys), axes.size_of(axes.flat(*labels.logits))
+    is_short = at_most(keys, _SHORT_KEYS) and at_most(_MANY_LOGITS, logits)
+    if is_short and jax.default_backend() == "cpu":
+        raise Leave(f"on the CPU, XLA is faster for many sequences of only {keys} keys")
 
-    def is_the_mask(given: list[Condition]) -> bool:
-        pairs = ((given, hidden), (hidden, given))
-        return all(any(map(a.same, others)) for ours, others in pairs for a in ours)
 
-    gains, is_zeroed = [], False
+def _reader(labels: Labels) -> Reader:
+    """Takes in the code of all that would otherwise be an array of queries by keys."""
+
+    def is_wide(term: Term) -> bool:
+        sides = (labels.queries, labels.keys)
+        return all(axes.among(side, term.axes) for side in sides if side)
+
+    def bits(term: Term) -> Expression | None:
+        is_array = is_shared(labels.size([term]), [*map(axes.size_of, labels.logits)])
+        return None if is_array else random_bits(term, labels.keys)
+
+    return Reader(is_wide, special=bits)
+
+
+def _options(
+    reading: _Reading, masking: Masking, labels: Labels, read: Reader, score: Expression, dtype: Any
+) -> Logits | None:
+    """What happens to the logits that are seen, if that is only a scale, a cap and biases."""
+    steps = []
+    for step in reading.before:
+        others = (term for i, term in enumerate(step.operands) if i != step.index)
+        if any(score in read(term).leaves for term in others):
+            return None
+        if not any(
+            m.step is step and (step.is_select or m.term is step.other) for m in masking.masks
+        ):
+            steps.append(step)
+    try:
+        logits = Logits.after(steps)
+    except Leave:
+        return None
+    # These are done to the queries, which must have the range and the precision for it.
+    for step in logits.scalings:
+        is_narrower = jnp.promote_types(dtype, step.result.dtype) != dtype or dtype == jnp.float16
+        if is_narrower or axes.among(step.other.source.axes, labels.keys):
+            return None
+    is_plain = not logits.capped and math.isfinite(logits.scale)
+    biases = [bias.term for bias in logits.biases]
+    return logits if is_plain and labels.is_for_options(biases, read) else None
+
+
+def _after_softmax(reading: _Reading, masking: Masking) -> tuple[list[Step], ...]:
+    """The steps that scale whole rows, the others, and those that only zero the hidden keys."""
+    gains: list[Step] = []
+    factors: list[Step] = []
+    zeroings: list[Step] = []
     for step in reading.after:
         if step.factor or (
             step.is_scaling and not axes.among(step.other.source.axes, reading.keys)
         ):
             gains += [] if step.factor == 1 else [step]
-        elif (
-            step.name == "mul"
-            and _is_boolean(step.other)
-            and is_the_mask(conditions(step.other, True))
-        ):
-            # A fill of -inf makes a row that sees no key NaN, and a product leaves it so.
-            is_zeroed |= any(select.amount != -math.inf for select in selects)
-        elif (
-            step.is_select
-            and step.other.number == 0
-            and is_the_mask(conditions(step.operands[0], step.index == 2))
-        ):
-            is_zeroed = True
-        else:
-            advice = "; if that is dropout, turn it off or give pk.dot_product_attention its rate"
-            is_dropout = step.is_select or step.is_scaling
-            raise Leave(f"the weights pass through {describe(step.node)}" + advice * is_dropout)
-    guard = reading.softmax.guard
-    if guard is not None and not (is_zeroed and is_the_mask(conditions(guard, True))):
-        raise Leave("the softmax's sum has a mask that its logits and its weights do not")
-    return gains, is_zeroed
+            continue
+        kept = None
+        if step.name == "mul" and is_indicator(step.other):
+            kept = conditions(step.other, True)
+        elif step.is_select and step.other.number == 0:
+            kept = conditions(step.operands[0], step.index == 2)
+        (zeroings if kept is not None and masking.is_the_mask(kept) else factors).append(step)
+    # Beside dropout, a constant gain costs no pass of its own.
+    constant = [step for step in gains if factors and step.factor]
+    return [step for step in gains if step not in constant], constant + factors, zeroings
 
 
-def _is_boolean(term: Term) -> bool:
-    return term.op == "convert_element_type" and term.operands()[0].dtype == bool
+def _zeroing(reading: _Reading, masking: Masking, zeroings: Sequence[Step]) -> str | None:
+    if (guard := reading.softmax.guard) is not None:
+        if not (zeroings and masking.is_the_mask(conditions(guard, True))):
+            raise Leave("the softmax's sum has a mask that its logits and its weights do not")
+        return "sum"
+    if not zeroings:
+        return None
+    return "select" if any(step.is_select for step in zeroings) else "product"
 
 
-def _labels(reading: _Reading, logits: Logits) -> tuple[list[Axis], ...]:
-    """Those of the batch, the key heads, the query heads of each, and the queries.
-
-    Any such division gives the same result. This one moves the fewest bytes, and shows the bands.
-    """
+def _labels(reading: _Reading) -> Labels:
+    """Any division of them gives the same result. This moves the fewest bytes, and shows bands."""
     key, value = reading.key.source, reading.value.source
-    changing = [
-        part.term
-        for change in logits.changes
-        for part in (
-            conditions(change.term, change.wanted) if isinstance(change, Select) else [change]
-        )
-    ]
+    masks = [conditions(s.operands[0], s.index == 2) for s in reading.before if s.is_select]
+    changing = [condition.term for found in masks for condition in found]
+    changing += [step.other.source for step in reading.before if step.name in ("add", "sub")]
     masked = axes.flat(*(term.axes for term in changing))
     outer = axes.without(reading.weights.axes, reading.keys)
     shared = list(dict.fromkeys(axes.among(key.axes + value.axes, outer)))
@@ -247,7 +277,9 @@ def _labels(reading: _Reading, logits: Logits) -> tuple[list[Axis], ...]:
     if len(batch) == len(shared) > 1 and not is_decoding:
         batch = batch[:-1]
     batch = axes.without(batch, sinks)
-    return batch, axes.without(shared, batch), axes.without(own, queries), queries
+    heads = axes.without(shared, batch), axes.without(own, queries)
+    columns = axes.without(reading.value.axes, reading.weights.axes)
+    return Labels(batch, *heads, queries, reading.keys, reading.depth, columns)
 
 
 ATTENTION = Pattern(

@@ -27,7 +27,6 @@ from portakern._rewrite.match import (
 )
 from portakern._rewrite.patterns.matmul import Product
 from portakern._rewrite.readers.logits import (
-    Bias,
     Logits,
     in_the_way,
     is_product,
@@ -79,19 +78,17 @@ class _Projection:
         uneven = [step for step in logits.scalings if axes.without(step.other.source.axes, rows)]
         for step in (*uneven, *logits.cuts[1:]):
             raise in_the_way(step)
-        for index, change in enumerate(logits.changes):
-            is_bias = isinstance(change, Bias) and not axes.without(
-                change.term.axes, self.vocabulary
-            )
-            if not is_bias or index or (logits.cap and not logits.capped):
-                raise Leave("the logits are masked, or get more than the projection's own bias")
+        for index, bias in enumerate(logits.biases):
+            is_own = not axes.without(bias.term.axes, self.vocabulary)
+            if not is_own or index or (logits.cap and not logits.capped):
+                raise Leave("the logits get more than the projection's own bias")
             if self.product.weight.value.role == Role.QUANTIZED:
                 raise Leave("the op takes no bias beside a quantized weight")
         float_type(self.product.x, self.product.weight)
 
     @property
     def inputs(self) -> list[Value]:
-        biases = [change.term for change in self.logits.changes]
+        biases = [bias.term for bias in self.logits.biases]
         factors = [step.other.source for step in self.logits.scalings]
         return [term.value for term in (self.product.x, self.product.weight, *biases, *factors)]
 
@@ -101,13 +98,13 @@ class _Projection:
         is_scaled = logits.scale != 1 or bool(logits.scalings)
         # What the code does to the logits is done here to `x` and the bias, in no narrower a type.
         dtype = jnp.result_type(x.dtype, product.weight.dtype, *logits.dtypes if is_scaled else ())
-        dtype = jnp.result_type(dtype, *(bias.term.dtype for bias in logits.changes))
+        dtype = jnp.result_type(dtype, *(bias.term.dtype for bias in logits.biases))
         x = x.astype(jnp.float32 if is_scaled and dtype == jnp.float16 else dtype)
         if is_scaled:
             x = scale_rows(logits.scale * x, logits.scalings, operands, self.rows)
         transposed = product.is_transposed
         w = product.matrix(operands, transposed=transposed)
-        for bias in logits.changes:
+        for bias in logits.biases:
             # It is one more row of the weight, for an input that is always 1.
             row = operands.arranged(bias.term, product.columns)
             row = row if bias.amount == 1 else row.astype(x.dtype) * bias.amount

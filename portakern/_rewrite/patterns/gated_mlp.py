@@ -194,9 +194,9 @@ def _find(term: Term) -> Match:
         with precision():
             return gated_mlp(*arrays, activation=activation)
 
-    def keeping_hidden_values(*arrays: jax.Array) -> jax.Array:
+    def keeping_hidden_values(x: jax.Array, gate: Any, up: Any, down: Any) -> jax.Array:
         with precision():
-            return by_three_matmuls(*arrays, activation=activation)
+            return by_three_matmuls(x, gate, up, down, activation)
 
     multiply = differentiated_as(fused, keeping_hidden_values) if are_few else fused
 

@@ -1,4 +1,4 @@
-"""Reads what is done to a product on its way to a softmax: scalings, a cap, biases and selects."""
+"""Reads what is done to a product on its way to a softmax: scalings, a cap and biases."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -6,20 +6,19 @@ from typing import Any
 
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis
-from portakern._rewrite.constants import ELEMENTWISE
 from portakern._rewrite.graph import Node
 from portakern._rewrite.match import Leave, Operands, describe
+from portakern._rewrite.readers.expressions import PRIMITIVES
 from portakern._rewrite.terms import Term
 
-# More than `Logits` can take, so that the report can name the step that is in the way.
-_FOLLOWED = frozenset({
-    *ELEMENTWISE, "clamp", "custom_jvp_call", "custom_vjp_call", "optimization_barrier",
-    "reduce_precision", "slice", "stop_gradient",
-})  # fmt: skip
-_MOST_STEPS = 12
+# More than any op takes, so that the report can name the step that is in the way.
+_FOLLOWED = frozenset(
+    {*PRIMITIVES, "custom_jvp_call", "custom_vjp_call", "optimization_barrier", "slice"}
+)
+_MOST_STEPS = 32
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Step:
     """A primitive that makes `result` from the operand at `index`, among others."""
 
@@ -74,14 +73,19 @@ def paths(
     through: Collection[str] = _FOLLOWED,
     depth: int = _MOST_STEPS,
 ) -> Iterator[tuple[Term, list[Step]]]:
-    """Each start that `term` is computed from, with the steps from there on."""
-    if is_start(term):
-        yield term, []
-    elif depth and _name(term) in through and (operands := _operands(term)):
-        for index, operand in enumerate(operands):
-            if operand.dtype == term.core.dtype and operand.number is None:
-                for start, steps in paths(operand, is_start, through, depth - 1):
-                    yield start, [*steps, Step(term.core, operands, index)]
+    """Each start that `term` is computed from, with the steps of one way from there on."""
+    seen = set()
+
+    def back(term: Term, later: list[Step]) -> Iterator[tuple[Term, list[Step]]]:
+        if is_start(term):
+            yield term, later
+        elif len(later) < depth and _name(term) in through and term.core.value not in seen:
+            seen.add(term.core.value)
+            for index, operand in enumerate(operands := _operands(term)):
+                if operand.dtype == term.core.dtype and operand.number is None:
+                    yield from back(operand, [Step(term.core, operands, index), *later])
+
+    return back(term, [])
 
 
 def _operands(term: Term) -> list[Term]:
@@ -92,7 +96,7 @@ def _operands(term: Term) -> list[Term]:
         return [core.with_(node.inputs[0], layout)]
     if node.name == "dot_general":
         return list(term.multiplied()[:2])
-    is_elementwise = node.name in ELEMENTWISE or all(
+    is_elementwise = node.name in PRIMITIVES or all(
         value.shape in ((), core.value.shape) for value in node.inputs
     )
     return term.operands() if is_elementwise else []
@@ -116,34 +120,20 @@ class Bias:
     amount: float
 
 
-@dataclasses.dataclass(frozen=True)
-class Select:
-    """Keeps a logit where `term` equals `wanted`, and puts `amount` elsewhere.
-
-    Attributes:
-      factor: of `amount`, if the fill is a number that is not known now.
-    """
-
-    term: Term
-    amount: float
-    wanted: bool
-    factor: Term | None = None
-
-
 @dataclasses.dataclass
 class Logits:
-    """`cap * tanh(scale * product / cap)`, and then each of `changes` in turn.
+    """`cap * tanh(scale * product / cap)`, plus the `biases`.
 
     Attributes:
       scalings: by arrays that are not known now. They come before all else.
-      capped: how many of `changes` come inside the cap.
+      capped: how many of `biases` come inside the cap.
       cuts: slices of the logits.
       dtypes: those that the steps work in.
     """
 
     scale: float = 1.0
     cap: float | None = None
-    changes: list[Bias | Select] = dataclasses.field(default_factory=list)
+    biases: list[Bias] = dataclasses.field(default_factory=list)
     scalings: list[Step] = dataclasses.field(default_factory=list)
     capped: int = 0
     cuts: list[Step] = dataclasses.field(default_factory=list)
@@ -161,20 +151,16 @@ class Logits:
         self.dtypes.add(step.result.dtype)
         if step.factor is not None:
             self._multiply(step.factor)
-        elif step.is_scaling and not self.changes and self.cap is None:
+        elif step.is_scaling and not self.biases and self.cap is None:
             self.scalings.append(step)
         elif name in ("add", "sub"):
             if name == "sub" and step.index == 1:
                 self._multiply(-1.0)
             sign = -1.0 if name == "sub" and step.index == 0 else 1.0
             if step.other.number != 0:
-                self.changes.append(Bias(step.other.source, sign))
-        elif step.is_select and (fill := step.other.number) is not None:
-            self.changes.append(Select(step.operands[0], fill, wanted=step.index == 2))
-        elif step.is_select and not step.other.source.axes:
-            self.changes.append(Select(step.operands[0], 1.0, step.index == 2, step.other.source))
+                self.biases.append(Bias(step.other.source, sign))
         elif name == "tanh" and self.cap is None:
-            self.cap, self.capped = 1.0, len(self.changes)
+            self.cap, self.capped = 1.0, len(self.biases)
         elif name == "slice":
             self.cuts.append(step)
         else:
@@ -183,7 +169,7 @@ class Logits:
     def _multiply(self, factor: float) -> None:
         self.scale *= factor
         self.cap = self.cap and self.cap * abs(factor)
-        self.changes = [dataclasses.replace(c, amount=c.amount * factor) for c in self.changes]
+        self.biases = [dataclasses.replace(c, amount=c.amount * factor) for c in self.biases]
 
 
 def in_the_way(step: Step) -> Leave:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from portakern._rewrite import axes
@@ -25,6 +24,11 @@ class Condition:
 
     term: Term
     wanted: bool
+
+    def test(self, array: Any) -> Any:
+        if array.dtype == bool:
+            return array if self.wanted else ~array
+        return array != 0 if self.wanted else array == 0
 
     def same(self, other: "Condition") -> bool:
         return self.wanted == other.wanted and self.term.same(other.term)
@@ -55,7 +59,7 @@ def is_indicator(term: Term, depth: int = 12) -> bool:
 
 def _is_binary(constant: Constant) -> bool:
     parts = np.nditer(constant.array(), ["external_loop", "buffered"])
-    return all(((part == 0) | (part == 1)).all() for part in parts)
+    return all(np.all((part == 0) | (part == 1)) for part in parts)
 
 
 def _parts(term: Term, wanted: bool) -> list[tuple[Term, bool]] | None:
@@ -100,11 +104,6 @@ class Band:
         end = keys if self.right is None else np.minimum(rows + self.right + 1, keys)
         return np.maximum(end - first, 0)
 
-    def mask(self, queries: int, keys: int) -> Any:
-        ahead = jnp.arange(keys) - jnp.arange(queries)[:, None]
-        left, right = self._limits(queries, keys)
-        return ((-left <= ahead) & (ahead <= right))[None, None]
-
     def options(self, queries: int, keys: int) -> dict[str, Any]:
         """Those of `dot_product_attention`."""
         if self == Band():
@@ -139,7 +138,7 @@ def band_of(
     def find() -> tuple[Band, float] | None:
         spans, most = [], -math.inf
         for block in _blocks(constant, layout, groups):
-            seen = (block != 0) == condition.wanted
+            seen = condition.test(block)
             if (
                 is_added
                 and not (most := float(np.max(block[~seen].astype(float), initial=most))) < LOW
@@ -147,7 +146,7 @@ def band_of(
                 return None
             last = sizes[1] - 1 - seen[..., ::-1].argmax(-1)
             spans.append([np.count_nonzero(seen, -1), seen.argmax(-1), last])
-        band = _band(*np.concatenate(spans, -1), sizes[1]) if spans else None
+        band = _band(np.concatenate(spans, -1), sizes[1]) if spans else None
         return None if band is None else (band, most)
 
     # Every layer has the same mask, under labels of its own.
@@ -178,8 +177,9 @@ def _blocks(
             yield axes.arrange(constant.array(window), labels, (others, few, keys))
 
 
-def _band(counts: np.ndarray, first: np.ndarray, last: np.ndarray, keys: int) -> Band | None:
+def _band(spans: np.ndarray, keys: int) -> Band | None:
     """From how many keys each query sees, and the first and the last, all [any, queries]."""
+    counts, first, last = spans
     if not counts.any():
         return None
     rows = np.arange(queries := counts.shape[1])
