@@ -18,9 +18,10 @@ from portakern._checkpoints.tokenizer.files import DEFINITION
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
-# How the name of Transformers' class ends for each `task_type`.
+# How the name of Transformers' class ends for each `task_type`. Qwen3.5 with vision is not among
+# them: for CAUSAL_LM, PEFT would build only its language model, whose modules have other names.
 TASKS = {
-    "CAUSAL_LM": ("ForCausalLM", "LMHeadModel"),
+    "CAUSAL_LM": ("ForCausalLM", "LMHeadModel", "Gemma3ForConditionalGeneration"),
     "SEQ_CLS": ("ForSequenceClassification",),
     "TOKEN_CLS": ("ForTokenClassification",),
     "QUESTION_ANS": ("ForQuestionAnswering",),

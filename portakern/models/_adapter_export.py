@@ -1,7 +1,6 @@
 """Turns a model's adapters into the files of PEFT's folder."""
 
 import collections
-import re
 from typing import Any
 
 import numpy as np
@@ -36,7 +35,7 @@ def convolutions_of(model: Model) -> tuple[str, ...]:
 def adapter_files(model: Model, base: Base) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The config and the tensors."""
     settings, kind = model._config, base.wrapper or architecture_of(model)
-    task = "CAUSAL_LM" if base.wrapper else peft.task_of(kind)
+    task = peft.task_of(kind)
     rows = model._origin.family.weights
     heads = {row.tied_to: row for row in rows if getattr(settings, "tied_embeddings", False)}
     tensors: dict[str, np.ndarray] = {}
@@ -87,18 +86,13 @@ def adapter_files(model: Model, base: Base) -> tuple[dict[str, Any], dict[str, n
         "revision": base.revision,
         "r": rank,
         "lora_alpha": alpha,
-        "rank_pattern": {_pattern(name): x for name, (x, _) in sizes.items() if x != rank},
-        "alpha_pattern": {_pattern(name): x for name, (_, x) in sizes.items() if x != alpha},
-        "target_modules": "|".join(map(_pattern, sizes)) if base.wrapper else list(sizes),
+        "rank_pattern": {name: x for name, (x, _) in sizes.items() if x != rank},
+        "alpha_pattern": {name: x for name, (_, x) in sizes.items() if x != alpha},
+        "target_modules": list(sizes),
         "modules_to_save": sorted(name for name, each in written.items() if all(each)) or None,
         "fan_in_fan_out": is_transposed,
     }
     return config, {peft.PREFIX + name: np.ascontiguousarray(x) for name, x in tensors.items()}
-
-
-def _pattern(module: str) -> str:
-    """Transformers may build a wrapped language model with its wrapper or without."""
-    return re.escape(module).replace(r"language_model\.", r"(?:language_model\.)?")
 
 
 def _floats(slot: Slot, is_merged: bool) -> np.ndarray:

@@ -3,6 +3,7 @@
 python tests/models/make_adapter_fixtures.py
 """
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -95,7 +96,7 @@ def logits_of(model, arrays):
 
 def write(name, base, options, changes):
     torch.manual_seed(0)
-    config = peft.LoraConfig(r=2, lora_alpha=5, **options)
+    config = peft.LoraConfig(r=2, lora_alpha=5, **copy.deepcopy(options))  # It edits lists.
     model = peft.get_peft_model(load_base(base, **changes), config)
     for parameter in (x for x in model.parameters() if x.requires_grad):
         parameter.add_(0.2 * torch.randn_like(parameter))

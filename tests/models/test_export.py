@@ -111,7 +111,7 @@ def test_an_export_replaces_an_export_and_nothing_else(tmp_path):
     [
         ("gpt2", "CAUSAL_LM", "transformer.h.0.attn.c_attn.lora_A.weight"),
         ("gemma3", "CAUSAL_LM", "model.language_model.layers.0.mlp.up_proj.lora_A.weight"),
-        ("qwen3_5", "CAUSAL_LM", "model.language_model.layers.0.mlp.up_proj.lora_A.weight"),
+        ("qwen3_5", None, "model.language_model.layers.0.mlp.up_proj.lora_A.weight"),
         ("bert", "FEATURE_EXTRACTION", "encoder.layer.0.output.dense.lora_A.weight"),
         ("xlm-roberta-classes", "SEQ_CLS", "classifier.out_proj.weight"),
         ("bert-tags", "TOKEN_CLS", "classifier.bias"),
