@@ -26,7 +26,7 @@ from portakern.models._base_weights import Base, checksum, remember, stamps_of
 from portakern.models._calibrate import calibrated, checked_tokens
 from portakern.models._layout import Layout
 from portakern.models._model import Model, build
-from portakern.models._narrow_weights import refuse_gradient
+from portakern.models._narrow_weights import NarrowParam, is_narrow
 from portakern.models._plan import Item, plan
 from portakern.models._slots import Role
 from portakern.nnx._lora import adapt
@@ -147,13 +147,14 @@ def load_with_progress(
             summed = summing.submit(checksum, value, item)  # while it is being placed
             # Without the wait, host copies would pile up behind slow transfers.
             value = jax.block_until_ready(layout.place(value, item, model._config))
+            item.parameter.set_value(value)
+            attribute = item.path.rpartition(".")[2]
             if item.is_from_adapter:  # PEFT trains these with the factors.
-                setattr(item.layer, item.path.rpartition(".")[2], nnx.LoRAParam(value))
+                setattr(item.layer, attribute, nnx.LoRAParam(value))
             else:
-                item.parameter.set_value(value)
                 checksums[item.path] = summed.result()
-                if dtype is None:
-                    refuse_gradient(item.parameter)
+                if dtype is None and is_narrow(value):
+                    setattr(item.layer, attribute, NarrowParam(value))
             del value
     for item in (item for item in items if item.path in factors):
         adapt(item.layer, *factors[item.path])

@@ -3,10 +3,9 @@
 An optimizer's step is mostly smaller than the gap between two such numbers, and is rounded away.
 """
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
-import numpy as np
 from flax import nnx
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -32,19 +31,18 @@ def _refuse(weights: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
 
 ad.primitive_jvps[_untrainable_p] = _refuse
 
-_Weight = jax.Array | np.ndarray | QuantizedArray
+
+class NarrowParam(nnx.Param[Any]):
+    """It refuses a gradient for as long as its value is floats of 16 bits."""
+
+    def get_value(self, **options: Any) -> Any:
+        weight = super().get_value(**options)
+        if not isinstance(weight, jax.core.Tracer) or not is_narrow(weight):
+            return weight
+        checked = _untrainable_p.bind(weight)
+        # `quantize_weights` must see a matrix reach its product, but `accelerate` drops dead code.
+        return checked if weight.ndim == 1 else weight
 
 
-def _checked(parameter: nnx.Variable, weight: _Weight) -> _Weight:
-    if not isinstance(weight, jax.core.Tracer) or weight.dtype.itemsize != 2:
-        return weight
-    checked: jax.Array = _untrainable_p.bind(weight)
-    # `quantize_weights` must see a matrix reach its product, and `accelerate` drops what is unused.
-    return checked if weight.ndim == 1 else weight
-
-
-def refuse_gradient(parameter: nnx.Variable) -> None:
-    """For as long as its value is floats of 16 bits."""
-    weight = parameter.get_value()
-    if not isinstance(weight, QuantizedArray) and weight.dtype.itemsize == 2:
-        parameter.set_metadata(on_get_value=_checked)
+def is_narrow(weight: jax.Array | jax.core.Tracer | QuantizedArray) -> bool:
+    return not isinstance(weight, QuantizedArray) and weight.dtype.itemsize == 2
