@@ -88,8 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
         key = jax.random.key(seed % 2**32) if arguments.temperature else None
     sampling = {name: getattr(arguments, name) for name in requests.SAMPLING} | {"key": key}
     _sampling.checked_sampling(**{k: x for k, x in sampling.items() if k != "repetition_penalty"})
-    if arguments.repetition_penalty is not None:
-        _sampling.checked_penalty(arguments.repetition_penalty)
+    _sampling.checked_penalty(arguments.repetition_penalty)
     location = locate(arguments.model, adapter=arguments.adapter)
     with contextlib.ExitStack() as files:
         config = _adapters.open_adapted(location, files)[0].settings
@@ -156,13 +155,12 @@ def _answer(
     """Prints the answer, and returns lines for the report."""
     from portakern.models import _session, stream
 
-    config = model._config
     steps = stream(
         model,
         [prompt],
-        max_new_tokens=min(max_tokens, config.context_length - len(prompt)),
-        stop_tokens=(*config.stop_tokens, *tokenizer._end_tokens),
-        **{name: value for name, value in sampling.items() if value is not None},
+        max_new_tokens=min(max_tokens, model.context_length - len(prompt)),
+        stop_tokens=(*model.stop_tokens, *tokenizer._end_tokens),
+        **sampling,
     )
     times = _print_as_it_comes(tokenizer, (int(jax.device_get(step)[0]) for step in steps))
 

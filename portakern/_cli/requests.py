@@ -96,7 +96,7 @@ class _Job:
         self._engine = Engine(
             model, cache_tokens=arguments.cache_tokens, cache_format=arguments.cache_format
         )
-        self._config, self._tokenizer, self._seed = model._config, tokenizer, seed
+        self._model, self._tokenizer, self._seed = model, tokenizer, seed
         self._defaults = {name: getattr(arguments, name) for name in ("max_tokens", *SAMPLING)}
         self._queued: dict[int, tuple[Result, list[int]]] = {}
 
@@ -141,11 +141,11 @@ class _Job:
         return self._engine.add(
             prompt,
             max_new_tokens=min(
-                given["max_tokens"], max(self._config.context_length - len(prompt), 1)
+                given["max_tokens"], max(self._model.context_length - len(prompt), 1)
             ),
             key=np.array([word % 2**32 for word in words], np.uint32),
-            stop_tokens=(*self._config.stop_tokens, *self._tokenizer._end_tokens),
-            **{name: given[name] for name in SAMPLING if given[name] is not None},
+            stop_tokens=(*self._model.stop_tokens, *self._tokenizer._end_tokens),
+            **{name: given[name] for name in SAMPLING},
         )
 
     def _step(self) -> Iterator[Result]:

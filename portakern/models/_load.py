@@ -90,7 +90,10 @@ def load_tokenizer(source: str | os.PathLike[str], *, revision: str | None = Non
     Returns:
       An object with `encode(text)`, `encode_chat(messages)`, `decode(tokens)` and `stream()`.
     """
-    return read_tokenizer(*locate(source, revision).tokenizer())
+    try:
+        return read_tokenizer(source, revision)
+    except FileNotFoundError:  # An adapter's folder may leave it to the base.
+        return read_tokenizer(*locate(source, revision).tokenizer())
 
 
 def load_with_progress(

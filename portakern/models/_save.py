@@ -97,9 +97,10 @@ def _write(
 
 
 def tokenizer_of(model: Model) -> dict[str, str]:
+    """A hub that is out of reach is an error. A tokenizer that is of no use is no loss."""
     try:
         return model._tokenizer.texts()
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         warnings.warn(f"The model is saved without a tokenizer: {one_line(error)}", stacklevel=7)
         return {}
 

@@ -6,6 +6,7 @@ import threading
 
 import huggingface_hub
 import pytest
+from flax import nnx
 from huggingface_hub import constants, file_download
 from models import sentence_cases
 from models.checkpoints import FIXTURES
@@ -162,6 +163,23 @@ def test_pooling_is_fetched_for_an_encoder_that_transformers_cached(hub):
     download("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
     fetched, local = (pk.models.load(source, device="cpu") for source in (NAME, folder))
     assert fetched._config == local._config
+
+
+def test_a_model_is_not_saved_without_a_tokenizer_that_is_out_of_reach(hub, tmp_path):
+    model = pk.models.load(NAME, device="cpu")
+    hub.errors["*"] = 503
+    with pytest.raises(OSError, match=r"is unchanged.*503"):
+        pk.models.save(model, tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
+def test_an_adapter_on_the_hub_finds_its_base_and_the_tokenizer(hub, tmp_path):
+    base = pk.models.load(FIXTURES / "llama", device="cpu")
+    pk.nnx.add_lora(base, 2, rngs=nnx.Rngs(0), include="*.0.mlp.up")
+    pk.models.export(base, tmp_path / "adapter")
+    hub.commits[OLD] = {x.name: x.read_bytes() for x in (tmp_path / "adapter").glob("adapter_*")}
+    assert pk.models.load(NAME, device="cpu").layers[0].mlp.up.lora_a.shape == (48, 2)
+    assert chat() == chat(FIXTURES / "llama")
 
 
 def test_a_bad_revision_is_named(hub):
