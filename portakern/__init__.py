@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 from portakern import device
 from portakern._dispatch import Call, Op, assume_chips, explain, register, use
 from portakern._ops import decoding as _decoding  # noqa: F401  (it declares the model layer's ops)
+from portakern._ops import pool as _pool  # noqa: F401  (it declares an op of `accelerate`)
 from portakern._ops.attention import ATTENTION as dot_product_attention
 from portakern._ops.cross_entropy import CROSS_ENTROPY as linear_cross_entropy
 from portakern._ops.define import op
 from portakern._ops.delta_rule import DELTA_RULE as gated_delta_rule
+from portakern._ops.depthwise_conv import DEPTHWISE_CONV as depthwise_conv
 from portakern._ops.gated_mlp import GATED_MLP as gated_mlp
 from portakern._ops.hadamard import HADAMARD as hadamard
 from portakern._ops.matmul import MATMUL as matmul
@@ -46,6 +48,7 @@ __all__ = [
     "QuantizedArray",
     "accelerate",
     "assume_chips",
+    "depthwise_conv",
     "device",
     "dot_product_attention",
     "explain",

@@ -75,6 +75,7 @@ CALLS = {
     "gated_mlp": lambda x, _: pk.gated_mlp(x, ones(8, 5), ones(8, 5), ones(5, 8)),
     "ragged_dot": lambda x, _: pk.ragged_dot(jax.lax.reshape(x, (12, 8)), ones(2, 8, 5), [5, 6]),
     "linear_cross_entropy": lambda x, _: pk.linear_cross_entropy(x, ones(8, 5), LABELS),
+    "depthwise_conv": lambda x, _: pk.depthwise_conv(x, ones(2, 2, 8)),
     "hadamard": lambda x, _: pk.hadamard(x, 4),
     "gated_delta_rule": lambda x, _: pk.gated_delta_rule(
         x, x, x, -ones(2, 3, 2), ones(2, 3, 2), lengths=[3, 1]
@@ -96,7 +97,7 @@ CALLS = {
 
 def test_every_public_function_is_listed():
     functions = {name for name in pk.__all__ if name.islower()}
-    others = {"assume_chips", "device", "op", "precompile", "register", "use"}
+    others = {"assume_chips", "device", "op", "precompile", "register", "restore_unlabelled", "use"}
     assert functions - CALLS.keys() == others
 
 

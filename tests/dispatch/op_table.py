@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import portakern as pk
+from portakern._ops.pool import pool
 from portakern._trials.case import Draw
 from portakern._trials.weights import Quantized
 
@@ -134,6 +135,17 @@ def plain_delta_rule(query, key, value, log_decay, beta, state):
     return out.swapaxes(0, 1), state
 
 
+def plain_causal_conv(x, w):
+    padded = jnp.pad(x, ((0, 0), (len(w) - 1, 0), (0, 0)))
+    return sum(padded[:, i : i + x.shape[1]] * w[i] for i in range(len(w)))
+
+
+def max_pool(x, **options):
+    pairs = (*[1] * (x.ndim - 2), 2, 1)
+    geometry = {"window": pairs, "strides": pairs, "padding": ((0, 0),) * x.ndim}
+    return pool(x, reduction="max", **geometry, **options)
+
+
 N = None
 X, KEYS = floats(BATCH, 3, 32), floats(BATCH, 5, 2, 8)
 LOSS_ARGUMENTS = X, weight(32, 12), integers(0, 12, BATCH, 3)
@@ -169,6 +181,10 @@ ROWS = [
         (floats(BATCH, 2, 2, 8), floats(BATCH, 2, 2, 8, scale=0.3), floats(BATCH, 2, 4, 3),
          floats(BATCH, 2, 4), floats(BATCH, 4, 8, 3)),
         (0, 0, 0, 0, 0), (2, 2, 2, 2, 1), (3, 3, N, N, N), native=2),
+    Row("depthwise_conv", functools.partial(pk.depthwise_conv, padding="CAUSAL"), plain_causal_conv,
+        (floats(BATCH, 6, 8), floats(3, 8)), (0, N), (2, 1), (1, N), native=3),
+    Row("pool", max_pool, lambda x: jnp.maximum(x[..., ::2, :], x[..., 1::2, :]),
+        (floats(BATCH, 6, 8),), (0,), (2,), (1,), native=2),
     Row("rope", pk.rope, plain_rope, (KEYS, integers(0, 9, BATCH, 5)),
         (0, 0), (2, N), (3, N)),
 ]

@@ -27,6 +27,7 @@ GOOD = {
     pk.gated_mlp: {"x": ones(3, 8), "gate": ones(8, 6), "up": ones(8, 6), "down": ones(6, 4)},
     pk.ragged_dot: {"lhs": ones(3, 8), "rhs": ones(2, 8, 4), "group_sizes": ints(2)},
     pk.linear_cross_entropy: {"x": ones(3, 8), "w": ones(8, 4), "labels": ints(3)},
+    pk.depthwise_conv: {"x": ones(2, 5, 8), "w": ones(3, 8)},
     pk.hadamard: {"x": ones(3, 8), "block_size": 4},
     pk.gated_delta_rule: {
         **dict.fromkeys(("query", "key"), KEY),
@@ -115,6 +116,19 @@ BAD = {
         ({"ignore_index": 2**31}, "ignore_index must be a 32-bit integer"),
         ({"label_smoothing": 1.5}, "label_smoothing must be from 0 to 1"),
         ({"z_loss": -1}, "z_loss must be a finite Python number"),
+    ],
+    pk.depthwise_conv: [
+        ({"x": ones(5, 8)}, "x must have shape [B, *space, C], with 1 to 3 spatial axes"),
+        ({"x": ints(2, 5, 8)}, "x must be float32"),
+        ({"w": ones(3, 1, 8)}, "w must have shape [*window, 8]"),
+        ({"w": ones(3, 4)}, "w must have shape [*window, 8]"),
+        ({"w": ones(0, 8)}, "with a positive size for each spatial axis"),
+        ({"strides": 0}, "strides must be a positive integer"),
+        ({"strides": 1.0}, "strides must be a positive integer"),
+        ({"dilation": (1, 1)}, "dilation must be a positive integer, or one for each of x's 1"),
+        ({"padding": "FULL"}, "padding must be one of SAME, VALID, CAUSAL"),
+        ({"padding": (2, 0)}, "as in [(1, 0)]; got (2, 0)"),
+        ({"padding": -3}, "padding must not crop more than x (2, 5, 8) has"),
     ],
     pk.hadamard: [
         ({"block_size": 3}, "block_size must be a power of two from 2 to 512"),

@@ -53,6 +53,8 @@ def test_native(case):
         assert ("portakern_attention_bias_backward" in calls) == ("bias" in case.wrt)
     if case.op == "gated_delta_rule":
         assert "portakern_delta_rule_backward" in calls
+    if case.op == "depthwise_conv":
+        assert len(set(calls)) == 3
     if case.op.endswith("_norm") and case.wrt:
         assert "portakern_norm_backward" in calls
 
@@ -97,6 +99,7 @@ def test_every_other_instruction_set_passes(stride, subtests):
         ("ragged_dot", "gradients"),
         ("linear_cross_entropy", "every_option"),
         ("hadamard", "odd_sizes"),
+        ("depthwise_conv", "three_axes"),
         ("gated_delta_rule", "repeated_keys"),
     ],
 )

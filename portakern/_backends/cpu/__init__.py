@@ -13,6 +13,7 @@ from portakern._backends.cpu import (
     norms,
     paged,
     ragged_dot,
+    windows,
 )
 from portakern.extend import Backend
 
@@ -21,6 +22,7 @@ def load() -> Backend:
     library.load()
     ops = (attention, cross_entropy, delta_rule, gated_mlp, matmul, ragged_dot)
     kernels = [*(op.KERNEL for op in ops), *norms.KERNELS, *decoding.KERNELS, *paged.KERNELS]
+    kernels += windows.KERNELS
     return Backend(
         "cpu",
         kernels=[dataclasses.replace(kernel, sources=library.sources) for kernel in kernels],

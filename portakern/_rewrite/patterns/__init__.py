@@ -2,11 +2,23 @@
 
 from portakern._rewrite.patterns.attention import ATTENTION
 from portakern._rewrite.patterns.cross_entropy import CROSS_ENTROPY
+from portakern._rewrite.patterns.depthwise_conv import DEPTHWISE_CONV
 from portakern._rewrite.patterns.gated_mlp import GATED_MLP
 from portakern._rewrite.patterns.matmul import MATMUL
 from portakern._rewrite.patterns.norms import NORM
 from portakern._rewrite.patterns.patches import PATCHES
+from portakern._rewrite.patterns.pool import POOL
 from portakern._rewrite.patterns.ragged_dot import RAGGED_DOT
 
 # A larger pattern comes before those that it holds.
-PATTERNS = (ATTENTION, CROSS_ENTROPY, GATED_MLP, NORM, MATMUL, PATCHES, RAGGED_DOT)
+PATTERNS = (
+    ATTENTION,
+    CROSS_ENTROPY,
+    GATED_MLP,
+    NORM,
+    MATMUL,
+    PATCHES,
+    RAGGED_DOT,
+    DEPTHWISE_CONV,
+    POOL,
+)

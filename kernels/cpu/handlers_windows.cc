@@ -1,0 +1,104 @@
+// The handlers of depthwise convolutions and max pooling. Inputs and results have three spatial
+// axes, and the attribute `windows` holds a size, a stride, a dilation and a padding for each.
+
+#include "depthwise.h"
+#include "handlers.h"
+#include "max_pool.h"
+
+namespace portakern {
+namespace {
+
+Windows WindowsOf(const ffi::AnyBuffer& input, const ffi::AnyBuffer& result,
+                  const ffi::Dictionary& attributes) {
+  const auto in = input.dimensions(), out = result.dimensions();
+  Require(in.size() == 5 && out.size() == 5 && in[0] == out[0] && in[4] == out[4],
+          "an input and its result must be [batch, depth, height, width, channels]");
+  const auto numbers = AttributeOf<ffi::Span<const int32_t>>(attributes, "windows");
+  Require(numbers.size() == 12, "windows must hold four numbers for each of three axes");
+  Windows windows{in[0], in[4], {}};
+  double taps = 1;
+  for (size_t a = 0; a < 3; ++a) {
+    const int32_t* own = numbers.begin() + 4 * a;
+    Require(own[0] > 0 && own[1] > 0 && own[2] > 0, "a window's size and steps must be positive");
+    windows.axes[a] = {in[a + 1], out[a + 1], own[0], own[1], own[2], own[3]};
+    taps *= own[0];
+  }
+  Require(taps <= std::numeric_limits<int32_t>::max(), "a window is too large");
+  return windows;
+}
+
+Floats TapsOf(const ffi::AnyBuffer& w, const Windows& windows) {
+  Require(HasShape(w, {windows.Taps(), windows.channels}), "w must be [taps, channels]");
+  return FloatsOf(w);
+}
+
+float* Float32Of(const ffi::AnyBuffer& buffer) {
+  Require(buffer.element_type() == ffi::F32, "expected a buffer of float32");
+  return static_cast<float*>(buffer.untyped_data());
+}
+
+// The operands are x and w.
+ffi::Error DepthwiseHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                            ffi::Dictionary attributes, Result out) {
+  return RunKernel(pool, [&](const Workers& workers) {
+    const ffi::AnyBuffer x = OperandOf(operands, 0);
+    const Windows windows = WindowsOf(x, *out, attributes);
+    DepthwiseConv(workers, windows, FloatsOf(x), TapsOf(OperandOf(operands, 1), windows),
+                  FloatsOf(*out));
+  });
+}
+
+// The operands are the result's cotangent and w.
+ffi::Error DepthwiseInputHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                                 ffi::Dictionary attributes, Result d_x) {
+  return RunKernel(pool, [&](const Workers& workers) {
+    const ffi::AnyBuffer d_out = OperandOf(operands, 0);
+    const Windows windows = WindowsOf(*d_x, d_out, attributes);
+    DepthwiseInputGradient(workers, windows, FloatsOf(d_out),
+                           TapsOf(OperandOf(operands, 1), windows), FloatsOf(*d_x));
+  });
+}
+
+// The operands are x and the result's cotangent.
+ffi::Error DepthwiseWeightHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                                  ffi::Dictionary attributes, Result d_w) {
+  return RunKernel(pool, [&](const Workers& workers) {
+    const ffi::AnyBuffer x = OperandOf(operands, 0), d_out = OperandOf(operands, 1);
+    const Windows windows = WindowsOf(x, d_out, attributes);
+    DepthwiseWeightGradient(workers, windows, FloatsOf(x), FloatsOf(d_out),
+                            Typed<float>(*d_w, ffi::F32, {windows.Taps(), windows.channels}));
+  });
+}
+
+ffi::Error MaxPoolHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                          ffi::Dictionary attributes, Result out) {
+  return RunKernel(pool, [&](const Workers& workers) {
+    const ffi::AnyBuffer x = OperandOf(operands, 0);
+    MaxPool(workers, WindowsOf(x, *out, attributes), Float32Of(x), Float32Of(*out));
+  });
+}
+
+// The operands are x and the result's cotangent.
+ffi::Error MaxPoolBackwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                                  ffi::Dictionary attributes, Result d_x) {
+  return RunKernel(pool, [&](const Workers& workers) {
+    const ffi::AnyBuffer x = OperandOf(operands, 0), d_out = OperandOf(operands, 1);
+    const Windows windows = WindowsOf(x, d_out, attributes);
+    const auto& [depth, height, width] = windows.axes;
+    MaxPoolBackward(workers, windows, Float32Of(x), Float32Of(d_out),
+                    Typed<float>(*d_x, ffi::F32,
+                                 {windows.batch, depth.in, height.in, width.in, windows.channels}));
+  });
+}
+
+}  // namespace
+
+PK_HANDLER(portakern_depthwise_conv, DepthwiseHandler, Binding().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_depthwise_input_gradient, DepthwiseInputHandler,
+           Binding().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_depthwise_weight_gradient, DepthwiseWeightHandler,
+           Binding().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_max_pool, MaxPoolHandler, Binding().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_max_pool_backward, MaxPoolBackwardHandler, Binding().Ret<ffi::AnyBuffer>())
+
+}  // namespace portakern
