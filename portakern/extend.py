@@ -134,6 +134,9 @@ def cross_entropy_forward(sweep: loss.Sweep, x: Any, w: Any, labels: Any, **opti
     The statistics are each token's log-sum-exp, its label's logit (0 for a label outside `w`) and
     the sum of its logits. `coefficients` is None, or [..., 4]: with those as a, b, c and d, the
     capped logits' gradient is `(a + b * log_sum_exp) * softmax + c * one_hot(label) + d`.
+
+    If the kernel has the option `extended`, `sweep` may get `extended=True`. It then adds the
+    entropy and the largest logit's index to the statistics. A fifth coefficient is the entropy's.
     """
     return loss.forward(sweep, x, w, labels, **options)
 

@@ -1,5 +1,6 @@
 #include "cross_entropy.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "inputs.h"
@@ -12,14 +13,15 @@ namespace {
 // Each chunk of tokens rereads the weight and its gradient, so it is as large as these allow.
 constexpr int64_t kChunkLogits = int64_t{16} << 20;
 constexpr int64_t kLeastChunkTokens = 24, kMostChunkTokens = 264;
+// A logit this far below the peak has no weight. It stands for -inf, which 0 would turn into NaN.
+constexpr float kFarBelow = -200;
 
 // Takes a token's statistics, and then turns its logits into their gradient.
 void SweepToken(const LogitSweep& sweep, int64_t token, float* logits) {
   const int64_t count = sweep.weight.columns, padded = RoundUp(count, kLanes);
   const float cap = sweep.soft_cap;
   constexpr int64_t kPiece = 64 * kLanes;
-  F32 largest = Splat(-kInfinity);
-  double sum = 0, total = 0;
+  double sum = 0, total = 0, moment = 0;
   std::fill(logits + count, logits + padded, 0.0F);
   ForEachPiece({0, count}, kPiece, [&](Range piece) {
     F32 part = {};
@@ -30,27 +32,53 @@ void SweepToken(const LogitSweep& sweep, int64_t token, float* logits) {
     sum += SumLanes(part);
   });
   std::fill(logits + count, logits + padded, -kInfinity);
-  for (int64_t i = 0; i < count; i += kLanes) largest = Max(largest, Load(logits + i));
-  const float peak = MaxLane(largest);
+  float peak = -kInfinity;
+  Range highest{0, 0};
   ForEachPiece({0, count}, kPiece, [&](Range piece) {
-    F32 part = {};
-    for (int64_t i = piece.begin; i < piece.end; i += kLanes) part += Exp(Load(logits + i) - peak);
+    F32 largest = Splat(-kInfinity);
+    for (int64_t i = piece.begin; i < piece.end; i += kLanes) {
+      largest = Max(largest, Load(logits + i));
+    }
+    if (const float most = MaxLane(largest); most > peak) {
+      peak = most;
+      highest = piece;
+    }
+  });
+  ForEachPiece({0, count}, kPiece, [&](Range piece) {
+    F32 part = {}, weighted = {};
+    for (int64_t i = piece.begin; i < piece.end; i += kLanes) {
+      const F32 below = Load(logits + i) - peak, power = Exp(below);
+      part += power;
+      if (sweep.extended) weighted += power * Max(below, Splat(kFarBelow));
+    }
     total += SumLanes(part);
+    if (sweep.extended) moment += SumLanes(weighted);
   });
 
   const int64_t label = sweep.labels[token];
   const bool known = label >= 0 && label < count;
-  float* statistics = sweep.statistics + 3 * token;
+  float* statistics = sweep.statistics + sweep.StatisticCount() * token;
   statistics[0] = peak + static_cast<float>(std::log(total));
   statistics[1] = known ? logits[label] : 0;
   statistics[2] = static_cast<float>(sum);
+  const auto mean_below = static_cast<float>(moment / total);
+  if (sweep.extended) {
+    statistics[3] = static_cast<float>(std::log(total)) - mean_below;
+    statistics[4] =
+        static_cast<float>(std::find(logits + highest.begin, logits + highest.end, peak) - logits);
+  }
   if (!sweep.coefficients) return;
 
-  const float* c = sweep.coefficients + 4 * token;
+  const float* c = sweep.coefficients + sweep.CoefficientCount() * token;
   const float softmax_factor = (c[0] + c[1] * statistics[0]) / static_cast<float>(total);
+  const float entropy_factor = sweep.extended ? c[4] / static_cast<float>(total) : 0;
   const auto slope = [cap](auto capped) { return 1.0F - capped * capped * (1 / (cap * cap)); };
   for (int64_t i = 0; i < count; i += kLanes) {
-    const F32 capped = Load(logits + i), gradient = Exp(capped - peak) * softmax_factor + c[3];
+    const F32 capped = Load(logits + i), below = capped - peak, power = Exp(below);
+    F32 gradient = power * softmax_factor + c[3];
+    if (entropy_factor != 0) {
+      gradient -= power * (Max(below, Splat(kFarBelow)) - mean_below) * entropy_factor;
+    }
     Store(logits + i, cap == 0 ? gradient : gradient * slope(capped));
   }
   if (known) logits[label] += cap == 0 ? c[2] : c[2] * slope(statistics[1]);

@@ -11,11 +11,15 @@ struct LogitSweep {
   Weight weight;
   const int32_t* labels = nullptr;
   float soft_cap = 0;                   // 0 is none
-  const float* coefficients = nullptr;  // [tokens, 4]; null if no gradient is wanted
+  bool extended = false;                // adds two statistics and one coefficient
+  const float* coefficients = nullptr;  // [tokens, 4 or 5]; null if no gradient is wanted
 
-  float* statistics = nullptr;  // [tokens, 3]
+  float* statistics = nullptr;  // [tokens, 3 or 5]
   float* d_x = nullptr;         // null if it is not wanted
   float* d_weight = nullptr;    // likewise; laid out as the weight is stored
+
+  int64_t StatisticCount() const { return extended ? 5 : 3; }
+  int64_t CoefficientCount() const { return extended ? 5 : 4; }
 };
 
 void SweepLogits(const Workers& workers, const LogitSweep& sweep);

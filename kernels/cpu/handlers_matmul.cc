@@ -253,10 +253,13 @@ ffi::Error CrossEntropyHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands
     LogitSweep sweep{reader.X(), tokens, reader.NextWeight(depth)};
     sweep.labels = OperandReader::DataOf<int32_t>(reader.Next(), ffi::S32, tokens);
     sweep.soft_cap = AttributeOf<float>(attributes, "soft_cap");
-    sweep.statistics = floats(*statistics, 3 * tokens);
+    sweep.extended = AttributeOf<bool>(attributes, "extended");
+    sweep.statistics = floats(*statistics, sweep.StatisticCount() * tokens);
     if (d_x->element_count()) sweep.d_x = floats(*d_x, tokens * depth);
     if (d_weight->element_count()) sweep.d_weight = floats(*d_weight, depth * sweep.weight.columns);
-    if (sweep.d_x || sweep.d_weight) sweep.coefficients = floats(reader.Next(), 4 * tokens);
+    if (sweep.d_x || sweep.d_weight) {
+      sweep.coefficients = floats(reader.Next(), sweep.CoefficientCount() * tokens);
+    }
     SweepLogits(workers, sweep);
   });
 }

@@ -12,6 +12,12 @@ Floats VectorOf(const ffi::AnyBuffer& buffer, int64_t size) {
   return FloatsOf(buffer);
 }
 
+float EpsilonOf(const ffi::AnyBuffer& buffer) {
+  Require(buffer.element_count() == 1 && buffer.element_type() == ffi::F32,
+          "epsilon must be one float32");
+  return *static_cast<const float*>(buffer.untyped_data());
+}
+
 Norm NormOf(const ffi::RemainingArgs& operands, const ffi::Dictionary& attributes) {
   const ffi::AnyBuffer x = OperandOf(operands, 0);
   Require(x.dimensions().size() >= 1, "x must not be a scalar");
@@ -21,7 +27,7 @@ Norm NormOf(const ffi::RemainingArgs& operands, const ffi::Dictionary& attribute
           size,
           VectorOf(OperandOf(operands, 1), size),
           VectorOf(OperandOf(operands, 2), size),
-          AttributeOf<float>(attributes, "epsilon"),
+          EpsilonOf(OperandOf(operands, 3)),
           AttributeOf<bool>(attributes, "centred")};
 }
 
@@ -46,7 +52,7 @@ ffi::Error NormBackwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands
     const Norm norm = NormOf(operands, attributes);
     Require(HasShape(*d_weights, {2, norm.size}) && d_weights->element_type() == ffi::F32,
             "the weights' gradients must be float32 [2, size]");
-    NormaliseBackward(workers, norm, LikeX(OperandOf(operands, 3), norm), LikeX(*d_x, norm),
+    NormaliseBackward(workers, norm, LikeX(OperandOf(operands, 4), norm), LikeX(*d_x, norm),
                       static_cast<float*>(d_weights->untyped_data()));
   });
 }

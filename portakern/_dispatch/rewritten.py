@@ -44,11 +44,11 @@ def changed(call: Forward, args: Arrays, changes: Mapping[str, Any]) -> tuple[Fo
 
 
 def by_hook(call: Forward, args: Arrays, hook: Callable[..., Any]) -> Rewrite | None:
-    """`hook` is as `Op.fold` describes. The call's only result is the op's first."""
+    """`hook` is as `Op.fold` describes. Its function finishes the op's first result."""
     if (found := hook(**call.arguments(args))) is None:
         return None
     changes, finish = found
-    return *changed(call, args, changes), lambda results: [finish(results[0])]
+    return *changed(call, args, changes), lambda results: [finish(results[0]), *results[1:]]
 
 
 def on_types(function: Callable[[Arrays], Any], types: Types) -> Any:

@@ -13,13 +13,12 @@ import numpy as np
 from portakern._quantize_weights.pending import Pending
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Mismatch
-from portakern._rewrite.graph import Graph, Node, Value
+from portakern._rewrite.graph import Graph, Node, Value, as_traced, bind
 from portakern._rewrite.quantized import shards
 from portakern._rewrite.quantized.frame import Frame, bodies, has_weight, loop_parts, unchanged_from
 from portakern._rewrite.quantized.products import Product, spelled_out
 from portakern._rewrite.quantized.run import floats
 from portakern._rewrite.quantized.tracked import Tracked, follow
-from portakern._rewrite.walk import as_traced, bind
 
 _LEAST_PICKED_ROWS = 64
 

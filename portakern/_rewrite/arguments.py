@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from portakern._quant import QuantizedArray
+from portakern._rewrite.captured import with_weights_as_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,15 @@ def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any])
     """
     if inspect.ismethod(fn):
         args, fn = (fn.__self__, *args), fn.__func__
+    try:
+        return _trace(fn, args, kwargs)
+    except Exception:  # JAX and Flax refuse a QuantizedArray in many ways, where the ops take one.
+        if (lifted := with_weights_as_leaves(fn)) is fn:
+            raise
+    return _trace(lifted, args, kwargs)
+
+
+def _trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
     items, structure = jax.tree.flatten((fn, args, kwargs), is_leaf=_is_whole)
     originals = _distinct_objects(items)
     objects = (_Objects if originals else _NoObjects)(originals)

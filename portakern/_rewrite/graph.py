@@ -1,13 +1,15 @@
 """A jaxpr as a graph in which each value knows its users, and plain `jit` calls are inlined."""
 
+import contextlib
 import dataclasses
 import enum
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from portakern import _compat
 from portakern._dispatch.computation import restricted
 from portakern._rewrite import sources
 
@@ -86,12 +88,21 @@ class Node:
 
 
 class Graph:
-    """The equations that the results and the effects need, in their order."""
+    """The equations that the results and the effects need, in their order.
 
-    def __init__(self, jaxpr: Any, arguments: Sequence[Value], callers: tuple[Any, ...]) -> None:
-        self.arguments = list(arguments)
+    `instead` gives, by an equation's `id`, a jaxpr that is inlined in its place.
+    """
+
+    def __init__(
+        self,
+        jaxpr: Any,
+        arguments: Sequence[Value],
+        callers: tuple[Any, ...],
+        instead: Mapping[int, Any] | None = None,
+    ) -> None:
+        self.arguments, self._source = list(arguments), (jaxpr, callers)
         nodes: list[Node] = []
-        self.results = _inline(jaxpr, self.arguments, callers, nodes, hidden=False)
+        self.results = _inline(jaxpr, self.arguments, callers, nodes, False, instead or {})
         for value in self.results:
             value.is_result = True
         self.nodes: list[Node] = []
@@ -104,11 +115,31 @@ class Graph:
         for position, node in enumerate(self.nodes):
             node.position = position
 
+    def with_(self, instead: Mapping[int, Any]) -> "Graph":
+        arguments = [dataclasses.replace(v, users=[], is_result=False) for v in self.arguments]
+        return Graph(self._source[0], arguments, self._source[1], instead)
+
 
 def bind(node: Node, arrays: list[Any]) -> Sequence[Any]:
     primitive = node.equation.primitive
     results = primitive.bind(*arrays, **primitive.get_bind_params(node.params))
     return results if primitive.multiple_results else [results]
+
+
+@contextlib.contextmanager
+def as_traced(node: Node) -> Iterator[None]:
+    """Keeps the equation's source line, name scopes and mesh, for errors and profiles."""
+    names = _compat.private("current_name_stack")()
+    inlined = []
+    for caller in node.callers:
+        if caller.primitive.name != "jit":
+            break
+        inlined.append(caller)
+    for equation in (*reversed(inlined), node.equation):
+        names += equation.source_info.name_stack
+    traceback = sources.outside_jax((node.equation, *node.callers))[0].source_info.traceback
+    with _compat.private("user_context")(traceback, name_stack=names), node.equation.ctx.manager:
+        yield
 
 
 def opened(jaxpr: Any) -> Any:
@@ -121,7 +152,12 @@ def is_literal(atom: Any) -> bool:
 
 
 def _inline(
-    jaxpr: Any, arguments: list[Value], callers: tuple[Any, ...], nodes: list[Node], hidden: bool
+    jaxpr: Any,
+    arguments: list[Value],
+    callers: tuple[Any, ...],
+    nodes: list[Node],
+    hidden: bool,
+    instead: Mapping[int, Any],
 ) -> list[Value]:
     body = opened(jaxpr)
     values = dict(zip(body.invars, arguments, strict=True))
@@ -134,15 +170,26 @@ def _inline(
             for a in atoms
         ]
 
+    slices: dict[Any, list[Value]] = {}
     for equation in body.eqns:
         inputs = read(equation.invars)
-        if (called := _plain_call(equation)) is not None:
-            outputs = _inline(called, inputs, (equation, *callers), nodes, hidden)
+        if id(equation) in instead:
+            outputs = _inline(instead[id(equation)], inputs, callers, nodes, hidden, instead)
+        elif (called := _plain_call(equation)) is not None:
+            outputs = _inline(called, inputs, (equation, *callers), nodes, hidden, instead)
+        elif (key := _slice_key(equation, inputs)) in slices:
+            outputs = slices[key]
         else:
             nodes.append(node := _node(equation, inputs, callers, hidden))
             outputs = node.outputs
+            slices |= {key: outputs} if key else {}
         values.update(zip(equation.outvars, outputs, strict=True))
     return read(body.outvars)
+
+
+def _slice_key(equation: Any, inputs: list[Value]) -> Any:
+    """Equal slices are one value, as when a loss and an accuracy each shift the logits."""
+    return (inputs[0], str(equation.params)) if equation.primitive.name == "slice" else None
 
 
 def _node(equation: Any, inputs: list[Value], callers: tuple[Any, ...], hidden: bool) -> Node:
@@ -152,7 +199,7 @@ def _node(equation: Any, inputs: list[Value], callers: tuple[Any, ...], hidden: 
     if node.name == "custom_jvp_call" and sources.is_jax_function(
         opened(node.params["call_jaxpr"])
     ):
-        results = _inline(node.params["call_jaxpr"], inputs, (equation, *callers), [], hidden=True)
+        results = _inline(node.params["call_jaxpr"], inputs, (equation, *callers), [], True, {})
         for output, result in zip(node.outputs, results, strict=True):
             output.inside = result
     return node

@@ -86,11 +86,15 @@ class Pattern:
 
 
 def check_private(
-    starts: Iterable[Value], result: Value, inputs: Iterable[Value], what: str
+    starts: Iterable[Value],
+    result: Value,
+    inputs: Iterable[Value],
+    what: str,
+    others: Sequence[Value] = (),
 ) -> None:
-    """Leaves the pattern unless all that follows from `starts` serves only `result`."""
-    assert result.node is not None
-    waiting, seen, inputs = list(starts), {result}, set(inputs)
+    """Leaves the pattern unless what follows from `starts` serves only `result` or `others`."""
+    end = max(value.node.position for value in (result, *others) if value.node)
+    waiting, seen, inputs = list(starts), {result, *others}, set(inputs)
     while waiting:
         if (value := waiting.pop()) in seen:
             continue
@@ -100,7 +104,7 @@ def check_private(
         if value in inputs:
             raise Leave(f"{what} also feed another of its operands")
         for user in value.users:
-            if user.position > result.node.position or user.equation.effects:
+            if user.position > end or user.equation.effects:
                 raise Leave(f"{what} are also used by {describe(user)}")
             waiting += user.outputs
 

@@ -1,14 +1,19 @@
-"""Keeps what a policy of `jax.checkpoint` saves, though it knows nothing of the ops."""
+"""Fits the ops to `jax.checkpoint`, whose policies know nothing of them."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.ad_checkpoint
 import jax.numpy as jnp
 
-from portakern._rewrite.graph import Node, Value, differentiated_as
+from portakern._rewrite.axes import Mismatch
+from portakern._rewrite.control import CONTROLS
+from portakern._rewrite.graph import Graph, Node, Role, Value, as_traced, bind, differentiated_as
 from portakern._rewrite.match import Leave, Match, describe
+from portakern._rewrite.readers.logits import is_product, paths
+from portakern._rewrite.terms import Term
 
 _PRODUCTS = ("conv_general_dilated", "dot_general", "ragged_dot_general")
 
@@ -56,3 +61,53 @@ def _times_one(is_batched: bool, array: jax.Array) -> jax.Array:
     x = array[None] if is_batched else array
     product = jax.lax.dot_general(x, one, (((), ()), (batch, batch)), precision="highest")
     return product[0] if is_batched else product
+
+
+class Reopen(Mismatch):
+    """Asks for the patterns to be tried again, with `jaxpr` in the place of `node`."""
+
+    def __init__(self, node: Node, jaxpr: Any) -> None:
+        self.node, self.jaxpr = node, jaxpr
+
+
+def last_product_outside(result: Term) -> Mismatch:
+    """What to raise so that a checkpoint ends before the product that gives `result`."""
+    call = result.node
+    (body,) = CONTROLS["remat2"].bodies(call)
+    graph = Graph(*body, (call.equation, *call.callers))
+    inside = Term.of(graph.results[call.outputs.index(result.value)], result.constants)
+    product = next((start.node for start, _ in paths(inside, is_product)), None)
+    if product not in graph.nodes or call.equation.effects:
+        return Mismatch()
+    after = {product}
+    for node in graph.nodes:
+        if any(value.node in after for value in node.inputs):
+            after.add(node)
+    # A weight is arranged there too, so that it is still seen to be one.
+    tail = [n for n in graph.nodes if n in after or n.outputs[0].role != Role.COMPUTED]
+    needed = [*graph.results, *(value for node in tail for value in node.inputs)]
+    between = list(dict.fromkeys(v for v in needed if v.node is not None and v.node not in tail))
+
+    def head(*arguments: Any) -> list[Any]:
+        nodes = [node for node in graph.nodes if node not in after]
+        return _evaluate(nodes, dict(zip(graph.arguments, arguments, strict=True)), between)
+
+    def function(*arguments: Any) -> list[Any]:
+        arrays = [*arguments, *CONTROLS["remat2"].call(call, [head], list(arguments))]
+        known = dict(zip([*graph.arguments, *between], arrays, strict=True))
+        return _evaluate(tail, known, graph.results)
+
+    with as_traced(call):
+        return Reopen(call, jax.make_jaxpr(function)(*(value.aval for value in call.inputs)))
+
+
+def _evaluate(
+    nodes: Sequence[Node], arrays: dict[Value, Any], wanted: Sequence[Value]
+) -> list[Any]:
+    def read(values: Sequence[Value]) -> list[Any]:
+        return [arrays[value] if value.known is None else value.known for value in values]
+
+    for node in nodes:
+        with as_traced(node):
+            arrays.update(zip(node.outputs, bind(node, read(node.inputs)), strict=True))
+    return read(wanted)

@@ -13,22 +13,27 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 # A line in a library of layers would not tell the user which of their calls is meant.
 _LAYER_LIBRARY = re.compile(
-    r"[/\\](flax[/\\](core|linen|nnx)|equinox|haiku|optax|jaxtyping)[/\\](?!examples)"
+    r"[/\\](flax[/\\](core|linen|nnx)|chex|einops|equinox|haiku|jaxtyping|keras[/\\]src|optax"
+    r"|penzai)[/\\](?!examples)"
 )
 
 
 def line(equations: Iterable[Any]) -> str:
     """`file:line` of the user's innermost frame, for an equation and those that it is nested in."""
-    chain = list(equations)
-    # JAX traces each of its own functions once, so the frames in them are its first caller's.
-    while any(_calls_jax_function(caller) for caller in chain[1:]):
-        del chain[0]
-    for equation in chain:
+    for equation in outside_jax(equations):
         traceback = equation.source_info.traceback
         for frame in traceback.frames if traceback else ():
-            if _is_users(frame.file_name):
+            if is_users(frame.file_name):
                 return f"{frame.file_name}:{frame.line_num}"
     return "unknown"
+
+
+def outside_jax(equations: Iterable[Any]) -> list[Any]:
+    """JAX traces each of its own functions once, so the frames in them are its first caller's."""
+    chain = list(equations)
+    while any(_calls_jax_function(caller) for caller in chain[1:]):
+        del chain[0]
+    return chain
 
 
 def is_jax_function(jaxpr: Any) -> bool:
@@ -48,6 +53,6 @@ def _calls_jax_function(equation: Any) -> bool:
 
 
 @functools.cache
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     is_standard = os.path.dirname(file) == _STANDARD_LIBRARY
     return not (is_standard or file.startswith((_JAX, _OURS)) or _LAYER_LIBRARY.search(file))

@@ -1,9 +1,8 @@
 """Finds the patterns in a jaxpr, and evaluates it with the ops in their place."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from portakern._rewrite import remat, sources
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.constants import Constants
 from portakern._rewrite.control import CONTROLS
-from portakern._rewrite.graph import Graph, Node, Role, Value, bind, opened
+from portakern._rewrite.graph import Graph, Node, Role, Value, as_traced, bind, opened
 from portakern._rewrite.match import Leave, Match, Operands
 from portakern._rewrite.patterns import PATTERNS
 from portakern._rewrite.report import Finding, Report
@@ -49,10 +48,13 @@ class Rewritten:
     """A jaxpr with the ops in it, as a function from a flat list of arrays to another."""
 
     def __init__(self, graph: Graph, constants: Constants) -> None:
+        found = _Search(graph, constants)
+        if found.instead:
+            found = _Search(graph := graph.with_(found.instead), constants)
         self._graph = graph
         self._notes: list[_Note] = []
         # From the results back, so that the inside of a match is never needed, and never tried.
-        needed, found = set(graph.results), _Search(graph, constants)
+        needed = set(graph.results)
         steps: list[_Step] = []
         provided: set[Value] = set()
         for node in reversed(graph.nodes):
@@ -143,6 +145,7 @@ class _Search:
 
     def __init__(self, graph: Graph, constants: Constants) -> None:
         self._notes: dict[Node, list[_Note]] = {}
+        self.instead: dict[int, Any] = {}
         spared: set[Node] = set()
         for pattern in PATTERNS:
             for node in graph.nodes:
@@ -157,6 +160,9 @@ class _Search:
                     match = pattern.find(Term.of(node.outputs[0], constants))
                     _check(match)
                     remat.check_policy(match, pattern.keeps_no_products)
+                except remat.Reopen as request:
+                    self.instead[id(request.node.equation)] = request.jaxpr
+                    continue
                 except Mismatch:
                     continue
                 except Leave as reason:
@@ -212,22 +218,6 @@ def _with_type(array: Any, wanted: Any) -> Any:
     if missing := wanted.mat.varying - jax.typeof(array).mat.varying:
         array = jax.lax.pcast(array, tuple(missing), to="varying")
     return array
-
-
-@contextlib.contextmanager
-def as_traced(node: Node) -> Iterator[None]:
-    """Keeps the equation's source line, name scopes and mesh, for errors and profiles."""
-    names = _compat.private("current_name_stack")()
-    inlined = []
-    for caller in node.callers:
-        if caller.primitive.name != "jit":
-            break
-        inlined.append(caller)
-    for equation in (*reversed(inlined), node.equation):
-        names += equation.source_info.name_stack
-    traceback = node.equation.source_info.traceback
-    with _compat.private("user_context")(traceback, name_stack=names), node.equation.ctx.manager:
-        yield
 
 
 def _holds_products(node: Node) -> bool:

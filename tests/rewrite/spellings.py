@@ -236,7 +236,8 @@ def mlp(seed, flaw=None):
 
 
 LOSS_FLAWS = {
-    "accuracy": "argmax",
+    "top two": "top_k",
+    "largest": "also used by",
     "returned": "also returned",
     "stopped": "stop_gradient",
     "masked": "select_n",
@@ -280,7 +281,10 @@ def loss(seed, flaw=None):
                 lambda: -0.8 * pick(p := jax.nn.log_softmax(z)) - 0.2 * p.mean(-1),
             ]
         out = write.choice([jnp.mean, jnp.sum, jnp.asarray, weights.__mul__])(write.choice(forms)())
-        return {"accuracy": (out, z.argmax(-1)), "returned": (out, z)}.get(flaw, out)
+        if flaw:
+            beside = {"top two": jax.lax.top_k(z, 2)[1], "largest": z.max(-1), "returned": z}
+            return out, beside.get(flaw)
+        return out + 0.1 * (z.argmax(-1) == labels).mean() if write.maybe(0.3) else out
 
     labels = integers(6, 2, 4)
     return function, (array("btd"), array(stored, 1), array("n", 2), labels, array("bt", 3))

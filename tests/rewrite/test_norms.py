@@ -75,3 +75,14 @@ def test_two_narrow_scales_are_multiplied_in_the_codes_dtype(dtype, size):
 
     scales = ((size * scale).astype(dtype) for scale in ARGUMENTS[1:])
     check(function, ARGUMENTS[0], *scales, ops={"rms_norm": 1}, gradients=False)
+
+
+@pytest.mark.parametrize(("op", "centre"), [("rms_norm", 0), ("layer_norm", 1)])
+def test_epsilon_may_be_an_array(op, centre):
+    def function(x, scale, epsilon):
+        x = x - x.mean(-1, keepdims=True) if centre else x
+        return x / jnp.sqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon) * scale
+
+    arguments = *ARGUMENTS[:2], jnp.float32(0.3)
+    check(function, *arguments, ops={op: 1})
+    assert pk.explain(pk.accelerate(function), *arguments)[0].kernel == "native"

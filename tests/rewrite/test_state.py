@@ -1,5 +1,6 @@
 """What `pk.accelerate` keeps of NNX objects and checkpoint policies, and what it lets go."""
 
+import functools
 import gc
 import tracemalloc
 import weakref
@@ -169,3 +170,38 @@ def test_tracing_holds_no_large_constant():
         tracemalloc.stop()
     assert "causal" in report.changed[0].reason
     assert peak < 2048 * 2048 * 2
+
+
+PACKED = {"w": pk.quantize(W, "int8")}
+
+
+def project(weights, x):
+    return jnp.einsum("ti,io->to", x, weights["w"])
+
+
+def by_a_global(x):
+    return project(PACKED, x)
+
+
+def by_a_closure(weights):
+    def function(x, again=True):
+        return function(x, False) if again is None else project(weights, x)
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        functools.partial(project, PACKED),
+        by_a_global,
+        lambda x: by_a_global(x),
+        by_a_closure(PACKED),
+        lambda x, weights=PACKED: project(weights, x),
+    ],
+)
+def test_quantized_weights_may_be_captured(function):
+    fast = pk.accelerate(function)
+    assert not fast.report(X).left
+    assert changed(function, X) == {"matmul": 1}
+    assert_close(fast(X), X @ PACKED["w"].dequantize())

@@ -20,9 +20,11 @@ def _sweep(
     wanted: Collection[str],
     soft_cap: float | None,
     transposed: bool,
+    extended: bool = False,
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     shapes = {"x": x.shape, "w": w.shape}
-    results = [(*labels.shape, 3), *(s if name in wanted else (0,) for name, s in shapes.items())]
+    results = [(*labels.shape, 5 if extended else 3)]
+    results += [shape if name in wanted else (0,) for name, shape in shapes.items()]
     operands, numbers = weights.pack([w], transposed)
     statistics, *gradients = library.call(
         "cross_entropy",
@@ -33,6 +35,7 @@ def _sweep(
         *(() if coefficients is None else (coefficients,)),
         weights=numbers,
         soft_cap=np.float32(soft_cap or 0),
+        extended=extended,
     )
     return statistics, dict(zip(shapes, gradients, strict=True))
 
@@ -51,6 +54,7 @@ KERNEL = Kernel(
         "transposed",
         "return_statistics",
         "return_gradients",
+        "extended",
     ),
     supports=lambda call: weights.objection(call, call.arrays[0], call.arrays[1:2]),
 )

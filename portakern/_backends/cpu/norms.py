@@ -11,15 +11,23 @@ from portakern._backends.cpu import library
 from portakern.extend import Call, Kernel
 
 
-def _call(handler: str, results: Any, x: Any, *others: Any, epsilon: float, centred: bool) -> Any:
-    operands = (np.zeros(0, np.float32) if array is None else array for array in others)
-    return library.call(
-        handler, results, x, *operands, epsilon=np.float32(epsilon), centred=centred
-    )
+def _call(
+    handler: str,
+    results: Any,
+    x: Any,
+    weights: tuple[Any, Any],
+    *others: Any,
+    epsilon: float,
+    traced_epsilon: jax.Array | None,
+    centred: bool,
+) -> Any:
+    vectors = (np.zeros(0, np.float32) if array is None else array for array in weights)
+    added = jnp.float32(epsilon if traced_epsilon is None else traced_epsilon)
+    return library.call(handler, results, x, *vectors, added, *others, centred=centred)
 
 
 def _forward(x: Any, *, scale: Any, bias: Any = None, **options: Any) -> Any:
-    return _call("norm", jax.ShapeDtypeStruct(x.shape, x.dtype), x, scale, bias, **options)
+    return _call("norm", jax.ShapeDtypeStruct(x.shape, x.dtype), x, (scale, bias), **options)
 
 
 def _backward(
@@ -29,7 +37,7 @@ def _backward(
         jax.ShapeDtypeStruct(x.shape, x.dtype),
         jax.ShapeDtypeStruct((2, x.shape[-1]), jnp.float32),
     )
-    d_x, sums = _call("norm_backward", results, x, scale, None, cotangent, **options)
+    d_x, sums = _call("norm_backward", results, x, (scale, None), cotangent, **options)
     weights = (scale, bias) if options["centred"] else (scale,)
     return d_x, *(None if w is None else sums[i].astype(w.dtype) for i, w in enumerate(weights))
 
@@ -45,7 +53,7 @@ KERNELS = [
         name="native",
         forward=functools.partial(_forward, centred=centred),
         backward=functools.partial(_backward, centred=centred),
-        options=(*weights, "epsilon"),
+        options=(*weights, "epsilon", "traced_epsilon"),
         supports=_objection,
     )
     for op, weights, centred in (

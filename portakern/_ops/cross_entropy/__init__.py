@@ -1,6 +1,7 @@
 """The cross-entropy of a linear layer's logits, without holding them."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from portakern._dispatch import dispatch, leading_axes
+from portakern._dispatch.op import Axes
 from portakern._ops import arguments as check
 from portakern._ops.cross_entropy import loss, portable
 from portakern._ops.define import op
@@ -85,13 +87,22 @@ def mean_loss(x: Any, w: Any, labels: Any, *, transposed: bool) -> jax.Array:
     return _checked(x, w, labels, "mean", options, None, False)
 
 
-def wide_loss(x: Any, w: Any, labels: Any, reduction: str, **options: Any) -> jax.Array:
+def wide_loss(
+    x: Any, w: Any, labels: Any, reduction: str, *, graded: bool = False, **options: Any
+) -> jax.Array:
     """As `mean_loss`, for any reduction, with `transposed` and `logits_soft_cap` as options.
 
-    Labels may be past the vocabulary, with the meaning that `loss.Target` gives them.
+    With `graded`, a label past the vocabulary means what `loss.Target` says, and gives no NaN.
     """
     settings = (("ignore_index", _IGNORE_INDEX), *options.items())
-    return _checked(x, w, labels, reduction, settings, None, False, 1 + loss.NO_GRADIENT)
+    grades = 1 + loss.NO_GRADIENT if graded else 1
+    return _checked(x, w, labels, reduction, settings, None, False, grades)
+
+
+def with_predictions(x: Any, w: Any, labels: Any, reduction: str, **options: Any) -> Sequence[Any]:
+    """`wide_loss` of graded int32 labels, and the index of each token's largest logit."""
+    settings = {"reduction": reduction, "extended": True, **options}
+    return dispatch(CROSS_ENTROPY, None, x=x, w=w, labels=labels, **settings)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6, 7), inline=True)
@@ -197,27 +208,34 @@ def _over_vocabulary_shards(
     )(*operands)
 
 
-def _result_types(
-    x: Any, w: Any, reduction: str, return_statistics: bool, return_gradients: bool, **_: Any
-) -> list[jax.ShapeDtypeStruct]:
+def _results(
+    x: Any,
+    w: Any,
+    reduction: str,
+    return_statistics: bool,
+    return_gradients: bool,
+    extended: bool,
+    **_: Any,
+) -> list[tuple[tuple[int, ...], Any, Axes]]:
+    """The shape, the dtype and the axes of each."""
+    tokens, names, wide = x.shape[:-1], leading_axes(x.ndim - 1), check.accumulator(x, w)
     if return_statistics:
-        shapes = [(*x.shape[:-1], 3)]
-    elif reduction == "none":
-        shapes = [x.shape[:-1]]
-    else:
-        gradients = [x.shape] if isinstance(w, QuantizedArray) else [x.shape, w.shape]
-        shapes = [(), *gradients] if return_gradients else [()]
-    return [jax.ShapeDtypeStruct(shape, check.accumulator(x, w)) for shape in shapes]
+        return [((*tokens, 5 if extended else 3), wide, (*names, None))]
+    results = [(tokens, wide, names) if reduction == "none" else ((), wide, ())]
+    results += [(tokens, jnp.int32, names)] if extended else []
+    if return_gradients and reduction != "none":
+        gradients = {"x": (x.shape, wide, (*names, None)), "w": (w.shape, wide, (None, None))}
+        results += [gradients[name] for name in loss.trainable(w)]
+    return results
 
 
-def _axes(x: Any, w: Any, reduction: str, return_statistics: bool, **arguments: Any) -> Any:
-    tokens = leading_axes(x.ndim - 1)
-    if return_statistics or reduction == "none":
-        results = [(*tokens, None) if return_statistics else tokens]
-    else:
-        count = len(_result_types(x, w, reduction, return_statistics, **arguments))
-        results = [(), (*tokens, None), (None, None)][:count]
-    return {"x": (*tokens, None), "labels": tokens}, results
+def _result_types(**arguments: Any) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype, _ in _results(**arguments)]
+
+
+def _axes(**arguments: Any) -> Any:
+    tokens = leading_axes(arguments["x"].ndim - 1)
+    return {"x": (*tokens, None), "labels": tokens}, [axes for *_, axes in _results(**arguments)]
 
 
 CROSS_ENTROPY = op(
@@ -239,6 +257,8 @@ CROSS_ENTROPY = op(
         "transposed": False,
         "return_statistics": False,
         "return_gradients": False,
+        # Two more statistics; without those, the index of each token's largest logit.
+        "extended": False,
     },
     backward=functools.partial(loss.backward, portable.sweep),
     result_types=_result_types,

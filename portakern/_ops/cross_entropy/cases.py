@@ -64,6 +64,13 @@ def _statistics(implementation: str | None, **arrays: Any) -> Any:
     return dispatch(CROSS_ENTROPY, implementation, **arrays, return_statistics=True)[0]
 
 
+def _extended(implementation: str | None, **arrays: Any) -> Any:
+    """The entropy, and a term that shows the largest logit's index."""
+    options = {"return_statistics": True, "extended": True}
+    (statistics,) = dispatch(CROSS_ENTROPY, implementation, **arrays, **options)
+    return statistics[..., 3] + statistics[..., 4] % 4
+
+
 def _small() -> Iterator[Case]:
     shape = (128, 128, 256)
     values = {"ignore_index": 3, "label_smoothing": 0.5, "z_loss": 0.1, "logits_soft_cap": 2.0}
@@ -83,6 +90,10 @@ def _small() -> Iterator[Case]:
         yield from plain.showing("return_gradients")
         statistics: Any = {"name": f"statistics_{name}", "function": _statistics, "oracle": None}
         yield from dataclasses.replace(plain, **statistics).showing("return_statistics")
+    extended: Any = {"name": "entropy", "function": _extended, "oracle": oracle.entropy}
+    yield from dataclasses.replace(case("plain", shape), **extended).showing(
+        "extended", "return_statistics"
+    )
 
 
 CASES = [

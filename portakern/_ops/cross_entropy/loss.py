@@ -4,6 +4,9 @@ A sweep gives three statistics for each token: the log-sum-exp of its logits, th
 label (0 if that is not in the vocabulary) and the sum of its logits. Any function of these has, in
 the logits, the gradient `(a + b * log_sum_exp) * softmax + c * one_hot(label) + d`. Given those
 four coefficients for each token, the same sweep also gives the gradients in x and w.
+
+An extended sweep also gives the softmax's entropy and the index of the first largest logit. It
+takes a fifth coefficient, which multiplies the entropy's gradient.
 """
 
 import dataclasses
@@ -17,6 +20,7 @@ from portakern._ops import arguments as check
 from portakern._quant import QuantizedArray
 
 # sweep(x, w, labels, coefficients, wanted, soft_cap, transposed) -> (statistics, {name: gradient})
+# It gets `extended=True` only if its kernel has that option.
 Sweep = Callable[..., tuple[jax.Array, dict[str, jax.Array]]]
 TARGET_OPTIONS = ("ignore_index", "label_smoothing", "z_loss")
 # Plain JAX drops parts of the gradient at a label outside the vocabulary, and `pk.accelerate` must
@@ -35,6 +39,7 @@ class Target:
     z_loss: float
 
     def losses(self, statistics: jax.Array) -> jax.Array:
+        statistics = statistics[..., :3]
         statistics = jnp.where(self._has_gradient, statistics, jax.lax.stop_gradient(statistics))
         log_sum_exp, label_logit, logit_sum = jnp.unstack(statistics, axis=-1)
         losses = log_sum_exp - (1 - self.label_smoothing) * label_logit
@@ -75,7 +80,13 @@ def _prepare(sweep: Sweep, x: Any, w: Any, labels: Any, options: dict[str, Any])
     def run(coefficients: Any = None, wanted: Collection[str] = ()) -> Any:
         cap, transposed = options["logits_soft_cap"], options["transposed"]
         columns = labels if options["return_statistics"] else target.columns
-        return sweep(x, w, columns, coefficients, wanted, cap, transposed)
+        if not options.get("extended"):
+            return sweep(x, w, columns, coefficients, wanted, cap, transposed)
+        if coefficients is not None and coefficients.shape[-1] == 4:
+            coefficients = jnp.concatenate(
+                [coefficients, jnp.zeros_like(coefficients[..., :1])], -1
+            )
+        return sweep(x, w, columns, coefficients, wanted, cap, transposed, extended=True)
 
     return target, run
 
@@ -88,15 +99,17 @@ def forward(sweep: Sweep, x: Any, w: Any, labels: Any, **options: Any) -> Any:
     target, run = _prepare(sweep, x, w, labels, options)
     if options["return_statistics"]:
         return run()[0]
-    if options["reduction"] == "none":
-        return target.losses(run()[0])
-    if not options["return_gradients"]:
-        return target.losses(run()[0]).sum()
+    is_sum = options["reduction"] != "none"
     # A sum's cotangent is one number, so its gradients can be taken while the logits are at hand
     # and scaled later. That saves computing the logits twice.
+    wanted = trainable(w) if is_sum and options["return_gradients"] else ()
     ones = jnp.ones((), check.accumulator(x, w))
-    statistics, gradients = run(target.coefficients(ones), trainable(w))
-    return target.losses(statistics).sum(), *(gradients[name] for name in trainable(w))
+    statistics, gradients = run(target.coefficients(ones) if wanted else None, wanted)
+    losses = target.losses(statistics)
+    results = [losses.sum() if is_sum else losses]
+    results += [statistics[..., 4].astype(jnp.int32)] if options.get("extended") else []
+    results += [gradients[name] for name in wanted]
+    return tuple(results) if results[1:] else results[0]
 
 
 def backward(
@@ -111,11 +124,12 @@ def backward(
 ) -> dict[str, jax.Array]:
     target, run = _prepare(sweep, x, w, labels, options)
     if options["return_statistics"]:
-        gradients = run(jnp.insert(cotangent, 1, 0, axis=-1), wanted)[1]
+        gradients = run(jnp.insert(cotangent[..., :4], 1, 0, axis=-1), wanted)[1]
     elif options["reduction"] == "none":
         gradients = run(target.coefficients(cotangent), wanted)[1]
     else:
-        gradients = {n: g * cotangent for n, g in zip(trainable(w), saved[1:], strict=True)}
+        kept = zip(trainable(w), saved[-len(trainable(w)) :], strict=True)
+        gradients = {name: gradient * cotangent for name, gradient in kept}
     return {name: gradients[name].astype({"x": x, "w": w}[name].dtype) for name in wanted}
 
 

@@ -42,3 +42,17 @@ def linear_cross_entropy(
         return pull_product(d_logits * (slope * (cotangent * weights)[..., None]))
 
     return losses if reduction == "none" else losses.summed_to(()), pullback
+
+
+def entropy(x: np.ndarray, w: Any, labels: np.ndarray) -> Any:
+    """Each token's, plus the remainder by 4 of its largest logit's index."""
+    product, pull_product = matmul(x, w)
+    logs = product.value - np.logaddexp.reduce(product.value, -1, keepdims=True)
+    softmax = np.exp(logs)
+    entropies = -(softmax * logs).sum(-1)
+
+    def pullback(cotangent: np.ndarray) -> dict[str, Sum]:
+        d_logits = term(-softmax * logs) + term(-softmax * entropies[..., None])
+        return pull_product(d_logits * cotangent[..., None])
+
+    return term(entropies + logs.argmax(-1) % 4), pullback

@@ -25,6 +25,7 @@ def sweep(
     wanted: Collection[str],
     soft_cap: float | None,
     transposed: bool,
+    extended: bool = False,
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """See `loss.py`."""
     dtype, vocabulary = check.accumulator(x, w), w.shape[not transposed]
@@ -52,12 +53,19 @@ def sweep(
         statistics = jnp.stack(
             [log_sum_exp, jnp.where(is_label, logits, 0).sum(-1), logits.sum(-1)], -1
         )
+        if extended:
+            logs = jnp.maximum(jax.nn.log_softmax(logits), jnp.finfo(dtype).min)
+            entropy = -(jnp.exp(logs) * logs).sum(-1, keepdims=True)
+            largest = logits.argmax(-1, keepdims=True).astype(dtype)
+            statistics = jnp.concatenate([statistics, entropy, largest], -1)
         if coefficients is None:
             return d_w, (statistics, None)
 
-        a, b, c, d = jnp.split(coefficients, 4, axis=-1)
+        a, b, c, d, *e = jnp.split(coefficients, 4 + extended, axis=-1)
         softmax = jnp.exp(logits - log_sum_exp[:, None])
         d_logits = (a + b * log_sum_exp[:, None]) * softmax + jnp.where(is_label, c, 0) + d
+        if extended:
+            d_logits -= e[0] * (softmax * (logs + entropy))
         if soft_cap is not None:
             d_logits *= 1 - jnp.square(logits / soft_cap)
         if x.dtype == jnp.bfloat16:

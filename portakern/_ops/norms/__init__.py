@@ -53,6 +53,11 @@ def layer_norm(
     return _call(LAYER_NORM, implementation, epsilon, x, scale=scale, bias=bias)
 
 
+def with_traced_epsilon(norm: Op, epsilon: jax.Array, x: jax.Array, **weights: Any) -> jax.Array:
+    """For checked arguments. The scalar has an option of its own, since kernels expect a number."""
+    return dispatch(norm, None, x=x, traced_epsilon=epsilon, **weights)[0]
+
+
 def _call(norm: Op, implementation: Any, epsilon: Any, x: Any, **weights: Any) -> jax.Array:
     return _checked(
         norm,
@@ -81,22 +86,34 @@ def _checked(
     return dispatch(norm, implementation, x=x, epsilon=epsilon, **weights)[0]
 
 
-def _rms_norm(x: jax.Array, *, scale: Any = None, epsilon: float = _EPSILON) -> jax.Array:
-    return _scaled(x.astype(check.accumulator(x)), scale, None, epsilon).astype(x.dtype)
+def _rms_norm(
+    x: jax.Array, *, scale: Any = None, epsilon: float = _EPSILON, traced_epsilon: Any = None
+) -> jax.Array:
+    return _scaled(x.astype(check.accumulator(x)), scale, None, epsilon, traced_epsilon).astype(
+        x.dtype
+    )
 
 
 def _layer_norm(
-    x: jax.Array, *, scale: Any = None, bias: Any = None, epsilon: float = _EPSILON
+    x: jax.Array,
+    *,
+    scale: Any = None,
+    bias: Any = None,
+    epsilon: float = _EPSILON,
+    traced_epsilon: Any = None,
 ) -> jax.Array:
     y = x.astype(check.accumulator(x))
     # The first element is a cheap estimate of the mean. Without it, the rounding of a large mean
     # swamps a small spread.
     y = y - jax.lax.stop_gradient(y[..., :1])
-    return _scaled(y - y.mean(-1, keepdims=True), scale, bias, epsilon).astype(x.dtype)
+    return _scaled(y - y.mean(-1, keepdims=True), scale, bias, epsilon, traced_epsilon).astype(
+        x.dtype
+    )
 
 
-def _scaled(y: jax.Array, scale: Any, bias: Any, epsilon: float) -> jax.Array:
-    y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + epsilon)
+def _scaled(y: jax.Array, scale: Any, bias: Any, epsilon: float, traced: Any) -> jax.Array:
+    added = epsilon if traced is None else traced.astype(y.dtype)
+    y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + added)
     if scale is not None:
         y = y * scale.astype(y.dtype)
     if bias is not None:

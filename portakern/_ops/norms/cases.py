@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from portakern._ops.norms import layer_norm, oracle, rms_norm
+from portakern._dispatch import dispatch
+from portakern._ops.norms import LAYER_NORM, RMS_NORM, layer_norm, oracle, rms_norm
 from portakern._trials.case import Case, edited, normal
 
 _OPS: dict[str, Any] = {
@@ -17,6 +19,14 @@ def case(op: str, name: str, **arguments: Any) -> Case:
     wrt = tuple(name for name in ("x", "scale", "bias") if name in arguments)
     function, right = _OPS[op]
     return Case(op, name, function, right, arguments, wrt)
+
+
+def _traced(op: str, x: Any) -> Case:
+    def function(x: Any, epsilon: float, implementation: str | None) -> Any:
+        norm = LAYER_NORM if op == "layer_norm" else RMS_NORM
+        return dispatch(norm, implementation, x=x, traced_epsilon=jnp.float32(epsilon))[0]
+
+    return Case(op, "traced_epsilon", function, _OPS[op][1], {"x": x, "epsilon": 1.0}, ("x",))
 
 
 def _shared(op: str, *weights: str) -> list[Case]:
@@ -35,6 +45,7 @@ def _shared(op: str, *weights: str) -> list[Case]:
         *case(op, "many_rows", x=rows).showing(),
         *case(op, "every_option", x=rows, epsilon=1.0, **each(256)).showing("epsilon", *weights),
         *case(op, "epsilon", x=rows, epsilon=1.0).showing("epsilon"),
+        *_traced(op, rows).showing("traced_epsilon"),
         *(c for w in weights for c in case(op, w, x=rows, **{w: normal(256)}).showing(w)),
     ]
 

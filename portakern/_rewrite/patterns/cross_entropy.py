@@ -3,6 +3,7 @@
 import dataclasses
 import heapq
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from portakern._dispatch import dispatch
 from portakern._ops import cross_entropy as op
 from portakern._ops.cross_entropy.loss import NO_GRADIENT, NO_LABEL_GRADIENT
-from portakern._rewrite import axes
+from portakern._rewrite import axes, remat
 from portakern._rewrite.axes import Axis, Layout, Mismatch
 from portakern._rewrite.constants import ELEMENTWISE, Constants
 from portakern._rewrite.graph import Node, Role, Value
@@ -28,6 +29,7 @@ from portakern._rewrite.match import (
 from portakern._rewrite.patterns.matmul import Product
 from portakern._rewrite.readers.logits import (
     Logits,
+    Step,
     in_the_way,
     is_product,
     paths,
@@ -39,8 +41,8 @@ from portakern._rewrite.readers.statistics import Pick, Statistic
 from portakern._rewrite.terms import LOOKED_THROUGH, Term, attempt
 
 _IN_A_LOSS = frozenset({
-    *ELEMENTWISE, *LOOKED_THROUGH, "custom_jvp_call", "dot_general", "gather", "is_finite",
-    "reduce_max", "reduce_sum", "sign", "slice", "stop_gradient",
+    *ELEMENTWISE, *LOOKED_THROUGH, "argmax", "custom_jvp_call", "dot_general", "gather",
+    "is_finite", "reduce_max", "reduce_sum", "sign", "slice", "stop_gradient",
 })  # fmt: skip
 _MOST_NODES = 100
 _IGNORED = -100
@@ -48,7 +50,11 @@ _IGNORED = -100
 
 @dataclasses.dataclass(frozen=True)
 class _Projection:
-    """How `result`, the logits, comes from `product`. The op gets their rows as `rows`."""
+    """How `result`, the logits, comes from `product`. The op gets their rows as `rows`.
+
+    Attributes:
+      vocabulary: the labels of the logits' columns, which are `kept` of the product's.
+    """
 
     result: Value
     dimension: int
@@ -56,20 +62,20 @@ class _Projection:
     vocabulary: list[Axis]
     product: Product
     logits: Logits
+    kept: slice | None
 
     @classmethod
     def read(cls, value: Value, dimension: int, constants: Constants) -> "_Projection":
         term = Term.of(value, constants)
         vocabulary = term.layout[dimension]
         for start, steps in paths(term, is_product):
-            product = attempt(Product.read, start, vocabulary)
-            if (
-                product
-                and not product.batch
-                and axes.flat(product.columns) == axes.flat(vocabulary)
-            ):
-                rows = _rows(term, dimension)
-                return cls(value, dimension, rows, product.columns, product, Logits.after(steps))
+            columns, kept = _before_cuts(vocabulary, steps)
+            product = attempt(Product.read, start, columns)
+            if product and not product.batch and axes.flat(product.columns) == axes.flat(columns):
+                rows, logits = _rows(term, dimension), Logits.after(steps)
+                return cls(value, dimension, rows, list(vocabulary), product, logits, kept)
+        for start, _ in paths(term, lambda term: term.op == "remat2"):
+            raise remat.last_product_outside(start.core)
         raise Mismatch
 
     def check(self) -> None:
@@ -79,12 +85,16 @@ class _Projection:
         for step in (*uneven, *logits.cuts[1:]):
             raise in_the_way(step)
         for index, bias in enumerate(logits.biases):
-            is_own = not axes.without(bias.term.axes, self.vocabulary)
+            is_own = not axes.without(bias.term.axes, self._columns)
             if not is_own or index or (logits.cap and not logits.capped):
                 raise Leave("the logits get more than the projection's own bias")
             if self.product.weight.value.role == Role.QUANTIZED:
                 raise Leave("the op takes no bias beside a quantized weight")
         float_type(self.product.x, self.product.weight)
+
+    @property
+    def _columns(self) -> list[Axis]:
+        return self.vocabulary + self.product.columns
 
     @property
     def inputs(self) -> list[Value]:
@@ -104,9 +114,14 @@ class _Projection:
             x = scale_rows(logits.scale * x, logits.scalings, operands, self.rows)
         transposed = product.is_transposed
         w = product.matrix(operands, transposed=transposed)
+        if self.kept:
+            w = w[self.kept] if transposed else w[:, self.kept]
         for bias in logits.biases:
             # It is one more row of the weight, for an input that is always 1.
-            row = operands.arranged(bias.term, product.columns)
+            if self.kept and axes.among(bias.term.axes, product.columns):
+                row = operands.arranged(bias.term, product.columns)[self.kept]
+            else:
+                row = operands.arranged(bias.term, self.vocabulary)
             row = row if bias.amount == 1 else row.astype(x.dtype) * bias.amount
             w = jnp.concatenate([w, jnp.expand_dims(row, int(transposed))], int(transposed))
             x = jnp.concatenate([x, jnp.ones_like(x[..., :1])], -1)
@@ -118,15 +133,31 @@ class _Projection:
             return operands.arranged(x, *self.rows, depth)
         (cut,) = self.logits.cuts
         whole, part = (
-            tuple(tuple(axes.without(group, self.vocabulary)) for group in term.layout)
+            tuple(tuple(axes.without(group, self._columns)) for group in term.layout)
             for term in (cut.operands[0], cut.result)
         )
-        params = cut.node.params
-        steps = params["strides"] or [1] * len(whole)
-        bounds = map(slice, params["start_indices"], params["limit_indices"], steps)
-        index = tuple(b if group else slice(None) for b, group in zip(bounds, whole, strict=True))
+        index = tuple(b if g else slice(None) for b, g in zip(_bounds(cut), whole, strict=True))
         array = operands.arranged(x, *whole, depth)[index]
         return axes.arrange(array, (*part, tuple(depth)), (*self.rows, depth))
+
+
+def _bounds(cut: Step) -> list[slice]:
+    params = cut.node.params
+    steps = params["strides"] or [1] * len(params["start_indices"])
+    return list(map(slice, params["start_indices"], params["limit_indices"], steps))
+
+
+def _before_cuts(
+    vocabulary: Sequence[Axis], steps: Sequence[Step]
+) -> tuple[Sequence[Axis], slice | None]:
+    """The product's columns, and the part of them that is kept, if padding is sliced off."""
+    for cut in (step for step in steps if step.name == "slice"):
+        for after, before, kept in zip(
+            cut.result.layout, cut.operands[0].layout, _bounds(cut), strict=True
+        ):
+            if after != before and axes.flat(after) == axes.flat(vocabulary):
+                return before, kept
+    return vocabulary, None
 
 
 def _rows(logits: Term, dimension: int) -> Layout:
@@ -166,7 +197,7 @@ class _Use:
     def is_loss(self) -> bool:
         """Whether it is a multiple of the plain cross-entropy."""
         offset, pick = self.statistic.offset, self.statistic.pick
-        if pick is None or self.statistic.totals:
+        if pick is None or self.statistic.totals or self.statistic.entropies:
             return False
         is_nan_or_clamped = pick.outside is None or math.isnan(pick.outside)
         is_alike = not offset.log_sums or pick.clips or (is_nan_or_clamped and not pick.log_sums)
@@ -209,28 +240,32 @@ def _find(log: Term) -> Match:
         f"by {projection.product.description}",
     )
 
-    if loss := _whole_loss(picking[0], projection, inputs):
-
-        def compute_loss(operands: Operands) -> Any:
-            with precision():
-                return _loss(projection, loss, operands)
-
-        return Match(loss.term.value, inputs, compute_loss, detail)
-
+    predictions = [use for use in uses if use.statistic.is_argmax]
+    loss = _whole_loss(picking[0], projection, inputs, [use.term.value for use in predictions])
+    if loss:
+        uses = sorted([loss, *predictions], key=lambda use: use.term.value.node.position)  # type: ignore[union-attr]
     *earlier, last = uses
-    _check_can_wait([use.term.value for use in earlier], inner, inputs)
+    _check_can_wait([use.term.value for use in earlier], last.term.value, inner, inputs)
 
     def compute(operands: Operands) -> Any:
         with precision():
-            values = _statistics(projection, picking[0], [last, *earlier], operands)
+            if loss:
+                values = _loss(projection, loss, [last, *earlier], operands)
+            else:
+                values = _statistics(projection, picking[0], [last, *earlier], operands)
         return values if earlier else values[0]
 
+    beside = {"its argmax": predictions, "an entropy": any(u.statistic.entropies for u in uses)}
+    detail += "".join(f", with {word}" for word, is_there in beside.items() if is_there)
     return Match(last.term.value, inputs, compute, detail, others=[u.term.value for u in earlier])
 
 
-def _check_can_wait(values: list[Value], inner: set[Node], inputs: list[Value]) -> None:
+def _check_can_wait(
+    values: list[Value], last: Value, inner: set[Node], inputs: list[Value]
+) -> None:
     """The op gives all the statistics at once, so the users of the earlier ones are put off."""
-    end, seen = max(node.position for node in inner), set(inner)
+    assert last.node is not None
+    end, seen = max(node.position for node in (*inner, last.node)), set(inner)
     while values:
         for user in values.pop().users:
             if user.position < end and user not in seen:
@@ -262,7 +297,7 @@ def _uses(projection: _Projection) -> tuple[list[_Use], set[Node], Leave | str |
             except Mismatch:
                 pass
             if value.is_result:
-                escape = escape or "the logits are also returned; return only the loss"
+                escape = escape or _returned(value, projection)
             for user in (user for user in value.users if user not in inner):
                 if user.name in _IN_A_LOSS and len(inner) < _MOST_NODES:
                     inner.add(user)
@@ -273,11 +308,20 @@ def _uses(projection: _Projection) -> tuple[list[_Use], set[Node], Leave | str |
     return outer, inner, escape
 
 
-def _whole_loss(use: _Use, projection: _Projection, inputs: list[Value]) -> _Use | None:
-    """The last value after `use` that is the plain loss, if the logits serve only that."""
+def _returned(value: Value, projection: _Projection) -> str:
+    assert value.node is not None
+    if axes.size_of(projection.vocabulary) in value.shape:
+        return "the logits are also returned; return only the loss"
+    return f"the logits are also used by {describe(value.node)}"
+
+
+def _whole_loss(
+    use: _Use, projection: _Projection, inputs: list[Value], others: list[Value]
+) -> _Use | None:
+    """The last plain loss after `use`, if the logits serve only it and `others`."""
     found, value = None, use.term.value
     for _ in range(8):
-        if (later := _later_loss(value, projection, inputs)) is not None:
+        if (later := _later_loss(value, projection, inputs, others)) is not None:
             found = later
         if value.only_user is None or value.only_user.name not in _IN_A_LOSS:
             break
@@ -285,10 +329,12 @@ def _whole_loss(use: _Use, projection: _Projection, inputs: list[Value]) -> _Use
     return found
 
 
-def _later_loss(value: Value, projection: _Projection, inputs: list[Value]) -> _Use | None:
+def _later_loss(
+    value: Value, projection: _Projection, inputs: list[Value], others: list[Value]
+) -> _Use | None:
     try:
         use = _Use.read(value, projection)
-        check_private(projection.product.node.outputs, value, inputs, "the logits")
+        check_private(projection.product.node.outputs, value, inputs, "the logits", others)
     except (Mismatch, Leave):
         return None
     return use if use.is_loss and all(term.value in inputs for term in use.operands) else None
@@ -301,7 +347,8 @@ def _labels(pick: Pick, use: _Use, size: int, operands: Operands) -> tuple[Any, 
     return clamped.astype(jnp.int32), clamped == labels
 
 
-def _loss(projection: _Projection, use: _Use, operands: Operands) -> Any:
+def _loss(projection: _Projection, use: _Use, uses: list[_Use], operands: Operands) -> list[Any]:
+    """The values of `uses`, which are the loss `use` and any number of argmaxes."""
     pick = use.statistic.pick
     assert pick is not None
     size = axes.size_of(projection.vocabulary)
@@ -313,15 +360,22 @@ def _loss(projection: _Projection, use: _Use, operands: Operands) -> Any:
     arguments = projection.arguments(operands)
     # A sum has its gradient taken with the logits at hand, which saves a product.
     is_sum = not (axes.among(use.term.axes, axes.flat(*use.rows)) or use.statistic.weights)
-    losses = -pick.logits * op.wide_loss(
-        labels=labels if pick.clips else jnp.where(inside, labels, outside),
-        reduction="sum" if is_sum else "none",
-        **arguments,
+    arguments["labels"] = labels if pick.clips else jnp.where(inside, labels, outside)
+    arguments["reduction"] = "sum" if is_sum else "none"
+    losses, largest = (
+        op.with_predictions(**arguments)
+        if uses[1:]
+        else (op.wide_loss(**arguments, graded=True), None)
     )
-    rest = jnp.where(inside, 0, pick.outside or 0).astype(losses.dtype)
+    losses, rest = (
+        -pick.logits * losses,
+        jnp.where(inside, 0, pick.outside or 0).astype(losses.dtype),
+    )
     if is_sum:
-        return jnp.broadcast_to(losses + rest.sum(), use.term.value.shape)
-    return use.finish(losses + rest, operands)
+        value = jnp.broadcast_to(losses + rest.sum(), use.term.value.shape)
+    else:
+        value = use.finish(losses + rest, operands)
+    return [value if each is use else each.finish(largest, operands) for each in uses]
 
 
 def _statistics(
@@ -331,11 +385,17 @@ def _statistics(
     size = axes.size_of(projection.vocabulary)
     labels, inside = _labels(picking.statistic.pick, picking, size, operands)
     arguments = projection.arguments(operands) | {"labels": labels, "return_statistics": True}
-    log_sum, logit, total = jnp.unstack(dispatch(op.CROSS_ENTROPY, None, **arguments)[0], axis=-1)
+    arguments["extended"] = any(use.statistic.entropies or use.statistic.is_argmax for use in uses)
+    (statistics,) = dispatch(op.CROSS_ENTROPY, None, **arguments)
+    log_sum, logit, total, *extended = jnp.unstack(statistics, axis=-1)
 
     def compute(use: _Use) -> Any:
         statistic, pick = use.statistic, use.statistic.pick
+        if statistic.is_argmax:
+            return use.finish(extended[1], operands)
         values = statistic.offset.log_sums * log_sum
+        if statistic.entropies:
+            values += statistic.entropies * extended[0]
         if statistic.totals:
             values += statistic.totals * total
         if pick is not None:

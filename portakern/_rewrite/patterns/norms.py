@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
-from portakern._ops.norms import layer_norm, rms_norm
+from portakern._ops.norms import LAYER_NORM, RMS_NORM, layer_norm, rms_norm, with_traced_epsilon
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Mismatch
 from portakern._rewrite.graph import Role, Value
@@ -151,7 +152,7 @@ def _match(result: Term, reading: _Reading) -> Match:
 def _replacement(
     result: Term,
     reading: _Reading,
-    epsilon: float | None,
+    epsilon: float | Term,
     variance: Variance,
     before: list[Term],
     after: list[Term],
@@ -169,8 +170,8 @@ def _replacement(
         raise Mismatch
     if flaw := reading.flaw or variance.flaw:
         raise Leave(flaw)
-    if epsilon is None or epsilon < 0:
-        raise Leave("epsilon must be a Python number that is not negative")
+    if not isinstance(epsilon, Term) and not 0 <= epsilon < math.inf:
+        raise Leave(f"its epsilon is {epsilon:g}")
     x, over = _stored_last(variance.x, variance.over), variance.over
     rows = tuple(tuple(kept) for group in x.layout if (kept := axes.without(group, over)))
     dtype = float_type(x, result)
@@ -178,7 +179,7 @@ def _replacement(
     if outer and dtype == jnp.float16:  # The last factor may bring the rest back into range.
         dtype = wide
     weights = [*scales, *([] if bias is None else [bias])]
-    inputs = [term.value for term in (x, *weights, *outer)]
+    inputs = [term.value for term in (x, *weights, *outer, epsilon) if isinstance(term, Term)]
     check_private(
         variance.sums, result.value, inputs, "the mean or the variance, or what they give,"
     )
@@ -188,11 +189,14 @@ def _replacement(
         vectors = [operands.arranged(term, over) for term in scales]
         scale = functools.reduce(lambda a, b: a.astype(wide) * b, vectors) if vectors else None
         shift = None if bias is None else operands.arranged(bias, over)
-        if variance.is_centred:
-            y = layer_norm(array, scale, shift, epsilon=epsilon)
+        given = {"scale": scale, "bias": shift} if variance.is_centred else {"scale": scale}
+        if isinstance(epsilon, Term):
+            norm = LAYER_NORM if variance.is_centred else RMS_NORM
+            y = with_traced_epsilon(norm, operands.arranged(epsilon), array, **given)
         else:
-            y = rms_norm(array, scale, epsilon=epsilon)
-            y = y if shift is None else y + shift.reshape([1] * len(rows) + [-1])
+            y = (layer_norm if variance.is_centred else rms_norm)(array, **given, epsilon=epsilon)
+        if shift is not None and not variance.is_centred:
+            y += shift.reshape([1] * len(rows) + [-1])
         y = axes.arrange(y, (*rows, tuple(over)), result.layout)
         for term in outer:
             y *= operands.arranged(term, *result.layout, compact=True)

@@ -57,7 +57,7 @@ def multiply(node: Node, input_format: str | None, operands: Sequence[Any]) -> j
 
 
 def call_op(computation: Computation, input_format: str | None, operands: Sequence[Any]) -> Any:
-    """One of the ops, if each weight among its operands is arranged as it is stored."""
+    """An op's results, if each weight among its operands is arranged as it is stored."""
     if not isinstance(computation, Forward):
         raise Mismatch
     op, given = computation.op, computation.arguments(operands)
@@ -69,12 +69,12 @@ def call_op(computation: Computation, input_format: str | None, operands: Sequen
     with jax.default_matmul_precision(computation.precision):
         if function is None:
             given["x"], given["w"] = as_stored(given["x"], given["w"])
-            return dispatch(op, computation.required, **given | {"transposed": False})[0]
+            return dispatch(op, computation.required, **given | {"transposed": False})
         given = op.localise(**given)
         options = {name: given[name] for name in op.options if name != "transposed"}
         options["input_format"] = options["input_format"] or input_format
         arrays = (given[name] for name in op.arrays)
-        return function(*arrays, **options, implementation=computation.required)
+        return [function(*arrays, **options, implementation=computation.required)]
 
 
 def look_up(gather: Gather, operands: Sequence[Any]) -> jax.Array:

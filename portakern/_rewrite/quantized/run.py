@@ -12,13 +12,12 @@ from portakern._quant import QuantizedArray
 from portakern._rewrite.arguments import float_type
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.control import CONTROLS
-from portakern._rewrite.graph import Graph, Node, Value
+from portakern._rewrite.graph import Graph, Node, Value, as_traced, bind
 from portakern._rewrite.quantized import kernels, shards
 from portakern._rewrite.quantized.frame import Frame, bodies, graph_of, has_weight, loop_parts
 from portakern._rewrite.quantized.products import Product, spelled_out, weighted_op
 from portakern._rewrite.quantized.tracked import Gather, Tracked, follow
 from portakern._rewrite.report import Finding
-from portakern._rewrite.walk import as_traced, bind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,8 +115,8 @@ class WithQuantized:
     def _op(self, node: Node, operands: list[Any]) -> Sequence[Any]:
         computation = weighted_op(node)
         with contextlib.suppress(Mismatch):
-            result = kernels.call_op(computation, self.input_format, operands)
-            return [shards.varying_as(node.outputs[0], result)]
+            results = kernels.call_op(computation, self.input_format, operands)
+            return list(map(shards.varying_as, node.outputs, results))
         if any(value.aval.mat.varying for value in node.inputs):
             raise Mismatch
         return self._body(spelled_out(node), *operands)

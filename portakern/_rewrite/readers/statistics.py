@@ -1,6 +1,7 @@
 """Reads a value as a sum of what the loss's op knows of each row of logits.
 
-That is the row's log-sum-exp, the sum of its logits, and the logit of its label.
+That is the row's log-sum-exp, the sum of its logits, the logit of its label, its softmax's
+entropy, and the index of its largest logit.
 """
 
 import dataclasses
@@ -12,8 +13,8 @@ import numpy as np
 
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Mismatch
-from portakern._rewrite.match import Leave
-from portakern._rewrite.readers.softmax import Offset, read_offset, shifted
+from portakern._rewrite.match import Leave, at_most
+from portakern._rewrite.readers.softmax import Offset, Softmax, read_offset, shifted
 from portakern._rewrite.terms import Term, attempt, either_order, scaled, summands
 
 
@@ -34,9 +35,10 @@ class Pick:
 
 @dataclasses.dataclass(frozen=True)
 class Statistic:
-    """`offset + totals * sum of the logits + pick`, summed over the rows that the value lacks.
+    """`offset + totals * sum + entropies * entropy + pick`, over the rows that the value lacks.
 
     Attributes:
+      is_argmax: whether it is the index of the largest logit instead.
       weights: each row is first multiplied by these. A boolean one keeps the row, or gives 0.
     """
 
@@ -44,10 +46,14 @@ class Statistic:
     totals: float = 0.0
     pick: Pick | None = None
     weights: tuple[Term, ...] = ()
+    entropies: float = 0.0
+    is_argmax: bool = False
 
     @classmethod
     def read(cls, term: Term) -> "Statistic":
-        if term.op == "reduce_sum":
+        if term.op == "argmax":
+            found = _argmax(term)
+        elif term.op == "reduce_sum":
             summed = term.reduced("reduce_sum")
             over = axes.without(summed.axes, term.core.axes)
             found = attempt(_of_each_row, summed) or _weighted(summed, over)
@@ -76,7 +82,8 @@ class Statistic:
         )
         totals = self.totals + factor * other.totals
         offset = self.offset.plus(other.offset, factor)
-        return Statistic(offset, totals, self.pick or pick, other.weights)
+        entropies = self.entropies + factor * other.entropies
+        return Statistic(offset, totals, self.pick or pick, other.weights, entropies)
 
 
 _NOTHING = Statistic(Offset())
@@ -88,6 +95,35 @@ def _identity(logits: Term, vocabulary: Sequence[Axis]) -> tuple[object, int, tu
         raise Mismatch
     rows = axes.without(logits.core.axes, vocabulary)
     return logits.core.value, groups.index(axes.flat(vocabulary)), tuple(rows)
+
+
+def _argmax(term: Term) -> Statistic:
+    entries = term.reduced("argmax")
+    vocabulary = axes.without(entries.axes, term.core.axes)
+    while entries.op == "stop_gradient":
+        (entries,) = entries.operands()
+    offset, factor = _entries(_logits_of(entries, vocabulary) or entries, vocabulary)
+    # The op gives the index as a float32.
+    if factor < 0 or not at_most(axes.size_of(vocabulary), 1 << 24):
+        raise Mismatch
+    return Statistic(Offset(offset.logits), is_argmax=True)
+
+
+def _logits_of(probabilities: Term, vocabulary: Sequence[Axis]) -> Term | None:
+    softmax = attempt(Softmax.read, probabilities, vocabulary)
+    is_plain = softmax and not (softmax.flaw or softmax.guard or softmax.sink)
+    return softmax.logits if is_plain else None
+
+
+def _expected(entries: Term, target: Term, over: Sequence[Axis]) -> Statistic:
+    """The entries' mean under the softmax. The logits' is the log-sum-exp less the entropy."""
+    probabilities, share = scaled(target)
+    for vocabulary in (g for g in probabilities.core.layout if g and not axes.without(g, over)):
+        if logits := _logits_of(probabilities, vocabulary):
+            offset, factor = _entries(entries, vocabulary)
+            offset = offset.plus(Offset(((logits, vocabulary),), 1.0), 1)
+            return _NOTHING.plus(Statistic(offset, entropies=-1.0), share * factor)
+    raise Mismatch
 
 
 def _of_each_row(term: Term) -> Statistic:
@@ -175,6 +211,8 @@ def _in_each_column(offset: Offset, factor: float, vocabulary: Sequence[Axis]) -
 
 def _by_target(pairs: Sequence[tuple[Term, Term]], over: Sequence[Axis]) -> Statistic:
     for entries, target in pairs:
+        if expected := attempt(_expected, entries, target, over):
+            return expected  # type: ignore[no-any-return]
         if found := attempt(_one_hot, target):
             labels, vocabulary, on, off = found
             offset, factor = _entries(entries, vocabulary)

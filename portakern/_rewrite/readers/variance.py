@@ -21,10 +21,11 @@ class Variance:
     flaw: str | None = None
 
 
-def without_epsilon(term: Term) -> tuple[Term, float | None]:
+def without_epsilon(term: Term) -> tuple[Term, float | Term]:
+    """The variance, and epsilon: a number if that is known now, or else a scalar."""
     for variance, epsilon in either_order(term, "add"):
         if not epsilon.core.axes and epsilon.op not in ("div", "max", "mul", "select_n", "sub"):
-            return variance, epsilon.number
+            return variance, epsilon.source if epsilon.number is None else epsilon.number
     for variance, epsilon in either_order(term, "add"):
         if epsilon.number is not None:
             return variance, epsilon.number
