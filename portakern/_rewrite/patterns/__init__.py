@@ -9,6 +9,7 @@ from portakern._rewrite.patterns.norms import NORM
 from portakern._rewrite.patterns.patches import PATCHES
 from portakern._rewrite.patterns.pool import POOL
 from portakern._rewrite.patterns.ragged_dot import RAGGED_DOT
+from portakern._rewrite.patterns.random_bits import RANDOM_BITS
 
 # A larger pattern comes before those that it holds.
 PATTERNS = (
@@ -21,4 +22,5 @@ PATTERNS = (
     RAGGED_DOT,
     DEPTHWISE_CONV,
     POOL,
+    RANDOM_BITS,
 )
