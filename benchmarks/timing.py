@@ -1,13 +1,20 @@
 """Times rivals in turns, so that a slow spell of the machine falls on all of them."""
 
 import dataclasses
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from typing import TypeVar
 
 import jax
 
 import portakern as pk
+
+OURS, ACCELERATED, PORTABLE = "portakern", "accelerated", "portable"
+PLAIN, PYTORCH, ONNX = "plain JAX", "PyTorch", "ONNX Runtime"
+_Result = TypeVar("_Result")
 
 # Long enough for the last rival's threads to stop spinning.
 _REST_SECONDS = 0.03
@@ -31,9 +38,11 @@ class Timing:
         return (high - low) / self.median
 
 
-def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, Timing]:
-    """Seconds a call, after one untimed call. A quick rival makes many calls in a turn."""
-    for run in rivals.values():
+def in_turns(
+    rivals: Mapping[str, Callable[[], object]], rounds: int, warm_up: bool = True
+) -> dict[str, Timing]:
+    """Seconds a call, after an untimed one. A quick rival makes many calls in a turn."""
+    for run in rivals.values() if warm_up else ():
         run()
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
@@ -44,6 +53,12 @@ def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
                 run()
                 seconds[name].append(time.perf_counter() - start)
     return {name: Timing(times) for name, times in seconds.items()}
+
+
+def in_new_process(function: Callable[..., _Result], *arguments: object) -> _Result:
+    """A heap that earlier work had grown would spare some rivals their page faults."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def peak_bytes(run: Callable[[], object]) -> int:
