@@ -154,19 +154,22 @@ def test_weights_may_be_multiplied_by_another_mask_but_not_by_learned_floats():
 @pytest.mark.parametrize(
     "change",
     [
-        lambda x, seen, bias: jnp.where(tril(), x, -1e4),
-        lambda x, seen, bias: jnp.where(seen & tril(), x, -1e4),
-        lambda x, seen, bias: x + jnp.where(tril(), 0, -2048.0),
-        thorough(lambda x, seen, bias: jnp.where(seen, x, -1e4)),
-        thorough(lambda x, seen, bias: x + (1.0 - tril()) * -2048.0),
-        thorough(lambda x, seen, bias: x + (bias + jnp.where(seen & tril(), 0, -2048.0))),
-        thorough(lambda x, seen, bias: jnp.where(tril(), x, -1024.0) + 4096 * bias),
-        thorough(lambda x, seen, bias: jnp.where(seen, x + bias, -1e4) / 2),
+        lambda x, seen, bias: jnp.where(tril(), x, -1024.0),
+        lambda x, seen, bias: jnp.where(seen & tril(), x, -1024.0),
+        lambda x, seen, bias: x + jnp.where(tril(), 0, -1024.0),
+        thorough(lambda x, seen, bias: jnp.where(seen, x, -1024.0)),
+        thorough(lambda x, seen, bias: x + (1.0 - tril()) * -1024.0),
+        thorough(lambda x, seen, bias: x + (bias + jnp.where(seen & tril(), 0, -1024.0))),
+        thorough(lambda x, seen, bias: jnp.where(tril(), x, -1024.0) + 4 * bias),
+        thorough(lambda x, seen, bias: jnp.where(seen, x + bias, -1024.0) * 2),
     ],
 )
 def test_a_finite_fill_has_weight_where_the_logits_are_as_low(change):
-    query = Q * np.float32([1, 2**15, 1, 2**15])[:, None]
-    check(attend(change), query, K, V, PADDING, normal(4, 5, 6), ops=ONE)
+    # For two of the heads, the first four keys' logits are near the fill.
+    query, key = Q.copy(), K.copy()
+    query[..., 0], key[..., 0] = [0, -48, 0, -48], 64 * (np.arange(6) < 4)[:, None]
+    arguments = query, key, V, PADDING, normal(4, 5, 6)
+    check(attend(change), *arguments, ops=ONE, tolerance=2e-4)  # of sums near 1,024
 
 
 def test_under_vmap_the_repair_is_still_a_branch():

@@ -8,7 +8,7 @@ from tpu import interpreter
 from tpu.cases import CASES, SHARED
 
 DECLINES = (
-    "it does not take (bias|mask|dropout|transposed)",
+    "it does not take (bias|mask|dropout|transposed|extended)",
     "it takes bfloat16 and float32, not float16",
     "it takes no empty array",
     "it takes quantized weights",

@@ -81,7 +81,8 @@ class Number(Expression):
 
     @classmethod
     def of(cls, scalar: Any, dtype: Any, *, is_limit: bool = False) -> "Number":
-        array = np.asarray(scalar, dtype)
+        with np.errstate(over="ignore"):
+            array = np.asarray(scalar, dtype)
         return cls(dtype, lambda: array, number=float(array), is_limit=is_limit)
 
 
