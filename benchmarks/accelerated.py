@@ -12,11 +12,11 @@ import numpy as np
 import plain_decoder
 import timing
 import training
+from timing import ACCELERATED, OURS
 
 import portakern as pk
 
 TOKENS, DEPTHS = 128, (8, 32, 128)
-ACCELERATED, OURS = "accelerated", "portakern"
 
 
 def decoding(rounds: int) -> dict[str, timing.Timing]:

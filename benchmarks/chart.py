@@ -1,28 +1,38 @@
-"""Draws the suite's ratios."""
+"""Draws the whole steps' ratios."""
 
+import statistics
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 
+Ratios = Mapping[str, Mapping[str, float]]  # by model, then by peer
 
-def draw(machine: str, results: Mapping[str, Mapping[str, Any]], path: Path) -> None:
-    figure = Figure(figsize=(8, 0.3 * len(results) + 1.1), layout="constrained")
-    axes = figure.subplots()
-    ratios = [result["ratio"] for result in results.values()]
-    colours = ["#2a78b5" if ratio >= 1 else "#c4452d" for ratio in ratios]
-    bars = axes.barh(list(results), [ratio - 1 for ratio in ratios], left=1, color=colours)
-    axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=3)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.use_sticky_edges = False
-    axes.axvline(1, color="black", linewidth=1)
-    axes.invert_yaxis()
-    axes.margins(x=0.12, y=0.02)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("portakern's speed over the peer's")
-    figure.suptitle(machine, fontsize="medium")
+
+def draw(machine: str, panels: Mapping[str, Ratios], path: Path) -> None:
+    figure = Figure(figsize=(9, 5.6), layout="constrained")
+    every = figure.subplots(1, len(panels), sharex=True, sharey=True)
+    for axes, (title, models) in zip(every, panels.items(), strict=True):
+        places = np.arange(len(models) + 1)
+        peers = zip(next(iter(models.values())), (-0.2, 0.2), ("#2a78b5", "#e8a33d"), strict=False)
+        for peer, offset, colour in peers:
+            ratios = [each[peer] for each in models.values()]
+            ratios.append(statistics.geometric_mean(ratios))
+            bars = axes.barh(places + offset, np.subtract(ratios, 1), 0.4, 1, color=colour)
+            bars.set_label(f"over {peer}")
+            axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=3, size="small")
+        axes.set_yticks(places, [*models, "Geometric mean"])
+        axes.set_ylim(len(models) + 0.6, -0.6)
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.use_sticky_edges = False
+        axes.axvline(1, color="black", linewidth=1)
+        axes.margins(x=0.15)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_title(title)
+    figure.legend(*every[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure.suptitle(f"Speed of a whole step under pk.accelerate\n{machine}", fontsize="medium")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "portakern"}):
         figure.savefig(path, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))

@@ -4,12 +4,11 @@ from typing import Any
 
 import jax
 import numpy as np
-import onnxruntime
 import timing
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from workloads import ONNX, OURS, PYTORCH
+from timing import ONNX, OURS, PYTORCH
 
 import portakern as pk
 
@@ -28,6 +27,8 @@ def _checked(rivals: dict[str, Any], rounds: int) -> dict[str, timing.Timing]:
 
 def embeddings(rounds: int) -> dict[str, timing.Timing]:
     """The texts have from 8 to 128 tokens. Under `jax.jit`, `embed` computes the padding too."""
+    import onnxruntime
+
     lengths = np.append(_random.integers(8, _LONGEST, _TEXTS - 1), _LONGEST)
     mask = (np.arange(_LONGEST) < lengths[:, None]).astype(np.int64)
     tokens = _random.integers(1000, 30_000, mask.shape) * mask

@@ -1,37 +1,38 @@
-"""Times portakern beside its portable forms, plain JAX and the fastest peer, in turns."""
+"""Times portakern beside its portable forms, plain JAX and the fastest peer, in turns.
+
+Each part imports its own peers, so that only those of the chosen parts need be installed.
+"""
 
 import argparse
 import contextlib
 import functools
 import json
-import multiprocessing
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import accelerated
-import attention_workloads
-import calibration
-import chart
-import encoders
-import generation
 import limits
-import loading
-import memory
 import numpy as np
-import perplexity
-import serving
 import startup
 import timing
 import torch
 import training
-import workloads
-from accelerated import ACCELERATED
-from workloads import ONNX, OURS, PLAIN, PORTABLE, PYTORCH
+from timing import (
+    ACCELERATED,
+    FIXED,
+    LLAMA_CPP,
+    NO_PREFIX,
+    NO_SPECULATION,
+    ONNX,
+    OURS,
+    PLAIN,
+    PORTABLE,
+    PYTORCH,
+)
+from workloads import WORKLOADS
 
 Result = dict[str, Any]
-_WORKLOADS = workloads.WORKLOADS | attention_workloads.WORKLOADS
 
 
 def _result(
@@ -45,7 +46,7 @@ def _result(
 
 
 def _kernel(name: str, rounds: int, machine: limits.Limits) -> Iterator[tuple[str, Result]]:
-    work = _WORKLOADS[name]()
+    work = WORKLOADS[name]()
     times = work.time(work.rivals, rounds)
     peaks = {rival: timing.peak_bytes(run) for rival, run in work.rivals.items()}
     share, limit = machine.share(times[OURS].median, work.flops, work.bytes_read, work.arithmetic)
@@ -53,18 +54,20 @@ def _kernel(name: str, rounds: int, machine: limits.Limits) -> Iterator[tuple[st
 
 
 def _generation(quantize: str, rounds: int) -> Iterator[tuple[str, Result]]:
+    import generation
+
     phases = generation.compare(generation.MODEL, quantize, rounds, generation.GGUF_FOLDER)
     for phase, times in phases.items():
-        yield f"SmolLM2-360M {quantize} {phase}", _result("llama.cpp", times, {})
+        yield f"SmolLM2-360M {quantize} {phase}", _result(LLAMA_CPP, times, {})
 
 
 def _trained(
-    dtype: str, rounds: int, *turns: tuple[str, ...], tokens: int = training.TOKENS
+    dtype: str, rounds: int, *turns: tuple[str, ...]
 ) -> tuple[dict[str, timing.Timing], dict[str, int]]:
     """Only those in one tuple take turns, because plain JAX alone needs about 19 GiB."""
     times, peaks, losses = {}, {}, {}
     for names in turns:
-        trainers = {name: training.Trainer(name, dtype, tokens) for name in names}
+        trainers = {name: training.Trainer(name, dtype) for name in names}
         with contextlib.ExitStack() as stack:
             for trainer in trainers.values():
                 stack.enter_context(trainer.process)
@@ -84,15 +87,12 @@ def _training(rounds: int) -> Iterator[tuple[str, Result]]:
     yield "Accelerated training step", _result(PLAIN, *measured, ours=ACCELERATED)
 
 
-def _bfloat16_training(rounds: int, machine: limits.Limits) -> Iterator[tuple[str, Result]]:
-    # With no bfloat16 instructions, PyTorch would take most of an hour for a usual step.
-    tokens = training.TOKENS if machine.bfloat16_operations else 64
-    measured = _trained("bfloat16", rounds, (OURS, PYTORCH), tokens=tokens)
-    yield f"bfloat16 training step, {tokens:,} tokens", _result(PYTORCH, *measured)
+def _bfloat16_training(rounds: int) -> Iterator[tuple[str, Result]]:
+    yield "bfloat16 training step", _result(PYTORCH, *_trained("bfloat16", rounds, (OURS, PYTORCH)))
 
 
-def _compared(name: str, measure: Any, rounds: int, *peers: str) -> Iterator[tuple[str, Result]]:
-    times = measure(rounds)
+def _compared(name: str, measure: str, rounds: int, *peers: str) -> Iterator[tuple[str, Result]]:
+    times = pkgutil.resolve_name(measure)(rounds)
     for peer in peers:
         yield name, _result(peer, times, {})
 
@@ -103,12 +103,18 @@ def _first_token(release: str, rounds: int) -> Iterator[tuple[str, Result]]:
 
 
 def _accelerated_decoding(rounds: int) -> Iterator[tuple[str, Result]]:
+    import accelerated
+
     accelerated.show_rewrite()
     times = accelerated.decoding(rounds)
     yield "Accelerated int4 decode", _result(OURS, times, {}, ours=ACCELERATED)
 
 
 def _losses(text: Path) -> Iterator[tuple[str, Result]]:
+    import calibration
+    import perplexity
+    import serving
+
     # These print losses, which have no place among the timings.
     perplexity.main([str(text), "--peer-threads", "1"])
     calibration.compare(text)
@@ -117,11 +123,15 @@ def _losses(text: Path) -> Iterator[tuple[str, Result]]:
 
 
 def _gradient_memory() -> Iterator[tuple[str, Result]]:
+    import memory
+
     memory.main()
     return iter(())
 
 
 def _loading_memory() -> Iterator[tuple[str, Result]]:
+    import loading
+
     loading.report(loading.usual_cases())
     return iter(())
 
@@ -146,7 +156,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--long-rounds", type=int, default=3, help="of training and of batches")
     parser.add_argument("--json", type=Path, help="write the results here")
-    parser.add_argument("--chart", type=Path, help="draw the ratios here, as in speed.svg")
     parser.add_argument("--text", type=Path, help="such as WikiText-2, for the part `losses`")
     parser.add_argument("--release", help="an earlier release's command, for the part `startup`")
     arguments = parser.parse_args()
@@ -154,33 +163,22 @@ def main() -> None:
     print(f"{timing.machine()}\n{machine}")
 
     parts: dict[str, Callable[[], Iterator[tuple[str, Result]]]] = {
-        **{name: functools.partial(_kernel, name, rounds, machine) for name in _WORKLOADS},
+        **{name: functools.partial(_kernel, name, rounds, machine) for name in WORKLOADS},
         **{f"generation {q}": functools.partial(_generation, q, rounds) for q in ("int4", "int8")},
         "training float32": functools.partial(_training, long_rounds),
-        "training bfloat16": functools.partial(_bfloat16_training, long_rounds, machine),
         "accelerated decoding": functools.partial(_accelerated_decoding, rounds),
     }
-    for part, *comparison in (
-        ("embeddings", "MiniLM embeddings", encoders.embeddings, rounds, PYTORCH, ONNX),
-        ("images", "ViT-Base, 8 images", encoders.images, rounds, PYTORCH),
-        ("serving equal", "16 requests", serving.equal_requests, long_rounds, serving.LLAMA_CPP),
-        ("serving mixed", "64 mixed requests", serving.mixed_requests, long_rounds, serving.FIXED),
-        (
-            "serving prefix",
-            "First token after a prefix",
-            serving.shared_prefix,
-            rounds,
-            serving.NO_PREFIX,
-        ),
-        (
-            "serving guesses",
-            "Copying, with speculation",
-            serving.speculation,
-            rounds,
-            serving.NO_SPECULATION,
-        ),
+    if machine.bfloat16_operations:  # Without them, PyTorch would take most of an hour.
+        parts["training bfloat16"] = functools.partial(_bfloat16_training, long_rounds)
+    for part, name, measure, count, *peers in (
+        ("embeddings", "MiniLM embeddings", "encoders:embeddings", rounds, PYTORCH, ONNX),
+        ("images", "ViT-Base, 8 images", "encoders:images", rounds, PYTORCH),
+        ("serving equal", "16 requests", "serving:equal_requests", long_rounds, LLAMA_CPP),
+        ("serving mixed", "64 mixed requests", "serving:mixed_requests", long_rounds, FIXED),
+        ("serving prefix", "First token", "serving:shared_prefix", rounds, NO_PREFIX),
+        ("serving guesses", "Copying a passage", "serving:speculation", rounds, NO_SPECULATION),
     ):
-        parts[part] = functools.partial(_compared, *comparison)
+        parts[part] = functools.partial(_compared, name, measure, count, *peers)
     if arguments.release:
         parts["startup"] = functools.partial(_first_token, arguments.release, rounds)
     parts |= {"memory of gradients": _gradient_memory, "memory of loading": _loading_memory}
@@ -191,18 +189,13 @@ def main() -> None:
         parser.error(f"nothing matches; the parts are: {'; '.join(parts)}")
     results = {}
     for part in chosen:
-        # A heap that earlier parts had grown would spare some rivals their page faults.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            measured = process.submit(_run, parts[part]).result()
-        for name, result in measured.items():
+        for name, result in timing.in_new_process(_run, parts[part]).items():
             results[name] = result
             _show(name, result)
         # After every part, so that a run which is stopped keeps what it has measured.
         if arguments.json:
             report = {"machine": timing.machine(), "limits": machine._asdict(), "results": results}
             arguments.json.write_text(json.dumps(report, indent=2) + "\n")
-        if arguments.chart and results:
-            chart.draw(timing.machine(), results, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -13,11 +13,10 @@ import llama_cpp_peer
 import numpy as np
 import timing
 from perplexity import CHUNK, SCORED
+from timing import FIXED, LLAMA_CPP, NO_PREFIX, NO_SPECULATION, OURS
 
 import portakern as pk
 
-OURS, LLAMA_CPP, FIXED = "portakern", "llama.cpp", "fixed batches"
-NO_PREFIX, NO_SPECULATION = "new prefix", "no guesses"
 _BATCH, _CACHE_TOKENS, _PREFIX_TOKENS, _GUESSES = 16, 8192, 1500, 7
 # Tokens of the answer that are given. With none, the model may set itself other tasks.
 _OPENING = 4

@@ -12,8 +12,11 @@ import jax
 
 import portakern as pk
 
+# The rivals' names.
 OURS, ACCELERATED, PORTABLE = "portakern", "accelerated", "portable"
 PLAIN, PYTORCH, ONNX = "plain JAX", "PyTorch", "ONNX Runtime"
+LLAMA_CPP, FIXED = "llama.cpp", "fixed batches"
+NO_PREFIX, NO_SPECULATION = "new prefix", "no guesses"
 _Result = TypeVar("_Result")
 
 # Long enough for the last rival's threads to stop spinning.
@@ -62,8 +65,7 @@ def in_new_process(function: Callable[..., _Result], *arguments: object) -> _Res
 
 
 def peak_bytes(run: Callable[[], object]) -> int:
-    """How far a call raises the process's memory: its results, temporaries and native scratch."""
-    run()
+    """How far a warm call raises the process's memory: results, temporaries and native scratch."""
     with pk.device.track_memory("cpu") as usage:
         run()
     return usage.increase

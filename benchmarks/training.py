@@ -83,8 +83,8 @@ _STEPS: dict[str, Callable[[np.ndarray, str], Step]] = {
 }
 
 
-def _serve(name: str, dtype: str, tokens: str) -> None:
-    step = _STEPS[name](np.random.default_rng(0).integers(0, 49152, (1, int(tokens))), dtype)
+def _serve(name: str, dtype: str) -> None:
+    step = _STEPS[name](np.random.default_rng(0).integers(0, 49152, (1, TOKENS)), dtype)
     for _ in sys.stdin:
         loss = step()
         # Linux's own figure, since `getrusage` would count the parent's peak too.
@@ -95,11 +95,11 @@ def _serve(name: str, dtype: str, tokens: str) -> None:
 class Trainer:
     """Trains in a process that imports only its own libraries, so that the peak is its own."""
 
-    def __init__(self, name: str, dtype: str, tokens: int) -> None:
+    def __init__(self, name: str, dtype: str) -> None:
         self.losses: list[float] = []
         self.peak_bytes = 0
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        command = [sys.executable, __file__, name, dtype, str(tokens)]
+        command = [sys.executable, __file__, name, dtype]
         self.process = subprocess.Popen(command, text=True, **pipes)
 
     def __call__(self) -> None:

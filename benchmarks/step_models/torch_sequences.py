@@ -88,7 +88,7 @@ class GatedMLP(nn.Module):
 
 
 @torch.compiler.disable  # It would unroll the loop, and take minutes.
-def _scan(decay: Tensor, inputs: Tensor) -> Tensor:
+def scan(decay: Tensor, inputs: Tensor) -> Tensor:
     """PyTorch has no stock scan with a gradient, so this is a loop, as in Transformers."""
     states = [torch.zeros_like(inputs[:, 0])]
     for factor, added in zip(decay.unbind(1), inputs.unbind(1), strict=True):
@@ -109,7 +109,7 @@ class MambaBlock(nn.Module):
         step, b, c = self.select(x).split([self.step.in_features, count, count], -1)
         step = functional.softplus(self.step(step))
         decay = (step[..., None] * -self.log_a.exp()).exp()
-        states = _scan(decay, (step * x)[..., None] * b[:, :, None])
+        states = scan(decay, (step * x)[..., None] * b[:, :, None])
         y = (states @ c[..., None]).squeeze(-1) + x * self.skip
         return self.out(y * functional.silu(gate))
 
@@ -123,7 +123,7 @@ class RecurrentBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gate, x = functional.gelu(self.gate(x), approximate="tanh"), self.conv(self.into(x))
         decay = (-8 * functional.softplus(self.rate) * self.forget(x).sigmoid()).exp()
-        return self.out(_scan(decay, x * self.admit(x).sigmoid() * (1 - decay**2).sqrt()) * gate)
+        return self.out(scan(decay, x * self.admit(x).sigmoid() * (1 - decay**2).sqrt()) * gate)
 
 
 class Decoder(nn.Module):
