@@ -224,7 +224,7 @@ class Call:
         options: dict[str, Any],
     ) -> Any:
         sinks = self.sink and operands.arranged(self.sink, self.labels.rows[2])
-        dropout_mod = factor and self._mod(factor, operands)
+        dropout_mod = None if factor is None else self._mod(factor, operands)
         with self.precision():
             return attend(*arrays, sinks=sinks, dropout_mod=dropout_mod, **options)
 

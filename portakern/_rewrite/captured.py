@@ -55,7 +55,7 @@ def _children(item: Any) -> list[Any]:
 def _opened(fn: Any) -> tuple[Callable[[dict[str, Any]], Any], dict[str, Any]]:
     """What `fn` holds, and a function that makes its twin with some of that replaced."""
     if type(fn) is functools.partial:
-        held = {"function": fn.func, "args": fn.args, "keywords": fn.keywords}
+        held: dict[str, Any] = {"function": fn.func, "args": fn.args, "keywords": fn.keywords}
 
         def bound(moved: dict[str, Any]) -> Any:
             function, args, keywords = (held | moved).values()
