@@ -1,18 +1,10 @@
 // One attention call, and what each of its queries may see.
 #pragma once
 
-#include "buffers.h"
-#include "gemm.h"
+#include "mods.h"
 #include "parallel.h"
 
 namespace portakern {
-
-// A [batch, heads, queries, keys] array. A broadcast axis has stride 0.
-template <class T>
-struct LogitArray {
-  T* data = nullptr;
-  int64_t batch_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
-};
 
 // What one row of a mask shows. Causal masks, windows and padding leave no gaps.
 struct MaskRow {
@@ -20,14 +12,17 @@ struct MaskRow {
   bool has_gaps;
 };
 
-// One query of one head.
-struct Query {
-  int64_t batch, index, head;
+// A mask_mod's row is not kept. With gaps, its keys are cut into up to 64 cells, a bit for each.
+struct ModRow : MaskRow {
+  uint64_t shows_any, shows_all;
 
-  template <class T>
-  T* RowOf(const LogitArray<T>& array) const {
-    return array.data + batch * array.batch_stride + head * array.head_stride +
-           index * array.query_stride;
+  int64_t CellSize() const { return RoundUp(CeilDiv(keys.size(), 64), 16); }
+  // Those that hold any of the range, which lies within `keys`.
+  uint64_t CellsOf(Range range) const {
+    if (range.empty()) return 0;
+    const int64_t size = CellSize();
+    const uint64_t from_first = UINT64_MAX << (range.begin - keys.begin) / size;
+    return from_first & UINT64_MAX >> (63 - (range.end - 1 - keys.begin) / size);
   }
 };
 
@@ -35,9 +30,11 @@ struct Query {
 struct Attention {
   int64_t batch = 0, queries = 0, keys = 0, heads = 0, key_heads = 0, key_size = 0, value_size = 0;
   Floats query, key, value;
-  LogitArray<const float> bias;
+  const Range* packed = nullptr;  // each sequence's rows, where all share one axis of queries
+  Mods mods;
   LogitArray<const uint8_t> mask;
   LogitArray<const MaskRow> mask_rows;  // from ScanMask
+  LogitArray<const ModRow> mod_rows;    // from ScanMaskMod
   const int32_t *query_lengths = nullptr, *key_lengths = nullptr, *offsets = nullptr;
   const int32_t *query_segments = nullptr, *key_segments = nullptr;
   const float* sinks = nullptr;
@@ -56,9 +53,17 @@ struct Attention {
   }
 
   // Indices of vectors within the tensors.
-  int64_t IndexOf(Query q) const { return (q.batch * queries + q.index) * heads + q.head; }
+  int64_t IndexOf(Query q) const { return (RowsOf(q.batch).begin + q.index) * heads + q.head; }
   int64_t KeyIndex(int64_t b, int64_t position, int64_t key_head) const {
     return (b * keys + position) * key_heads + key_head;
+  }
+
+  Range RowsOf(int64_t b) const {
+    return packed ? packed[b] : Range{b * queries, (b + 1) * queries};
+  }
+  // The query as the mods' operands count it.
+  Query InMods(Query q) const {
+    return {q.batch, q.index + (packed ? packed[q.batch].begin : 0), q.head};
   }
 
   int64_t PositionOf(Query q) const { return q.index + (offsets ? offsets[q.batch] : 0); }
@@ -71,6 +76,7 @@ struct Attention {
     const Range window{PositionOf(q) - window_left, PositionOf(q) + window_right + 1};
     Range seen = window.Within({0, length});
     if (mask_rows.data) seen = seen.Within(q.RowOf(mask_rows)->keys);
+    if (mod_rows.data) seen = seen.Within(InMods(q).RowOf(mod_rows)->keys);
     return seen.empty() ? Range{} : seen;
   }
 
@@ -78,14 +84,21 @@ struct Attention {
   // nothing more to say, and is dropped.
   void ScanMask(const Workers& workers, Scratch<MaskRow>& scratch);
 
-  // Whether the mask and the segments let the query see any of the keys.
-  bool SeesAny(Query q, Range range) const;
+  // The same for the mask_mod.
+  void ScanMaskMod(const Workers& workers, Scratch<ModRow>& scratch);
 
-  // Adds the bias, and puts -inf where the mask or the segments hide a key.
-  void Adjust(Query q, Range range, float* logits, int64_t stride) const;
-  bool NeedsAdjusting() const { return bias.data || mask.data || key_segments; }
-  // Whether Adjust would change any of these logits.
-  bool Adjusts(Query q, Range range) const;
+  // Whether the masks or the segments hide any keys that KeysOf gives.
+  bool HasGaps() const { return mask.data || !mods.mask.empty() || key_segments; }
+  // False only if they let the query see none of the keys.
+  bool SeesAny(Query q, Range range) const;
+  // Whether the mask, or the mask_mod, may have a gap among these keys.
+  bool MaskHides(Query q, Range range) const;
+  bool ModHides(Query q, Range range) const;
+
+  // Applies the score_mod, and puts -inf in the gaps. `logits` has room for whole vectors.
+  void Adjust(Query q, Range range, float* logits) const;
+
+  bool Drops() const { return dropout_seeds || !mods.dropout.empty(); }
 
   // As Gemm. bfloat16 tensors are multiplied as such if the processor can, so the softmax's weights
   // and their gradients are then rounded, as they are on accelerators.
@@ -121,13 +134,10 @@ void AttendDecode(const Workers& workers, const Attention& call, AttentionResult
 
 struct AttentionGradients {
   Floats query, key, value;
+  std::vector<float*> operands;  // for each of the mods', or null
 };
 
 void AttendBackward(const Workers& workers, const Attention& call, AttentionResults saved,
-                    Floats d_out, AttentionGradients gradients);
-
-// `d_bias` has the bias's shape, and `bias_size` elements.
-void AttendBiasBackward(const Workers& workers, const Attention& call, AttentionResults saved,
-                        Floats d_out, float* d_bias, int64_t bias_size);
+                    Floats d_out, const AttentionGradients& gradients);
 
 }  // namespace portakern

@@ -47,7 +47,7 @@ void Complete(const CachedAttention& problem, const Work& work, AttentionResults
   }
   float* const row = row_scratch.Reserve(peak);
   for (int64_t i = 0; i < work.size(); ++i) {
-    const int64_t index = problem.IndexOf(work.QueryAt(call, i));
+    const int64_t index = call.IndexOf(work.QueryAt(call, i));
     const double total = merged[i][peak + 1], share = total == 0 ? 1 : 1 / total;
     for (int64_t j = 0; j < peak; ++j) row[j] = static_cast<float>(merged[i][j] * share);
     results.out.Write(index * call.value_size, call.value_size, row);
@@ -83,7 +83,7 @@ Plan PlanOf(const Workers& workers, const CachedAttention& problem) {
   std::vector<Work> sequences;
   double total = 0;
   for (int64_t b = 0; b < call.batch; ++b) {
-    const Range rows{0, problem.RowsOf(b).size() * call.GroupSize()};
+    const Range rows{0, call.RowsOf(b).size() * call.GroupSize()};
     if (rows.empty()) continue;
     total += cost(sequences.emplace_back(WithItsKeys(call, b, {0, call.key_heads}, rows)));
   }

@@ -51,7 +51,7 @@ void QueryPanel::Load(const Attention& call, int64_t b, int64_t key_head, Range 
 
 Range QueryPanel::VisibleIn(Range block) const {
   block = block.Within(any_sees_);
-  if (block.empty() || !(call_->mask.data || call_->key_segments)) return block;
+  if (block.empty() || !call_->HasGaps()) return block;
   for (int64_t lane = 0; lane < size_; ++lane) {
     if (call_->SeesAny(queries_[lane], block)) return block;
   }
@@ -88,23 +88,58 @@ void QueryPanel::CappedLogits(const KeyBlock& block, Range keys, Rows<float> log
   }
 }
 
-void QueryPanel::AdjustLanes(int64_t first, Range keys, Rows<float> logits) const {
-  // A bias's and a mask's rows lie across the lanes, so they are read as rows and then transposed.
-  alignas(kCacheLine) float rows[kLanes][kPanelKeys] = {}, added[kPanelKeys][kLanes];
-  for (int64_t i = 0; i < kLanes; ++i) call_->Adjust(queries_[first + i], keys, rows[i], 1);
-  TransposeBlock({rows[0], kPanelKeys}, {added[0], kLanes}, kLanes, keys.size());
-  for (int64_t k = 0; k < keys.size(); ++k) {
-    const F32 term = portakern::Load(added[k]);
-    Store(logits[k] + first, term == -kInfinity ? term : portakern::Load(logits[k] + first) + term);
+void QueryPanel::HideGaps(Range keys, Rows<float> logits) const {
+  const Attention& call = *call_;
+  const auto any = [&](auto hides) {
+    return std::any_of(queries_, queries_ + size_, [&](Query q) { return (call.*hides)(q, keys); });
+  };
+  const bool mask_hides = call.mask.data && any(&Attention::MaskHides);
+  const bool mod_hides = !call.mods.mask.empty() && any(&Attention::ModHides);
+  ForEachTile(keys, [&](const LogitTile& tile, int64_t first) {
+    alignas(kCacheLine) float room[kModKeys * kPanelQueries];
+    const Rows<float> to = logits.From(first, 0);
+    const Operand mask{call.mask.With<const void>(call.mask.data), /*is_boolean=*/true};
+    if (mask_hides) HideUnseen(to, tile.shape(), tile.Elements(mask, room));
+    if (mod_hides) HideUnseen(to, tile.shape(), call.mods.Run(call.mods.mask, tile));
+  });
+  for (int64_t lane = 0; call.key_segments && lane < size_; lane += kLanes) {
+    const int64_t b = queries_->batch;
+    I32 own;
+    for (int i = 0; i < kLanes; ++i) {
+      own[i] = call.query_segments[b * call.queries + queries_[lane + i].index];
+    }
+    for (int64_t k = 0; k < keys.size(); ++k) {
+      const I32 is_seen = own == call.key_segments[b * call.keys + keys.begin + k];
+      Store(logits[k] + lane, is_seen ? portakern::Load(logits[k] + lane) : Splat(-kInfinity));
+    }
   }
 }
 
-void QueryPanel::BiasAndMask(Range keys, Rows<float> logits) const {
-  const auto adjusts = [&](Query q) { return call_->Adjusts(q, keys); };
-  for (int64_t lane = 0; lane < size_ && call_->NeedsAdjusting(); lane += kLanes) {
-    if (std::any_of(queries_ + lane, queries_ + lane + kLanes, adjusts))
-      AdjustLanes(lane, keys, logits);
+void QueryPanel::DropoutFactors(Range keys, Rows<float> factors) const {
+  const Attention& call = *call_;
+  if (!call.dropout_seeds) {
+    return ForEachTile(keys, [&](const LogitTile& tile, int64_t first) {
+      Assign(factors.From(first, 0), tile.shape(), call.mods.Run(call.mods.dropout, tile));
+    });
   }
+  const uint32_t threshold = call.dropout_threshold;
+  const F32 scale = Splat(call.dropout_scale);
+  for (int64_t k = 0; k < keys.size(); ++k) {
+    for (int64_t lane = 0; lane < size_; lane += kLanes) {
+      const U32 hash = Combine(Read<U32>(seeds_ + lane), static_cast<uint32_t>(keys.begin + k));
+      Store(factors[k] + lane, hash >= threshold ? scale : F32{});
+    }
+  }
+}
+
+void QueryPanel::Adjust(Range keys, Rows<float> logits) const {
+  if (const Mods& mods = call_->mods; !mods.score.empty()) {
+    ForEachTile(keys, [&](const LogitTile& tile, int64_t first) {
+      const TileView scores{logits[first], logits.stride};
+      Assign(logits.From(first, 0), tile.shape(), mods.Run(mods.score, tile, &scores));
+    });
+  }
+  if (call_->HasGaps()) HideGaps(keys, logits);
   if (all_see_.begin <= keys.begin && keys.end <= all_see_.end) return;
   for (int64_t lane = 0; lane < size_; lane += kLanes) {
     const I32 first = Read<I32>(first_keys_ + lane), end = Read<I32>(end_keys_ + lane);

@@ -14,6 +14,8 @@ constexpr int64_t kPanelQueries = 64;
 constexpr int64_t kPanelKeys = 96;
 // This many panels share each copy of a block of keys.
 constexpr int64_t kMostPanels = 4;
+// A mod runs on so many of a block's keys at a time, so that its registers stay in L1.
+constexpr int64_t kModKeys = 32;
 
 // A query that has seen nothing has a peak of -inf, and -inf less that is NaN.
 PK_INLINE F32 FinitePeak(F32 peak) { return peak == -kInfinity ? F32{} : peak; }
@@ -52,17 +54,23 @@ class QueryPanel {
 
   // logits[keys][queries], scaled and capped.
   void CappedLogits(const KeyBlock& block, Range keys, Rows<float> logits) const;
-  void BiasAndMask(Range keys, Rows<float> logits) const;
+  // Applies the bias and the score_mod, and puts -inf where a key is not seen.
+  void Adjust(Range keys, Rows<float> logits) const;
 
   // Turns logits into exp(logit - peak), and brings `sums` [size][queries] to the new peak.
   void UpdateSoftmax(Rows<float> logits, int64_t keys, Rows<float> sums, int64_t size);
   // Call this after the last block, before `sums` or `totals` are read.
   void FinishSoftmax(Rows<float> sums, int64_t size);
 
-  // What dropout multiplies a key's weights by, in the lanes from `lane`.
-  PK_INLINE F32 DropoutFactors(int64_t key, int64_t lane) const {
-    const U32 hash = Combine(Read<U32>(seeds_ + lane), static_cast<uint32_t>(key));
-    return hash >= call_->dropout_threshold ? Splat(call_->dropout_scale) : F32{};
+  // What dropout multiplies each weight by.
+  void DropoutFactors(Range keys, Rows<float> factors) const;
+
+  // Calls visit(tile, its first row) on each of the tiles that mods take the keys in.
+  template <class Visit>
+  void ForEachTile(Range keys, Visit visit) const {
+    ForEachPiece(keys, kModKeys, [&](Range some) {
+      visit(LogitTile::OfPanel(queries_, size_, call_->GroupSize(), some), some.begin - keys.begin);
+    });
   }
 
   // Each query's largest logit so far, and its sum of exp(logit - peak).
@@ -70,7 +78,7 @@ class QueryPanel {
   alignas(kCacheLine) float totals[kPanelQueries];
 
  private:
-  void AdjustLanes(int64_t first, Range keys, Rows<float> logits) const;
+  void HideGaps(Range keys, Rows<float> logits) const;
 
   // As LongSums does, but what was moved must also be brought to the new peak.
   void MoveSums(Rows<float> sums, int64_t size);

@@ -24,7 +24,8 @@ void AttendRows(const Attention& call, int64_t b, int64_t key_head, Range rows,
                 AttentionResults results) {
   thread_local QueryPanel panels[kMostPanels];
   thread_local Scratch<float> sum_scratch[kMostPanels], logit_scratch;
-  const Rows<float> weights{logit_scratch.Reserve(kPanelKeys * kPanelQueries), kPanelQueries};
+  const Rows<float> weights{logit_scratch.Reserve(2 * kPanelKeys * kPanelQueries), kPanelQueries};
+  const Rows<float> factors = weights.From(kPanelKeys, 0);
   const int64_t count = CeilDiv(rows.size(), kPanelQueries);
   Rows<float> sums[kMostPanels];
   for (int64_t p = 0; p < count; ++p) {
@@ -35,13 +36,12 @@ void AttendRows(const Attention& call, int64_t b, int64_t key_head, Range rows,
       call, b, key_head, panels, count, [&](int64_t p, const KeyBlock& block, Range keys) {
         QueryPanel& panel = panels[p];
         panel.CappedLogits(block, keys, weights);
-        panel.BiasAndMask(keys, weights);
+        panel.Adjust(keys, weights);
         panel.UpdateSoftmax(weights, keys.size(), sums[p], call.value_size);
-        for (int64_t k = 0; call.dropout_seeds && k < keys.size(); ++k) {
-          for (int64_t lane = 0; lane < panel.size(); lane += kLanes) {
-            Store(weights[k] + lane,
-                  Load(weights[k] + lane) * panel.DropoutFactors(keys.begin + k, lane));
-          }
+        if (call.Drops()) {
+          panel.DropoutFactors(keys, factors);
+          Update(weights, {keys.size(), panel.lanes()}, {factors.data, factors.stride},
+                 [](F32 weight, F32 factor) { return weight * factor; });
         }
         const Rows<const float> values = block.ValuesFrom(keys.begin);
         call.Multiply({values.data, 1, values.stride}, weights, sums[p], call.value_size,

@@ -89,7 +89,7 @@ void BlockAttender::Begin(const CachedAttention& problem, const Work& work) {
   for (int64_t i = 0; i < count; ++i) {
     const Query q = work.QueryAt(call, i);
     rows_.push_back({q, call.KeysOf(q)});
-    call.query.Read(problem.IndexOf(q) * call.key_size, call.key_size, queries_[i]);
+    call.query.Read(call.IndexOf(q) * call.key_size, call.key_size, queries_[i]);
     if (in_integers_) rows_.back().query_unit = RoundQuery(queries_[i], call.key_size);
   }
 }
@@ -166,7 +166,7 @@ void BlockAttender::GatherScales(CacheSide side, Range step, Rows<float> to) con
 
 bool BlockAttender::Sees(Range tile, Range keys) const {
   const Attention& call = problem_->call;
-  const bool has_gaps = call.mask.data || call.key_segments;
+  const bool has_gaps = call.HasGaps();
   return std::any_of(rows_.data() + tile.begin, rows_.data() + tile.end, [&](const Row& row) {
     return has_gaps ? call.SeesAny(row.query, keys) : !row.keys.Within(keys).empty();
   });
@@ -251,7 +251,8 @@ void BlockAttender::Logits(const T* keys, Range step, const Work& next, CacheSid
     if (key_scales) scaled *= Load(key_scales + k);
     Store(logits + k, cap == 0 ? scaled : cap * Tanh(scaled * (1 / cap)));
   }
-  if (call.NeedsAdjusting()) call.Adjust(rows_[row].query, keys, logits + first, 1);
+  if (!call.mods.score.empty() || call.HasGaps())
+    call.Adjust(rows_[row].query, keys, logits + first);
   std::fill(logits + lanes.begin, logits + first, -kInfinity);
   std::fill(logits + end, logits + lanes.end, -kInfinity);
 

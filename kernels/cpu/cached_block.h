@@ -13,16 +13,10 @@ namespace portakern {
 constexpr int64_t kBlockKeys = 256;
 static_assert(kBlockKeys <= kMostCodesInASum);
 
-// Attention whose keys and values are `cache`'s. Without `rows`, the queries are not packed.
+// Attention whose keys and values are `cache`'s.
 struct CachedAttention {
   const Attention& call;
   const Cache& cache;
-  const Range* rows = nullptr;
-
-  Range RowsOf(int64_t b) const {
-    return rows ? rows[b] : Range{b * call.queries, (b + 1) * call.queries};
-  }
-  int64_t IndexOf(Query q) const { return (RowsOf(q.batch).begin + q.index) * call.heads + q.head; }
 
   // A partial softmax is its sums of exp(logit - peak) * value, then the peak, then the total.
   int64_t PeakIndex() const { return RoundUp(call.value_size, kLanes); }

@@ -1,15 +1,16 @@
 #include "attention.h"
-#include "handlers.h"
+#include "handlers_mods.h"
 
 namespace portakern {
 namespace {
 
 // After query, key and value come the optional operands that the bits of `present` flag, in the
-// order of portakern/_backends/cpu/attention.py, and then whatever else the handler takes.
+// order of portakern/_backends/cpu/attention.py, then the `saved` arrays of a backward pass, and
+// the mods' operands.
 class CallReader {
  public:
   CallReader(const Workers& workers, const ffi::RemainingArgs& operands,
-             const ffi::Dictionary& attributes)
+             const ffi::Dictionary& attributes, size_t saved)
       : operands_(operands), present_(AttributeOf<int64_t>(attributes, "present")) {
     const ffi::AnyBuffer query = Next(), key = Next(), value = Next();
     Require(query.dimensions().size() == 4 && value.dimensions().size() == 4,
@@ -29,8 +30,12 @@ class CallReader {
     c.value = PerKey(value, c.value_size);
     Require(c.key.type == c.value.type, "the keys and the values must have one type");
 
-    c.bias = OptionalLogits<float>(ffi::F32);
-    c.mask = OptionalLogits<uint8_t>(ffi::PRED);
+    const LogitShape logits{c.batch, c.heads, c.queries, c.keys};
+    if (NextIsPresent()) {
+      const Operand mask = OperandFrom(Next(), logits);
+      Require(mask.is_boolean, "the mask must hold booleans");
+      c.mask = mask.As<uint8_t>();
+    }
     c.query_lengths = Optional<int32_t>(ffi::S32, {c.batch});
     c.key_lengths = Optional<int32_t>(ffi::S32, {c.batch});
     c.offsets = Optional<int32_t>(ffi::S32, {c.batch});
@@ -47,7 +52,9 @@ class CallReader {
     c.window_right = std::clamp(AttributeOf<int64_t>(attributes, "window_right"), -kFar, kFar);
     c.dropout_threshold = AttributeOf<uint32_t>(attributes, "dropout_threshold");
     c.dropout_scale = AttributeOf<float>(attributes, "dropout_scale");
+    c.mods = ModsFrom(operands, index_ + saved, attributes, logits);
     c.ScanMask(workers, mask_rows_);
+    c.ScanMaskMod(workers, mod_rows_);
   }
 
   ffi::AnyBuffer Next() { return OperandOf(operands_, index_++); }
@@ -84,67 +91,46 @@ class CallReader {
     return NextIsPresent() ? Typed<T>(Next(), type, shape) : nullptr;
   }
 
-  template <class T>
-  LogitArray<const T> OptionalLogits(ffi::DataType type) {
-    if (!NextIsPresent()) return {};
-    const ffi::AnyBuffer buffer = Next();
-    const auto shape = buffer.dimensions();
-    Require(buffer.element_type() == type && shape.size() == 4,
-            "a bias or mask has the wrong type");
-    const int64_t full[] = {call.batch, call.heads, call.queries, call.keys};
-    int64_t strides[4], stride = 1;
-    for (int axis = 3; axis >= 0; stride *= shape[axis--]) {
-      Require(shape[axis] == 1 || shape[axis] == full[axis], "a bias or mask does not broadcast");
-      strides[axis] = shape[axis] == 1 ? 0 : stride;
-    }
-    return {static_cast<const T*>(buffer.untyped_data()), strides[0], strides[1], strides[2],
-            strides[3]};
-  }
-
   const ffi::RemainingArgs& operands_;
   int64_t present_;
   size_t index_ = 0;
   Scratch<MaskRow> mask_rows_;
+  Scratch<ModRow> mod_rows_;
 };
 
 ffi::Error ForwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                           ffi::Dictionary attributes, Result out, Result residual) {
   return RunKernel(pool, [&](const Workers& workers) {
-    const CallReader reader(workers, operands, attributes);
+    const CallReader reader(workers, operands, attributes, /*saved=*/0);
     const Attention& call = reader.call;
     const AttentionResults results = reader.ResultsOf(*out, *residual);
     if (call.batch == 0 || call.RowCount() == 0) return;
-    const bool few = call.RowCount() <= kMostDecodeRows && !call.dropout_seeds;
+    const bool few = call.RowCount() <= kMostDecodeRows && !call.Drops();
     (few ? AttendDecode : AttendPrefill)(workers, call, results);
   });
 }
 
+// The results after the first three are the operands' gradients. One that is not wanted is empty.
 ffi::Error BackwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                           ffi::Dictionary attributes, Result d_query, Result d_key,
-                           Result d_value) {
+                           ffi::Dictionary attributes, Result d_query, Result d_key, Result d_value,
+                           ffi::RemainingRets d_operands) {
   return RunKernel(pool, [&](const Workers& workers) {
-    CallReader reader(workers, operands, attributes);
+    CallReader reader(workers, operands, attributes, /*saved=*/3);
     const Attention& call = reader.call;
+    AttentionGradients gradients{
+        reader.PerQuery(*d_query, call.key_size), reader.PerKey(*d_key, call.key_size),
+        reader.PerKey(*d_value, call.value_size), std::vector<float*>(call.mods.operands.size())};
+    for (const Instruction& each : call.mods.score_gradient.instructions()) {
+      if (!each.IsAddition()) continue;
+      auto result = d_operands.get<ffi::AnyBuffer>(each.numbers[0]);
+      Require(result.has_value() && (*result)->element_type() == ffi::F32 &&
+                  int64_t((*result)->element_count()) == call.mods.operands[each.numbers[0]].size,
+              "an operand's gradient must have the operand's type");
+      gradients.operands[each.numbers[0]] = static_cast<float*>((*result)->untyped_data());
+    }
     const AttentionResults saved = reader.NextResults();
     AttendBackward(workers, call, saved, reader.PerQuery(reader.Next(), call.value_size),
-                   {reader.PerQuery(*d_query, call.key_size), reader.PerKey(*d_key, call.key_size),
-                    reader.PerKey(*d_value, call.value_size)});
-  });
-}
-
-ffi::Error BiasBackwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                               ffi::Dictionary attributes, Result d_bias) {
-  return RunKernel(pool, [&](const Workers& workers) {
-    CallReader reader(workers, operands, attributes);
-    const AttentionResults saved = reader.NextResults();
-    const Floats d_out = reader.PerQuery(reader.Next(), reader.call.value_size);
-    if (d_bias->element_count() == 0) return;
-    Require(reader.call.bias.data && d_bias->element_type() == ffi::F32 &&
-                d_bias->dimensions() == OperandOf(operands, 3).dimensions(),
-            "the bias's gradient must have the bias's type");
-    AttendBiasBackward(workers, reader.call, saved, d_out,
-                       static_cast<float*>(d_bias->untyped_data()),
-                       static_cast<int64_t>(d_bias->element_count()));
+                   gradients);
   });
 }
 
@@ -152,8 +138,8 @@ ffi::Error BiasBackwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands
 
 PK_HANDLER(portakern_attention, ForwardHandler,
            Binding().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>())
-PK_HANDLER(portakern_attention_backward, BackwardHandler,
-           Binding().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>())
-PK_HANDLER(portakern_attention_bias_backward, BiasBackwardHandler, Binding().Ret<ffi::AnyBuffer>())
+PK_HANDLER(
+    portakern_attention_backward, BackwardHandler,
+    Binding().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().RemainingRets())
 
 }  // namespace portakern

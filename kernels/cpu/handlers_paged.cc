@@ -1,5 +1,5 @@
 #include "cached_block.h"
-#include "handlers.h"
+#include "handlers_mods.h"
 
 namespace portakern {
 namespace {
@@ -40,6 +40,7 @@ class PagedReader {
   }
 
   ffi::AnyBuffer Next() { return OperandOf(operands_, index_++); }
+  size_t count() const { return index_; }
 
   template <class T>
   const T* Optional(ffi::DataType type, int64_t count) {
@@ -84,6 +85,8 @@ ffi::Error PagedAttentionHandler(ffi::ThreadPool pool, ffi::RemainingArgs operan
     const PackedBatch batch = reader.BatchOf(rows);
     Attention call;
     call.batch = reader.sequences;
+    call.queries = rows;
+    call.packed = batch.rows.data();
     call.heads = query.dimensions()[1];
     call.keys = cache.entries * cache.page_size;
     call.key_heads = cache.heads;
@@ -101,7 +104,11 @@ ffi::Error PagedAttentionHandler(ffi::ThreadPool pool, ffi::RemainingArgs operan
     call.window_right = AttributeOf<int32_t>(attributes, "window_right");
     const AttentionResults results{TokensOf(*out, rows, call.heads, call.value_size),
                                    Typed<float>(*residual, ffi::F32, {rows, call.heads})};
-    AttendCached(workers, {call, cache, batch.rows.data()}, results);
+    call.mods =
+        ModsFrom(operands, reader.count(), attributes, {call.batch, call.heads, rows, call.keys});
+    Scratch<ModRow> mod_rows;
+    call.ScanMaskMod(workers, mod_rows);
+    AttendCached(workers, {call, cache}, results);
 
     const int64_t padding = batch.rows.empty() ? 0 : batch.rows.back().end;
     const int64_t bytes = call.value_size * results.out.ElementBytes();

@@ -42,6 +42,7 @@ constexpr int kRegisters = 16;
 
 constexpr int64_t kCacheLine = 64;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 using F32 = float __attribute__((vector_size(kLanes * 4)));
 using I32 = int32_t __attribute__((vector_size(kLanes * 4)));
@@ -78,6 +79,11 @@ PK_INLINE F32 Splat(float value) { return value - F32{}; }
 PK_INLINE I32 Splat(int32_t value) { return value - I32{}; }
 PK_INLINE F32 ToFloat(I32 value) { return __builtin_convertvector(value, F32); }
 PK_INLINE F32 Abs(F32 value) { return BitCast<F32>(BitCast<U32>(value) & 0x7fffffffU); }
+
+PK_INLINE I32 LaneNumbers() {
+  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return Read<I32>(kNumbers);
+}
 
 template <class Vector>
 PK_INLINE Vector Max(Vector a, Vector b) {
@@ -265,7 +271,7 @@ PK_INLINE void CopyFew(T* to, const T* from, int64_t count) {
 #else
 #if PK_MASKED_COPIES && defined(__AVX2__) && !defined(__AVX512F__)
   if constexpr (std::is_same_v<T, float>) {
-    const auto few = BitCast<__m256i>(I32{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count));
+    const auto few = BitCast<__m256i>(LaneNumbers() < static_cast<int32_t>(count));
     const __m256 values = _mm256_maskload_ps(from, few);
     return kWhole ? Write(to, values) : _mm256_maskstore_ps(to, few, values);
   }

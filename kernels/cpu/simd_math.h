@@ -21,6 +21,20 @@ PK_INLINE F32 Exp(F32 x) {
   return x < -87.0F ? F32{} : series * power;
 }
 
+// Numbers too small to be normal count as 0.
+PK_INLINE F32 Log(F32 x) {
+  // x = 2^n m, with m between the roots of 1/2 and 2. Then ln m = 2 atanh((m - 1) / (m + 1)).
+  const I32 n = BitCast<I32>(BitCast<U32>(x) - BitCast<uint32_t>(0.70710678F)) >> 23;
+  const F32 m = BitCast<F32>(BitCast<U32>(x) - (BitCast<U32>(n) << 23));
+  const F32 s = (m - 1.0F) / (m + 1.0F), square = s * s;
+  F32 series = square * (2.0F / 9) + 2.0F / 7;
+  series = series * square + 2.0F / 5;
+  series = series * square + 2.0F / 3;
+  const F32 log = ToFloat(n) * 0.693147181F + (s + s + s * square * series);
+  const F32 special = Abs(x) < 0x1p-126F ? Splat(-kInfinity) : x < 0.0F ? Splat(kNan) : x;
+  return (x >= 0x1p-126F) & (x < kInfinity) ? log : special;
+}
+
 PK_INLINE F32 Sigmoid(F32 x) {
   const F32 small = Exp(-Abs(x));
   return (x < 0.0F ? small : Splat(1.0F)) / (small + 1.0F);

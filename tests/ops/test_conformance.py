@@ -50,7 +50,6 @@ def test_native(case):
         assert len(calls) == 1 + ("x" in case.wrt) + has_native_weight_gradient
     if case.op == "dot_product_attention" and case.wrt:
         assert "portakern_attention_backward" in calls
-        assert ("portakern_attention_bias_backward" in calls) == ("bias" in case.wrt)
     if case.op == "gated_delta_rule":
         assert "portakern_delta_rule_backward" in calls
     if case.op == "depthwise_conv":

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._backends.cpu import library
-from portakern.extend import Call, Kernel, dropout_threshold
+from portakern._backends.cpu import library, mods
+from portakern.extend import Call, Kernel, dropout_threshold, needs_gradient
 
 _UNBOUNDED = 2**60
 _MOST_KEYS = 2**31 - 1
@@ -17,10 +17,17 @@ def _supports(call: Call) -> str | None:
     keys = call.arrays[1].shape[1]
     if isinstance(keys, int) and keys > _MOST_KEYS:
         return f"it takes at most {_MOST_KEYS} keys"
-    return library.objection(call, call.arrays)
+    return library.objection(call, call.arrays) or mods.objection(call.options)
 
 
-def _call(handler: str, results: Any, arrays: Any, more: Any, options: dict[str, Any]) -> Any:
+def _call(
+    handler: str,
+    results: Any,
+    arrays: Any,
+    more: Any,
+    options: dict[str, Any],
+    wanted: list[bool] | None = None,
+) -> Any:
     """Lays the call out as `CallReader` in the C++ reads it."""
 
     def traced(name: str, dtype: Any = None) -> Any:
@@ -28,7 +35,6 @@ def _call(handler: str, results: Any, arrays: Any, more: Any, options: dict[str,
         return value.astype(dtype or value.dtype) if isinstance(value, jax.Array) else None
 
     optional = [
-        traced("bias", jnp.float32),
         traced("mask"),
         traced("query_seq_lengths"),
         traced("key_value_seq_lengths"),
@@ -45,6 +51,8 @@ def _call(handler: str, results: Any, arrays: Any, more: Any, options: dict[str,
         *arrays,
         *(array for array in optional if array is not None),
         *more,
+        *mods.operands(options),
+        **mods.programs(options, wanted),
         present=np.int64(sum(1 << i for i, array in enumerate(optional) if array is not None)),
         scale=np.float32(options["scale"] if optional[-1] is None else 0),
         soft_cap=np.float32(options["logits_soft_cap"] or 0),
@@ -66,14 +74,16 @@ def _forward(query: Any, key: Any, value: Any, **options: Any) -> Any:
 
 def _backward(cotangent: Any, saved: Any, *arrays: Any, **options: Any) -> Any:
     types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
-    gradients = _call("attention_backward", types, arrays, (*saved, cotangent), options)
-    d_bias = None
-    if (bias := options["bias"]) is not None:
-        # A call of its own, which XLA drops when the bias is a constant.
-        wide = jax.ShapeDtypeStruct(bias.shape, jnp.float32)
-        d_bias = _call("attention_bias_backward", wide, arrays, (*saved, cotangent), options)
-        d_bias = d_bias.astype(bias.dtype)
-    return *gradients, d_bias, _sinks_gradient(options["sinks"], cotangent, *saved)
+    operands, tree = jax.tree.flatten((options["bias"], options["score_mod"]))
+    wanted = needs_gradient("bias") + needs_gradient("score_mod")
+    pairs = list(zip(operands, wanted, strict=True))
+    types += [jax.ShapeDtypeStruct(a.shape if flag else (0,), jnp.float32) for a, flag in pairs]
+    found = _call("attention_backward", types, arrays, (*saved, cotangent), options, wanted)
+    d_bias, d_mod = tree.unflatten(
+        gradient.astype(array.dtype) if flag else jnp.zeros_like(array)
+        for gradient, (array, flag) in zip(found[3:], pairs, strict=True)
+    )
+    return *found[:3], d_bias, _sinks_gradient(options["sinks"], cotangent, *saved), d_mod
 
 
 def _sinks_gradient(sinks: Any, cotangent: Any, out: Any, residual: Any) -> Any:
@@ -104,6 +114,7 @@ KERNEL = Kernel(
         "dropout_key",
         "segment_ids",
         "sinks",
+        *mods.NAMES[1:],
     ),
     supports=_supports,
 )

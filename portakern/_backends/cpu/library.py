@@ -23,7 +23,6 @@ _HANDLERS = (
     "gated_mlp",
     "attention",
     "attention_backward",
-    "attention_bias_backward",
     "cross_entropy",
     "delta_rule",
     "delta_rule_backward",

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._backends.cpu import library
+from portakern._backends.cpu import library, mods
 from portakern.extend import Call, Kernel
 
 _UNBOUNDED = 2**31 - 1
@@ -14,7 +14,8 @@ _UNBOUNDED = 2**31 - 1
 
 def _supports(call: Call) -> str | None:
     cache, *new = call.arrays[:3] if call.op == "write_cache" else call.arrays[1::-1]
-    return library.objection(call, new if cache.format else (cache.keys, *new))
+    floats = new if cache.format else (cache.keys, *new)
+    return library.objection(call, floats) or mods.objection(call.options)
 
 
 def _optional(array: Any, dtype: Any) -> Any:
@@ -42,6 +43,7 @@ def _attend(
     logits_soft_cap: float | None,
     sinks: Any,
     return_residual: bool,
+    **functions: Any,
 ) -> Any:
     types = [
         jax.ShapeDtypeStruct((*query.shape[:2], cache.values.shape[3]), query.dtype),
@@ -55,6 +57,8 @@ def _attend(
         query,
         _optional(sinks, jnp.float32),
         _optional(scale, jnp.float32),
+        *mods.operands(functions),
+        **mods.programs(functions),
         scale=np.float32(scale if isinstance(scale, float) else 0),
         soft_cap=np.float32(logits_soft_cap or 0),
         window_left=np.int32(left),
@@ -78,6 +82,8 @@ KERNELS = (
             "logits_soft_cap",
             "sinks",
             "return_residual",
+            "score_mod",
+            "mask_mod",
         ),
         supports=_supports,
     ),

@@ -1,7 +1,7 @@
 """A traced function of scalars, which equals any other that was traced from the same code."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
 
 import jax
@@ -34,8 +34,29 @@ class Function:
         closed = jax.make_jaxpr(lambda *scalars: function(*scalars))(*types)
         return cls(closed.jaxpr, _structure(closed.jaxpr)), list(closed.consts)
 
+    @classmethod
+    def of(cls, function: Callable[..., Any], like: Iterable[Any]) -> Self:
+        """Traces one that captures nothing, to run in a shard or a kernel, on any mesh."""
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            return cls.trace(function, *(jax.ShapeDtypeStruct(t.shape, t.dtype) for t in like))[0]
+
     def __call__(self, *arguments: Any) -> list[Any]:
         return interpret(self.jaxpr, arguments, literal, compute)
+
+    def inlined(
+        self,
+        arguments: Sequence[Any],
+        constant: Callable[[Any], Any],
+        apply: Callable[[Any, list[Any]], Sequence[Any]],
+    ) -> list[Any]:
+        """`interpret`, which also enters the calls that have a derivative of their own."""
+
+        def enter(equation: Any, inputs: list[Any]) -> Sequence[Any]:
+            if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+                return interpret_body(equation, inputs, constant, enter)
+            return apply(equation, inputs)
+
+        return interpret(self.jaxpr, arguments, constant, enter)
 
 
 def interpret(

@@ -115,10 +115,7 @@ def _function_of(inputs: Sequence[Node], outputs: Sequence[Node]) -> Function:
     def function(*values: jax.Array) -> list[Any]:
         return graph.evaluate(outputs, dict(zip(inputs, values, strict=True)), bind)
 
-    # It will run in a shard, or in a kernel, where the mesh is another.
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        types = (jax.ShapeDtypeStruct(node.shape, node.dtype) for node in inputs)
-        return Function.trace(function, *types)[0]
+    return Function.of(function, inputs)
 
 
 def _array(node: Node, replaced: Mapping[Node, jax.Array]) -> jax.Array:

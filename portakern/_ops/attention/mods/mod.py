@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from portakern._dispatch.leaves import is_inexact
 from portakern._ops.attention.mods.function import Function
 
 
@@ -48,8 +49,20 @@ class Mod:
     def __repr__(self) -> str:
         return f"Mod(reads={[read.kind for read in self.reads]})"
 
-    def with_operands(self, operands: Sequence[Any]) -> "Mod":
-        return dataclasses.replace(self, operands=tuple(operands))
+    def pull_back(self) -> Function:
+        """Takes `function`'s arguments and its result's cotangent, and gives each one's gradient.
+
+        All are of the score's dtype. An integer's is zero.
+        """
+
+        def gradients(*values: Any) -> list[Any]:
+            *arguments, cotangent = values
+            found = jax.vjp(lambda *each: self.function(*each)[0], *arguments)[1](cotangent)
+            zero = jnp.zeros_like(cotangent)
+            return [each.astype(zero.dtype) if is_inexact(each) else zero for each in found]
+
+        types = [each.aval for each in self.function.jaxpr.invars]
+        return Function.of(gradients, [*types, types[0]])
 
     def __call__(self, scores: jax.Array | None = None) -> jax.Array:
         """The results for a block of the logits, once the operands are cut to that block."""
