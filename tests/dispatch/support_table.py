@@ -22,7 +22,13 @@ EVIDENCE = {
     ("rocm", "xla"): LOWERED,
     ("acme", "xla"): "run on a CPU plugin",
 }
-LESS = {("paged_attention", "mosaic_tpu"): "interpreted and lowered"}
+INTERPRETED = "interpreted and lowered"
+LESS = {
+    ("paged_attention", "mosaic_tpu"): INTERPRETED,
+    ("dot_product_attention", "mosaic_tpu"): (
+        f"{COMPILED}; with `score_mod` or `mask_mod`, {INTERPRETED}"
+    ),
+}
 
 
 def cell(op, platform):

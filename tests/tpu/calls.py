@@ -6,9 +6,13 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from tpu.cases import dense
 
 import portakern as pk
+from portakern._ops.attention import attend, mods, variants
 from portakern._ops.cross_entropy import mean_loss
+from portakern._trials.case import Draw
 
 BF16, F32 = "bfloat16", "float32"
 
@@ -123,6 +127,36 @@ def loss(shape, kind=BF16, dtype=BF16, *, trains=True, tied=False, **options):
     return Example(functools.partial(op, **options), arrays, wrt, kernels)
 
 
+def with_mods(example, **given):
+    """Each is a `Variant`, or a function. A trained `score_mod`'s arrays get gradients."""
+    given = {n: v if isinstance(v, variants.Variant) else _plain(v) for n, v in given.items()}
+    draw = Draw(np.random.default_rng(0), F32, {})
+    made = jax.tree.map(lambda a: of(a.dtype, *a.shape), {n: v(draw) for n, v in given.items()})
+    function = attend if "dropout_mod" in given else example.op.func
+
+    def op(**arguments):
+        for name, variant in given.items():
+            arguments[name] = functools.partial(variant.function, arguments[name])
+            if name == "dropout_mod":
+                arguments[name] = mods.Elementwise(arguments[name], *mods.Index)
+        return function(**example.op.keywords, **arguments)
+
+    if example.wrt and "score_mod" in given:
+        wrt, kernels = (*example.wrt, "score_mod"), example.kernels | {"attention_sums"}
+        example = dataclasses.replace(example, wrt=wrt, kernels=kernels)
+    return dataclasses.replace(example, op=op, arrays=example.arrays | made)
+
+
+def _plain(function):
+    return variants.Variant(lambda _, *scalars: function(*scalars), None)
+
+
+def from_the_start(example):
+    """With no `query_offset`, an array that a mod indexes by both positions is read in place."""
+    arrays = {name: array for name, array in example.arrays.items() if name != "query_offset"}
+    return dataclasses.replace(example, arrays=arrays)
+
+
 def exactly(example):
     return dataclasses.replace(example, precision="highest")
 
@@ -152,6 +186,39 @@ AWKWARD = {
     ),
     "experts_odd": ragged_dot((45, 5, 24, 19)),
     "loss_int4": loss((70, 300, 523), "int4", z_loss=0.1, logits_soft_cap=3.0, reduction="none"),
+}
+
+_ALIBI = {"score_mod": variants.alibi(32), "mask_mod": variants.GLOBAL_AND_LOCAL}
+
+WITH_MODS = {
+    "buckets_in_documents": with_mods(
+        MODELS["attention_training"],
+        score_mod=variants.buckets(32),
+        mask_mod=variants.documents(2, 8192),
+    ),
+    "gated_with_dropout": with_mods(
+        from_the_start(attention((1, 700, 3000, 3, 1, 17), F32, masks=True)),
+        score_mod=variants.gated(1, 700, 3000, 3),
+        mask_mod=variants.NEIGHBOURS,
+        dropout_mod=variants.bernoulli(1, 3, 700, 3000),
+    ),
+    "alibi_longest": with_mods(
+        attention((1, 1 << 17, 1 << 17, 32, 8, 256)), score_mod=_ALIBI["score_mod"]
+    ),
+    "dense_mask": with_mods(
+        from_the_start(attention((2, 2000, 9000, 4, 2, 64))), mask_mod=dense(4, 2000, 9000)
+    ),
+    "alibi_decoding": with_mods(MODELS["attention_decoding"], **_ALIBI),
+    "gated_decoding_odd": with_mods(
+        from_the_start(AWKWARD["decoding_odd"]),
+        score_mod=variants.gated(3, 3, 131, 6),
+        mask_mod=variants.documents(3, 131),
+        dropout_mod=variants.bernoulli(3, 6, 3, 131),
+    ),
+    "alibi_paged": with_mods(MODELS["paged_int8_prompts"], **_ALIBI),
+    "buckets_paged_odd": with_mods(
+        AWKWARD["paged_odd"], score_mod=variants.buckets(9), mask_mod=variants.documents(3, 80)
+    ),
 }
 
 EXTREME = {

@@ -5,7 +5,7 @@ import itertools
 import jax
 import pytest
 from tpu import calls
-from tpu.calls import AWKWARD, EXTREME, MODELS, kernels_in
+from tpu.calls import AWKWARD, EXTREME, MODELS, WITH_MODS, kernels_in
 from tpu.compiler import compile_for, devices_of
 
 import portakern as pk
@@ -16,9 +16,9 @@ pytestmark = pytest.mark.compiles
 
 
 @pytest.mark.parametrize("chip", CHIPS)
-@pytest.mark.parametrize("name", MODELS | AWKWARD)
+@pytest.mark.parametrize("name", MODELS | AWKWARD | WITH_MODS)
 def test_a_call_compiles_for_every_chip(name, chip):
-    compile_for(chip, (MODELS | AWKWARD)[name])
+    compile_for(chip, (MODELS | AWKWARD | WITH_MODS)[name])
 
 
 # The two with the least VMEM, which have one size of matrix unit each.

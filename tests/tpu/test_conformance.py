@@ -8,7 +8,8 @@ from tpu import interpreter
 from tpu.cases import CASES, SHARED
 
 DECLINES = (
-    "it does not take (bias|mask|dropout|transposed|extended)",
+    "it does not take (bias|mask|dropout_key|dropout_rate|transposed|extended)\\b",
+    "its score_mod cannot index an array",
     "it takes bfloat16 and float32, not float16",
     "it takes no empty array",
     "it takes quantized weights",
@@ -38,7 +39,16 @@ CUT_SMALL = (
     "dot_product_attention_many_queries_window_and_traced_scale_float32",
     "dot_product_attention_segments_sinks_and_cap_alone_float32",
     "dot_product_attention_decoding_segments_sinks_and_cap_alone_float32",
+    "dot_product_attention_gated_scores_alone_float32",
+    "dot_product_attention_decoding_gated_scores_alone_float32",
+    "dot_product_attention_buckets_round_a_gap_float32",
+    "dot_product_attention_decoding_buckets_round_a_gap_float32",
+    "dot_product_attention_neighbours_float32",
+    "dot_product_attention_dense_mask_float32",
+    "dot_product_attention_lowest_fill_float32",
     "paged_attention_prompts_and_tokens_float32",
+    "paged_attention_alibi_round_a_gap_float32",
+    "paged_attention_documents_float32",
     "matmul_several_blocks_float32",
     "ragged_dot_one_large_group_float32",
     "linear_cross_entropy_several_blocks_float32",
@@ -56,6 +66,7 @@ def kernels_for(case):
     """The kernels that a case must run. Attention has two for its values."""
     if case.op == "dot_product_attention":
         backward = {"attention_backward"} if case.wrt or case.name == "jacrev" else set()
+        backward |= {"attention_sums"} if "fill" in case.name else set()
         return [{forward} | backward for forward in ("attention", "attention_decode")]
     forward, *backward = {
         "paged_attention": ("attention_paged",),

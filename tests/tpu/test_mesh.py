@@ -34,3 +34,18 @@ def test_a_sharded_sequence():
     text = lowered(lambda x: pk.dot_product_attention(x, x, x, is_causal=True), x)
     assert calls.kernels_in(text) == calls.MODELS["attention_training"].kernels
     assert "collective_permute" in text
+
+
+@pytest.mark.thorough
+def test_a_sharded_sequence_with_mods():
+    def attend(slopes, x):
+        mods = {
+            "score_mod": lambda s, b, h, q, k: jax.nn.relu(s) + slopes[h] * (k - q),
+            "mask_mod": lambda b, h, q, k: (k < 4) | (abs(q - k) < 200),
+        }
+        return pk.dot_product_attention(x, x, x, **mods)
+
+    x = placed(calls.of("bfloat16", 1, 1024, 2, 128), None, "x")
+    text = lowered(attend, placed(calls.of("float32", 2)), x)
+    assert calls.kernels_in(text) == calls.WITH_MODS["buckets_in_documents"].kernels
+    assert "collective_permute" in text

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas as pl
-from tpu.calls import AWKWARD, EXTREME, MODELS
+from tpu.calls import AWKWARD, EXTREME, MODELS, WITH_MODS
 from tpu.test_lowering import mesh_of
 
 from portakern._backends.tpu import attention, cross_entropy, paged, products, sizes
 from portakern._backends.tpu.pallas import launch
 
 CALLS = MODELS | AWKWARD | EXTREME
+SETTINGS = [("TPU v5", 0), *(("TPU7x", n) for n in range(3))]
 
 
 def tiled_bytes(shape, dtype):
@@ -24,10 +25,13 @@ def tiled_bytes(shape, dtype):
 
 # The two chips with the least VMEM, whose matrix units differ. Tuning may pick later settings.
 @pytest.mark.thorough
-@pytest.mark.parametrize(("chip", "skipped"), [("TPU v5", 0), *(("TPU7x", n) for n in range(3))])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    ("name", "chip", "skipped"),
+    [(name, *each) for name in CALLS for each in SETTINGS]
+    + [(name, *each) for name in WITH_MODS for each in SETTINGS[1:3]],
+)
 def test_a_calls_buffers_leave_room_for_the_compiler(name, chip, skipped, monkeypatch):
-    asked = []
+    asked, call = [], (CALLS | WITH_MODS)[name]
 
     def pallas_call(body, *, out_shape, grid_spec, **_):
         def run(*operands):
@@ -52,9 +56,9 @@ def test_a_calls_buffers_leave_room_for_the_compiler(name, chip, skipped, monkey
     jax.clear_caches()
     try:
         with jax.sharding.use_abstract_mesh(mesh_of(chip)):
-            traced = jax.jit(lambda arrays: CALLS[name](arrays)).trace(CALLS[name].arrays)
+            traced = jax.jit(lambda arrays: call(arrays)).trace(call.arrays)
             traced.lower(lowering_platforms=("tpu",))
     finally:
         jax.clear_caches()  # They hold the stand-in.
-    assert len(asked) >= len(CALLS[name].kernels)
+    assert len(asked) >= len(call.kernels)
     assert max(asked) <= 40 << 20  # of the 56 MiB that a kernel may use

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-from portakern._backends.tpu import chips
+from portakern._backends.tpu import chips, mods
 from portakern._backends.tpu.chips import CHIPS, LANES, SUBLANES
 from portakern._backends.tpu.sizes import count, distinct, round_up
-from portakern.extend import Call, Kernel, attend_in_tiles
+from portakern.extend import Call, Kernel, Mod, attend_in_tiles
 
 _MOST_HEAD_SIZE, _MOST_HEADS, _MOST_PAGE_KEYS = 1024, 256, 4096
 _TILE_ROWS = 128  # With no more, a single token in a tile of its own still waits only for memory.
@@ -27,6 +27,10 @@ def _supports(call: Call) -> str | None:
         return (
             f"it takes pages of a multiple of {SUBLANES} keys up to {_MOST_PAGE_KEYS}, in all heads"
         )
+    if reason := mods.objection(given := mods.given(call.options)):
+        return reason
+    if mods.Varies.PAIR in mods.kinds_in(given):
+        return "its mods cannot read an array that has both the queries and the keys"
     if not _fits_in_vmem(call, step_pages=1):
         return "it has too large a page for the vector memory (VMEM)"
     if table.shape[1] * keys > 1 << 30 or not _configure(call):
@@ -51,6 +55,9 @@ def _fits_in_vmem(call: Call, step_pages: int) -> bool:
     buffers = 2 * (step_pages * page + tile) + rows * (sizes[1] + 2 * LANES) * 4
     # The compiler may spill a step's logits and weights, and one page in float32.
     values = 2 * rows * step_pages * lanes * 4 + page_keys * max(sizes) * 4
+    for kind in mods.kinds_in(mods.given(call.options)):
+        # Along the keys there are two blocks, which are joined and rolled.
+        buffers += rows * 4 * (2 * LANES if kind is mods.Varies.ROW else 8 * step_pages * lanes)
     return buffers + values <= CHIPS[chips.name_of(call)].vmem_budget
 
 
@@ -59,12 +66,13 @@ def _configure(call: Call) -> list[Mapping[str, Any]]:
     (sequences, width), (_, page_size, key_heads, _) = table.shape, cache.keys.shape
     height = _height(query)
     tiles = min(query.shape[0], max(query.shape[0] // height + sequences, 2 * sequences))
-    found = []
+    given, found = mods.given(call.options), []
     for keys in (_STEP_KEYS, _STEP_KEYS // 2):
         pages = max(min(keys // (page_size * key_heads), _MOST_STEP_PAGES, width), 1)
         while pages > 1 and not _fits_in_vmem(call, pages):
             pages //= 2
-        if sequences * width + tiles * (count(width, pages) + 5) <= chips.MOST_SCALARS:
+        per_tile = count(width, pages) * (1 + (mods.MASK in given)) + 5 + bool(given)
+        if sequences * width + tiles * per_tile <= chips.MOST_SCALARS:
             found.append({"chip": chips.name_of(call), "height": height, "step_pages": pages})
     return distinct(found)
 
@@ -79,10 +87,13 @@ def _forward(
     return_residual: bool,
     chip: str,
     height: int,
+    score_mod: Mod | None,
+    mask_mod: Mod | None,
     **options: Any,
 ) -> Any:
     from portakern._backends.tpu.pallas import attention_paged
 
+    options["mods"] = mods.given({mods.SCORE: score_mod, mods.MASK: mask_mod})
     attend = functools.partial(attention_paged.attend, cache, page_table, CHIPS[chip], **options)
     results = attend_in_tiles(attend, query, lengths, query_lengths, options["sinks"], height)
     return results if return_residual else results[0]
@@ -99,6 +110,8 @@ KERNEL = Kernel(
         "logits_soft_cap",
         "sinks",
         "return_residual",
+        mods.SCORE,
+        mods.MASK,
     ),
     supports=_supports,
     configure=_configure,

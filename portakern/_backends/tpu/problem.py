@@ -5,6 +5,18 @@ from typing import Any
 
 import jax
 
+from portakern._backends.tpu.mods import given
+from portakern.extend import Mod
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """A grid step holds `rows` rows and `span` keys, and loops over those `keys` at a time."""
+
+    rows: int
+    keys: int
+    span: int
+
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
@@ -23,3 +35,15 @@ class Problem:
     logits_soft_cap: float | None
     segment_ids: Any
     sinks: Any
+    score_mod: Mod | None
+    mask_mod: Mod | None
+    dropout_mod: Mod | None
+
+    @property
+    def mods(self) -> dict[str, Mod]:
+        return given(vars(self))
+
+    @property
+    def group(self) -> int:
+        """How many query heads share a key head."""
+        return self.query.shape[2] // self.key.shape[2]

@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 
 def count(size: int, block: int) -> int:
     return -(-size // block)
@@ -10,6 +13,12 @@ def count(size: int, block: int) -> int:
 
 def round_up(size: int, unit: int) -> int:
     return count(size, unit) * unit
+
+
+def pad_to(array: jax.Array, axis: int, unit: int, **how: Any) -> jax.Array:
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, -array.shape[axis] % unit)
+    return jnp.pad(array, widths, **how)
 
 
 def block_of(size: int, most: int, unit: int) -> int:

@@ -5,6 +5,7 @@ sequences take a call for each span, so that the memory stays linear in the leng
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,26 +15,36 @@ from jax.experimental.pallas import tpu as pltpu
 
 from portakern._backends.tpu.chips import Chip
 from portakern._backends.tpu.pallas import attention_layout as shared
-from portakern._backends.tpu.pallas.attention_layout import LOG2_E, Blocks, Layout
+from portakern._backends.tpu.pallas.attention_layout import Layout
 from portakern._backends.tpu.pallas.launch import Blocked, launch, nbytes
+from portakern._backends.tpu.pallas.logits import Block, base_of
+from portakern._backends.tpu.pallas.mods_by_head import Gradients, Keys
 from portakern._backends.tpu.pallas.vectors import chunk_at, dot, for_each
-from portakern._backends.tpu.problem import Problem
+from portakern._backends.tpu.problem import Blocks, Problem
 
 
 def gradients(
     problem: Problem,
     cotangent: jax.Array,
-    residual: jax.Array,
+    residual: Sequence[jax.Array],
     expected: jax.Array,
+    reads: Sequence[int],
     blocks: Blocks,
     chip: Chip,
-) -> tuple[jax.Array, ...]:
-    """`residual` is finite, and `expected` is each row's sum of the cotangent times the result."""
-    layout = Layout(problem, blocks)
+) -> tuple[Any, ...]:
+    """Those of the query, the key and the value, and of `score_mod`'s operands or else None.
+
+    Args:
+      residual: finite terms that add up to it.
+      expected: each row's sum of the cotangent times the result.
+      reads: those of `score_mod` whose gradients are needed.
+    """
+    layout, unit = Layout(problem, blocks), base_of(problem.mods).unit
+    d_mod = Gradients(layout.mods, reads)
     query, d_out = layout.heads(problem.query), layout.heads(cotangent)
     key, value = layout.keys(problem.key), layout.keys(problem.value)
     # A row of padding has a cotangent of 0, and so adds nothing.
-    statistics = layout.rows(jnp.stack([residual * LOG2_E, expected], -1))
+    statistics = layout.rows(jnp.stack([*(term * unit for term in residual), expected], -1))
     schedule, limits, segments = layout.schedule(), layout.limits(), layout.key_segments()
     batch, key_heads, keys, _ = key.shape
     spans = keys // blocks.span
@@ -60,9 +71,9 @@ def gradients(
         calls=spans,
     )
 
-    def over_span(span: jax.Array) -> tuple[jax.Array, Any]:
+    def over_span(span: jax.Array) -> tuple[jax.Array, Any, Any]:
         results = launch(
-            functools.partial(_kernel, layout),
+            functools.partial(_kernel, layout, d_mod),
             "attention_backward",
             chip,
             grid=(batch, key_heads, layout.row_blocks),
@@ -81,11 +92,13 @@ def gradients(
                     pl.BlockSpec((None, 3, blocks.rows), lambda b, k, i, *_: (b, 0, i)),
                 ),
                 "segments": None if segments is None else (segments, by_segments),
+                "mods": layout.mods.inputs(lambda b, k, i, _, span: span[0]),
             },
             outputs={
                 "d_query": by_rows(d_query),
                 "d_key": gradient_of(key),
                 "d_value": gradient_of(value),
+                "d_reads": d_mod.outputs(),
             },
             scratch={
                 "query_sum": pltpu.VMEM((query.shape[2], blocks.rows), jnp.float32),
@@ -93,30 +106,34 @@ def gradients(
                 "value_sum": pltpu.VMEM((blocks.span, value.shape[3]), jnp.float32),
             },
         )
-        return results["d_query"], (results["d_key"], results["d_value"])
+        return results["d_query"], results["d_reads"], (results["d_key"], results["d_value"])
 
-    def add_span(total: jax.Array, span: jax.Array) -> tuple[jax.Array, Any]:
-        part, others = over_span(span)
-        return total + part, others
+    def add_span(totals: Any, span: jax.Array) -> tuple[Any, Any]:
+        part, terms, others = over_span(span)
+        return (totals[0] + part, d_mod.with_span(totals[1], terms, span)), others
 
     def from_spans(stack: jax.Array, like: jax.Array) -> jax.Array:
         stack = stack.reshape(spans, batch, key_heads, blocks.span, -1).transpose(1, 0, 3, 2, 4)
         return stack.reshape(batch, keys, key_heads, -1)[:, : like.shape[1], :, : like.shape[3]]
 
     if spans == 1:
-        total, (d_key, d_value) = over_span(jnp.int32(0))
+        total, terms, (d_key, d_value) = over_span(jnp.int32(0))
+        d_reads = d_mod.with_span(d_mod.zeros(), terms, 0)
     else:
         indices = jnp.arange(spans, dtype=jnp.int32)
-        total, (d_key, d_value) = jax.lax.scan(add_span, jnp.zeros_like(d_query), indices)
+        zeros = jnp.zeros_like(d_query), d_mod.zeros()
+        (total, d_reads), (d_key, d_value) = jax.lax.scan(add_span, zeros, indices)
     return (
         layout.from_rows(total.astype(query.dtype), problem.query.shape[3]),
         from_spans(d_key, problem.key),
         from_spans(d_value, problem.value),
+        d_mod.of_operands(d_reads),
     )
 
 
 def _kernel(
     layout: Layout,
+    d_mod: Gradients,
     schedule: Any,
     span: Any,
     *,
@@ -128,25 +145,38 @@ def _kernel(
     scale: Any,
     limits: Any,
     segments: Any,
+    mods: Any,
     d_query: Any,
     d_key: Any,
     d_value: Any,
+    d_reads: Any,
     query_sum: Any,
     key_sum: Any,
     value_sum: Any,
 ) -> None:
     row_block, size = pl.program_id(2), layout.blocks.keys
+    base, place = base_of(layout.problem.mods), layout.place()
+    *residual, expected = (slice(row, row + 1) for row in range(statistics.shape[0]))
 
     def clear(block: Any) -> None:
         for sums in (key_sum, value_sum):
             sums[chunk_at(block, size)] = jnp.zeros((size, sums.shape[1]), sums.dtype)
 
-    def step(keys: Any, mask: Any) -> None:
+    def step(where: Keys, block: Block, mask: Any) -> None:
+        keys = where.held
         products = dot(key[keys], query[...])
-        logits, squashed = shared.logits_of(products, scale[0], layout.problem.logits_soft_cap)
-        weights = jnp.exp2(mask(logits) - statistics[0:1])
-        value_sum[keys] += dot(weights.astype(d_out.dtype), d_out[...], (1, 1))
-        d_logits = weights * (dot(value[keys], d_out[...]) - statistics[1:2])
+        capped, squashed = block.capped(products, scale[0], layout.problem.logits_soft_cap)
+        logits, *slopes = block.with_slopes(capped, d_mod.reads)
+        logits = mask(logits)
+        for term in residual:
+            logits -= statistics[term]
+        weights = base.power(logits)
+        dropped = block.dropout(weights)
+        value_sum[keys] += dot(dropped(weights).astype(d_out.dtype), d_out[...], (1, 1))
+        d_logits = weights * (dropped(dot(value[keys], d_out[...])) - statistics[expected])
+        if slopes:  # They need not be finite at a hidden key.
+            d_logits, *terms = [jnp.where(weights == 0, 0, d_logits * each) for each in slopes]
+            d_mod.add(d_reads, place, where, terms)
         if squashed is not None:
             d_logits *= 1 - squashed * squashed
         d_logits = d_logits.astype(query.dtype)
@@ -160,7 +190,8 @@ def _kernel(
 
     pl.when(row_block == 0)(lambda: for_each(key.shape[0] // size, clear))
     query_sum[...] = jnp.zeros_like(query_sum)
+    d_mod.clear(d_reads, place)
     entry = layout.entry(pl.program_id(0), row_block)
-    layout.visit(schedule, entry, span[0], limits, segments, step)
+    layout.visit(schedule, entry, span[0], limits, segments, mods, step)
     d_query[...] = (query_sum[...] * scale[0]).astype(d_query.dtype)
     pl.when(row_block == layout.row_blocks - 1)(lambda: for_each(key.shape[0] // size, store))

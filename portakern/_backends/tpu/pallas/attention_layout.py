@@ -2,7 +2,8 @@
 
 The query heads that share a key head become one run of rows, position by position. So each key is
 read once for all of them, and a block of rows spans few positions, which wastes little at the edge
-of a mask. Every mask but the segments comes down to a range of keys for each row.
+of a mask. Every mask but the segments comes down to a range of keys for each row. With mods, the
+heads follow one another in that run, each in whole blocks, so that a block has one head's operands.
 
 Rows lie along the lanes, and a block of logits is [keys, rows]. The softmax then reduces across
 vectors and not within them, a row's statistics take one lane and not 128, and the product with the
@@ -10,7 +11,6 @@ values fills the matrix unit even where that is wider than a head.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,29 +20,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from portakern._backends.tpu.chips import SUBLANES
+from portakern._backends.tpu.pallas import block_mask
 from portakern._backends.tpu.pallas.launch import Blocked
+from portakern._backends.tpu.pallas.logits import Block, base_of
+from portakern._backends.tpu.pallas.mods_by_head import Keys, ModsByHead, Place, Skips
 from portakern._backends.tpu.pallas.vectors import positions
-from portakern._backends.tpu.problem import Problem
-from portakern._backends.tpu.sizes import count
+from portakern._backends.tpu.problem import Blocks, Problem
+from portakern._backends.tpu.sizes import count, pad_to
 from portakern.extend import key_range
-
-# Logits are kept in units of log 2, which saves the multiplication inside each exp.
-LOG2_E = math.log2(math.e)
-
-
-@dataclasses.dataclass(frozen=True)
-class Blocks:
-    """A grid step holds `rows` rows and `span` keys, and loops over those `keys` at a time."""
-
-    rows: int
-    keys: int
-    span: int
-
-
-def pad_to(array: jax.Array, axis: int, unit: int, **how: Any) -> jax.Array:
-    widths = [(0, 0)] * array.ndim
-    widths[axis] = (0, -array.shape[axis] % unit)
-    return jnp.pad(array, widths, **how)
 
 
 def limits_of(problem: Problem) -> jax.Array:
@@ -66,18 +51,10 @@ def scale_of(problem: Problem) -> Blocked:
 
 
 def sinks_of(problem: Problem) -> jax.Array:
-    """[1, T, N], in units of log 2."""
+    """[1, T, N], in the logits' units."""
     sinks = -jnp.inf if problem.sinks is None else problem.sinks
     shape = (1, *problem.query.shape[1:3])
-    return jnp.broadcast_to(jnp.asarray(sinks, jnp.float32) * LOG2_E, shape)
-
-
-def logits_of(products: jax.Array, scale: Any, cap: float | None) -> tuple[jax.Array, Any]:
-    """The logits in units of log 2, and the tanh that capped them."""
-    if cap is None:
-        return products * (scale * LOG2_E), None
-    squashed = jnp.tanh(products * (scale * (1 / cap)))
-    return squashed * (cap * LOG2_E), squashed
+    return jnp.broadcast_to(jnp.asarray(sinks, jnp.float32) * base_of(problem.mods).unit, shape)
 
 
 def cost_of(
@@ -104,17 +81,29 @@ class Layout:
     blocks: Blocks
 
     @property
-    def group(self) -> int:
-        return self.problem.query.shape[2] // self.problem.key.shape[2]
+    def mods(self) -> ModsByHead:
+        return ModsByHead(self.problem, self.blocks)
+
+    @property
+    def skips(self) -> Skips | None:
+        if self.problem.mask_mod is None:
+            return None
+        return Skips(self.mods, self.entry(self.problem.query.shape[0], 0))
 
     @property
     def row_blocks(self) -> int:
-        return count(self.problem.query.shape[1] * self.group, self.blocks.rows)
+        if self.problem.mods:
+            return self.problem.group * self.mods.query_blocks
+        return count(self.problem.query.shape[1] * self.problem.group, self.blocks.rows)
 
     def rows(self, array: jax.Array) -> jax.Array:
         """[B, T, N, D] as [B, K, D, rows], padded."""
         batch, queries, _, size = array.shape
-        array = array.reshape(batch, queries, -1, self.group, size).transpose(0, 2, 4, 1, 3)
+        array = array.reshape(batch, queries, -1, self.problem.group, size)
+        if self.problem.mods:
+            array = pad_to(array.transpose(0, 2, 4, 3, 1), 4, self.blocks.rows)
+        else:
+            array = array.transpose(0, 2, 4, 1, 3)
         return pad_to(array.reshape(*array.shape[:3], -1), 3, self.blocks.rows)
 
     def heads(self, array: jax.Array) -> jax.Array:
@@ -123,8 +112,13 @@ class Layout:
 
     def from_rows(self, array: jax.Array, size: int) -> jax.Array:
         batch, queries, heads, _ = self.problem.query.shape
-        array = array[:, :, :size, : queries * self.group]
-        array = array.reshape(batch, -1, size, queries, self.group).transpose(0, 3, 1, 4, 2)
+        group = self.problem.group
+        if self.problem.mods:
+            array = array[:, :, :size].reshape(batch, heads // group, size, group, -1)
+            array = array[..., :queries].transpose(0, 4, 1, 3, 2)
+        else:
+            array = array[:, :, :size, : queries * group]
+            array = array.reshape(batch, -1, size, queries, group).transpose(0, 3, 1, 4, 2)
         return array.reshape(batch, queries, heads, size)
 
     def keys(self, array: jax.Array) -> jax.Array:
@@ -137,7 +131,10 @@ class Layout:
 
     def limits(self) -> jax.Array:
         """[B, 3, rows]. A row of padding copies the last, so that it changes no block's range."""
-        limits = jnp.repeat(limits_of(self.problem), self.group, 2)
+        limits, group = limits_of(self.problem), self.problem.group
+        if self.problem.mods:  # Here it sees nothing, since a mod may give anything for it.
+            return jnp.tile(pad_to(limits, 2, self.blocks.rows), (1, 1, group))
+        limits = jnp.repeat(limits, group, 2)
         return pad_to(limits, 2, self.blocks.rows, mode="edge")
 
     def key_segments(self) -> Any:
@@ -150,6 +147,7 @@ class Layout:
         """Four numbers for each block of rows, flattened, for `visit`.
 
         They are the range of the blocks of keys that it sees, and of those that need no mask.
+        The table of `skips` follows them.
         """
         batch, size = self.problem.query.shape[0], self.blocks.keys
         first, end, ids = jnp.unstack(self.limits().reshape(batch, 3, self.row_blocks, -1), axis=1)
@@ -169,11 +167,16 @@ class Layout:
             unbroken = same.sum(-1) == run[1] - run[0]
             plain_start = jnp.maximum(plain_start, run[0])
             plain_stop = jnp.minimum(plain_stop, jnp.where(unbroken, run[1], 0))
-        return jnp.stack([start, stop, plain_start, plain_stop], -1).astype(jnp.int32).ravel()
+        ranges = jnp.stack([start, stop, plain_start, plain_stop], -1).astype(jnp.int32).ravel()
+        return ranges if self.skips is None else jnp.concatenate([ranges, self.skips.table()])
 
     def entry(self, batch: Any, row_block: Any) -> Any:
         """Where a block of rows is in the schedule."""
         return 4 * (batch * self.row_blocks + row_block)
+
+    def place(self) -> Place | None:
+        """In a kernel, where its block of rows is. Only mods need that."""
+        return self.mods.place(*map(pl.program_id, range(3))) if self.problem.mods else None
 
     def visit(
         self,
@@ -182,24 +185,38 @@ class Layout:
         span: Any,
         limits: Any,
         segments: Any,
-        step: Callable[[Any, Callable[[jax.Array], jax.Array]], None],
+        mods: Any,
+        step: Callable[[Keys, Block, Callable[[jax.Array], jax.Array]], None],
     ) -> None:
-        """In a kernel, calls `step(keys, mask)` for each block of the span that the rows see."""
+        """In a kernel, calls `step(keys, block, mask)` for each block of the span that is seen."""
         size, per_span = self.blocks.keys, self.blocks.span // self.blocks.keys
-        before = span * per_span
+        before, place = span * per_span, self.place()
         start = jnp.maximum(schedule[entry], before)
         stop = jnp.minimum(schedule[entry + 1], before + per_span)
 
         @pl.loop(start, jnp.maximum(start, stop))
-        def _(block: Any) -> None:
-            keys = pl.ds(pl.multiple_of((block - before) * size, size), size)
+        def _(number: Any) -> None:
+            keys = Keys(number, pl.ds(pl.multiple_of((number - before) * size, size), size))
+            block = self.mods.block(mods, place, keys)
 
             def mask(logits: jax.Array) -> jax.Array:
-                index, offset = positions(logits.shape, 0), block * size
+                index, offset = positions(logits.shape, 0), number * size
                 seen = (limits[0:1] - offset <= index) & (index < limits[1:2] - offset)
                 if segments is not None:
-                    seen &= segments[keys] == limits[2:3]
-                return jnp.where(seen, logits, -jnp.inf)
+                    seen &= segments[keys.held] == limits[2:3]
+                return jnp.where(block.seen(seen), logits, -jnp.inf)
 
-            is_plain = (schedule[entry + 2] <= block) & (block < schedule[entry + 3])
-            jax.lax.cond(is_plain, lambda: step(keys, lambda x: x), lambda: step(keys, mask))
+            def take(is_plain: Any) -> None:
+                jax.lax.cond(
+                    is_plain,
+                    lambda: step(keys, block, lambda x: x),
+                    lambda: step(keys, block, mask),
+                )
+
+            in_range = (schedule[entry + 2] <= number) & (number < schedule[entry + 3])
+            if self.skips is None or place is None:
+                take(in_range)
+            else:
+                state = self.skips.state(schedule, place, number)
+                is_whole = in_range & (state == block_mask.WHOLE)
+                pl.when(state != block_mask.HIDDEN)(lambda: take(is_whole))

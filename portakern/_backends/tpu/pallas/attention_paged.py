@@ -5,6 +5,7 @@ each of a tile to a few pages, and its length is data.
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,17 +13,19 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from portakern._backends.tpu.chips import SUBLANES, Chip
-from portakern._backends.tpu.pallas import running_softmax
-from portakern._backends.tpu.pallas.attention_layout import LOG2_E, logits_of, pad_to
+from portakern._backends.tpu.chips import LANES, SUBLANES, Chip
+from portakern._backends.tpu.mods import MASK, Varies, reads_of
+from portakern._backends.tpu.pallas import block_mask, diagonals, running_softmax
 from portakern._backends.tpu.pallas.launch import Blocked, launch, nbytes
-from portakern._backends.tpu.pallas.vectors import dot, positions
-from portakern._backends.tpu.sizes import count
-from portakern.extend import Tiles
+from portakern._backends.tpu.pallas.logits import Block, base_of
+from portakern._backends.tpu.pallas.mods_by_token import ModsByToken
+from portakern._backends.tpu.pallas.vectors import dot, lanes_from, positions
+from portakern._backends.tpu.sizes import count, pad_to, round_up
+from portakern.extend import Mod, Tiles
 
 
 class _Schedule(NamedTuple):
-    """The scalars. All but the first two have an entry for each tile."""
+    """The scalars. Unless noted, they have an entry for each tile."""
 
     table: Any  # flat
     tile: Any  # of each visit
@@ -31,12 +34,35 @@ class _Schedule(NamedTuple):
     visits: Any
     start: Any  # the keys that it sees, counted in all heads
     stop: Any
+    shift: Any = None  # with mods: the lane of a table at which the tile's first key lies
+    page: Any = None  # of each visit, with `mask_mod`: its first, since some are skipped
 
     def entry(self, visit: Any, step_pages: int, page_keys: int) -> Any:
         """The place in its sequence of a visit's first page."""
+        if self.page is not None:
+            return self.page[visit]
         tile = self.tile[visit]
         done = (visit - self.first_visit[tile]) * step_pages
         return jax.lax.div(self.start[tile], page_keys) + done
+
+    def lane(self, kind: Varies, visit: Any, step_pages: int, page_keys: int) -> Any:
+        """Where a visit's first key lies in a mod's operand."""
+        lane = self.entry(visit, step_pages, page_keys) * page_keys
+        return lane + self.shift[self.tile[visit]] if kind is Varies.DIAGONAL else lane
+
+    def only(self, shown: jax.Array, step_pages: int, page_keys: int) -> "_Schedule":
+        """Visits only the runs of `step_pages` pages that are `shown`, [tiles, runs]."""
+        first = positions(shown.shape, 1) * (step_pages * page_keys)
+        shown &= (self.start[:, None] < first + step_pages * page_keys) & (
+            first < self.stop[:, None]
+        )
+        shown |= (first == 0) & ~shown.any(1, keepdims=True)
+        visits = shown.sum(1, dtype=jnp.int32)
+        tile, run = (each.astype(jnp.int32) for each in jnp.nonzero(shown, size=shown.size))
+        first_visit = jnp.cumsum(visits, dtype=jnp.int32) - visits
+        return self._replace(
+            tile=tile, first_visit=first_visit, visits=visits, page=run * step_pages
+        )
 
 
 def attend(
@@ -51,6 +77,7 @@ def attend(
     local_window_size: tuple[int, int] | None,
     logits_soft_cap: float | None,
     sinks: Any,
+    mods: Mapping[str, Mod],
 ) -> tuple[jax.Array, jax.Array]:
     """The results and the residuals of `queries` [tiles, height, N, H]."""
     tile_count, height, heads, size = queries.shape
@@ -75,6 +102,13 @@ def attend(
         start,
         stop,
     )
+    if mods:
+        schedule = schedule._replace(shift=_shifts(mods, tiles) * key_heads)
+    if MASK in mods:
+        sizes = width * page_size, step_pages * page_size
+        shown = block_mask.shown_to_tiles(mods[MASK], tiles, height, *sizes)
+        schedule = schedule.only(shown, step_pages, page_keys)
+    by_token = ModsByToken(height, heads, key_heads, round_up(step_pages * page_keys, LANES))
 
     def by_tile(array: Any) -> Blocked:
         return array, pl.BlockSpec(
@@ -95,21 +129,40 @@ def attend(
         )
         return None if leaf is None else [(leaf.reshape(pages, *shape), spec) for spec in specs]
 
+    def read(kind: Varies, operand: jax.Array) -> list[Blocked]:
+        """A visit's keys begin anywhere, and so lie in two blocks of an operand."""
+        if kind is Varies.ROW:
+            laid = by_token.rows(block_mask.of_tiles(operand, tiles, height))
+            return [by_tile(jnp.broadcast_to(laid, (tile_count, *laid.shape[1:])))]
+        if kind is Varies.DIAGONAL:
+            laid = by_token.diagonal(operand, jnp.zeros(1, jnp.int32), operand.shape[4] + height)
+        else:
+            laid = by_token.keys(operand)
+
+        def block_at(offset: int, visit: Any, *scalars: Any) -> Any:
+            plan = _Schedule(*scalars)
+            sequence = jax.lax.div(plan.table_row[plan.tile[visit]], width) if len(laid) > 1 else 0
+            block = jax.lax.div(plan.lane(kind, visit, step_pages, page_keys), by_token.lanes)
+            return sequence, 0, jnp.minimum(block + offset, laid.shape[2] // by_token.lanes - 1)
+
+        shape = None, laid.shape[1], by_token.lanes
+        return [(laid, pl.BlockSpec(shape, functools.partial(block_at, i))) for i in range(2)]
+
     own_head = jnp.arange(heads, dtype=jnp.int32) // (heads // key_heads)
     limits = jnp.stack(jnp.broadcast_arrays(first[..., None], end[..., None], own_head), -1)
-    sinks = jnp.asarray(-jnp.inf if sinks is None else sinks, jnp.float32) * LOG2_E
+    sinks = jnp.asarray(-jnp.inf if sinks is None else sinks, jnp.float32) * base_of(mods).unit
     query = as_rows(queries)
     rows = query.shape[1]
     out = jax.ShapeDtypeStruct((tile_count, rows, value_size), query.dtype)
     logits = most * step_pages * page_keys * rows
     results = launch(
-        functools.partial(_kernel, key_heads, logits_soft_cap),
+        functools.partial(_kernel, key_heads, logits_soft_cap, mods),
         "attention_paged",
         chip,
-        grid=(visits.sum(dtype=jnp.int32),),
+        grid=(schedule.visits.sum(dtype=jnp.int32),),
         parallel=0,
         cost=pl.CostEstimate(2 * logits * (size + value_size), logits, nbytes(query, cache, out)),
-        scalars=schedule,
+        scalars=[each for each in schedule if each is not None],
         inputs={
             "query": by_tile(query),
             "limits": by_tile(as_rows(limits)),
@@ -122,6 +175,7 @@ def attend(
                 as_rows(jnp.broadcast_to(sinks, (1, height, heads)))[0],
                 pl.BlockSpec((rows, 1), lambda *_: (0, 0)),
             ),
+            "reads": {name: [read(*each) for each in reads_of(mod)] for name, mod in mods.items()},
         },
         outputs={
             "out": by_tile(out),
@@ -145,6 +199,14 @@ def _seen(tiles: Tiles, height: int, reach: int, window: Any) -> tuple[jax.Array
     return jnp.where(sees, first, 0), jnp.where(sees, end, 0)
 
 
+def _shifts(mods: Mapping[str, Mod], tiles: Tiles) -> jax.Array:
+    """Where each tile's first token reads a table for the first key. The mods agree on that."""
+    for mod in mods.values():
+        if mod.diagonal:
+            return jnp.maximum(diagonals.first_index(mod)[0].at[tiles.row].get(mode="clip"), 0)
+    return jnp.zeros_like(tiles.row)
+
+
 def _levels(stored: jax.Array) -> jax.Array:
     if stored.dtype == jnp.uint8:
         stored = jax.lax.bitcast_convert_type(stored, jnp.float8_e4m3fn)
@@ -154,6 +216,7 @@ def _levels(stored: jax.Array) -> jax.Array:
 def _kernel(
     key_heads: int,
     soft_cap: float | None,
+    mods: Mapping[str, Mod],
     *scalars: Any,
     query: Any,
     limits: Any,
@@ -163,6 +226,7 @@ def _kernel(
     value_scales: Any,
     scale: Any,
     sinks: Any,
+    reads: Any,
     out: Any,
     residual: Any,
     **running: Any,
@@ -174,14 +238,29 @@ def _kernel(
     # Codes are exact in bfloat16.
     dtype = query.dtype if key_scales else jnp.promote_types(query.dtype, keys[0].dtype)
 
-    def logits_in(page: int) -> jax.Array:
+    base = base_of(mods)
+
+    def by_page(kind: Varies, refs: Any) -> list[jax.Array]:
+        """What a mod reads for each of the visit's pages."""
+        if kind is Varies.ROW:
+            return [refs[0][...]] * len(keys)
+        lanes = refs[0].shape[1]
+        both = [jnp.broadcast_to(ref[...], (query.shape[0], lanes)) for ref in refs]
+        first = jax.lax.rem(plan.lane(kind, visit, len(keys), page_keys), lanes)
+        own = pltpu.roll(jnp.concatenate(both, 1), jax.lax.rem(2 * lanes - first, 2 * lanes), 1)[
+            :, :lanes
+        ]
+        return [lanes_from(own, page * page_keys, page_keys) for page in range(len(keys))]
+
+    def logits_in(page: int, values_read: Mapping[str, Any]) -> jax.Array:
         index = positions((1, page_keys), 1, offsets[page])
         seen = (limits[:, 0:1] <= index) & (index < limits[:, 1:2])
         seen &= limits[:, 2:3] == running_softmax.head_of(index, key_heads)
         own = _levels(keys[page][...]).astype(dtype) if key_scales else keys[page][...]
         products = dot(query[...], own, (1, 1))
         products = products * key_scales[page][...] if key_scales else products
-        return jnp.where(seen, logits_of(products, scale[0], soft_cap)[0], -jnp.inf)
+        block = Block(mods, lambda name: [each[page] for each in values_read[name]])
+        return jnp.where(block.seen(seen), block.logits(products, scale[0], soft_cap), -jnp.inf)
 
     def without_junk(block: jax.Array, axis: int, page: int) -> jax.Array:
         """An unfilled place may hold NaN, which a weight of 0 would not remove."""
@@ -192,10 +271,17 @@ def _kernel(
 
     @pl.when(start < stop)
     def _visit() -> None:
-        weights = running_softmax.weigh([logits_in(page) for page in range(len(keys))], **running)
+        values_read = {
+            name: list(map(by_page, (kind for kind, _ in reads_of(mod)), reads[name]))
+            for name, mod in mods.items()
+        }
+        logits = [logits_in(page, values_read) for page in range(len(keys))]
+        weights = running_softmax.weigh(base, logits, **running)
         for page, own in enumerate(weights):
             own = own * without_junk(value_scales[page][...], 1, page) if value_scales else own
             block = without_junk(_levels(values[page][...]), 0, page)
             running["weighted"][...] += dot(own.astype(dtype), block.astype(dtype))
 
-    pl.when(step == plan.visits[tile] - 1)(lambda: running_softmax.finish(out, residual, **running))
+    pl.when(step == plan.visits[tile] - 1)(
+        lambda: running_softmax.finish(base, out, residual, **running)
+    )

@@ -28,7 +28,7 @@ def launch(
     parallel: int,
     cost: pl.CostEstimate,
     inputs: dict[str, Any],
-    outputs: dict[str, Blocked | None],
+    outputs: dict[str, Blocked | list[Blocked] | None],
     scalars: Sequence[jax.Array] = (),
     scratch: dict[str, Any] | None = None,
     aliases: dict[str, str] | None = None,

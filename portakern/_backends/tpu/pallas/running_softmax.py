@@ -1,4 +1,4 @@
-"""The softmax of a few rows, kept in scratch memory while their keys go by. It is in base 2."""
+"""The softmax of a few rows, kept in scratch memory while their keys go by."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
-from portakern._backends.tpu.pallas.attention_layout import LOG2_E
+from portakern._backends.tpu.pallas.logits import Base
 from portakern._backends.tpu.pallas.vectors import finite
 
 
@@ -29,20 +29,22 @@ def start(sinks: Any, peak: Any, total: Any, weighted: Any) -> None:
     weighted[...] = jnp.zeros_like(weighted)
 
 
-def weigh(blocks: Sequence[jax.Array], peak: Any, total: Any, weighted: Any) -> list[jax.Array]:
+def weigh(
+    base: Base, blocks: Sequence[jax.Array], peak: Any, total: Any, weighted: Any
+) -> list[jax.Array]:
     """Takes in blocks of logits and gives their weights. The caller adds the weighted values."""
     old_peak = peak[...]
     new_peak = old_peak
     for logits in blocks:
         new_peak = jnp.maximum(new_peak, logits.max(1, keepdims=True))
-    decay, *weights = (jnp.exp2(each - finite(new_peak)) for each in (old_peak, *blocks))
+    decay, *weights = (base.power(each - finite(new_peak)) for each in (old_peak, *blocks))
     peak[...] = new_peak
     total[...] = total[...] * decay + sum(each.sum(1, keepdims=True) for each in weights)
     weighted[...] *= decay
     return weights
 
 
-def finish(out: Any, residual: Any, peak: Any, total: Any, weighted: Any) -> None:
+def finish(base: Base, out: Any, residual: Any, peak: Any, total: Any, weighted: Any) -> None:
     sums = total[...]
     out[...] = (weighted[...] * (1 / jnp.where(sums == 0, 1, sums))).astype(out.dtype)
-    residual[...] = peak[...] * (1 / LOG2_E) + jnp.log(sums)
+    residual[...] = peak[...] * (1 / base.unit) + jnp.log(sums)

@@ -6,6 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from portakern._backends.tpu.chips import LANES
 
 
 def dot(left: jax.Array, right: jax.Array, axes: tuple[int, int] = (1, 0)) -> jax.Array:
@@ -40,6 +43,18 @@ def trimmed(block: jax.Array, axis: int, start: Any, size: int, step: int, fill:
         return block
     inside = positions(block.shape, axis) < size - start
     return select(inside, block, fill)
+
+
+def rolled(block: jax.Array, shift: int) -> jax.Array:
+    """Along the lanes, towards the higher ones."""
+    return pltpu.roll(block, shift % block.shape[1], 1)
+
+
+def lanes_from(block: jax.Array, start: int, size: int) -> jax.Array:
+    """A slice that begins at a vector's first lane, as most of Mosaic's operations need."""
+    if start % LANES:
+        return rolled(block, -start)[:, :size]
+    return block[:, start : start + size]
 
 
 def finite(peak: jax.Array) -> jax.Array:
