@@ -17,6 +17,7 @@ from portakern._ops.define import op
 from portakern._ops.delta_rule import DELTA_RULE as gated_delta_rule
 from portakern._ops.depthwise_conv import DEPTHWISE_CONV as depthwise_conv
 from portakern._ops.gated_mlp import GATED_MLP as gated_mlp
+from portakern._ops.group_norm import GROUP_NORM as group_norm
 from portakern._ops.hadamard import HADAMARD as hadamard
 from portakern._ops.matmul import MATMUL as matmul
 from portakern._ops.norms import LAYER_NORM as layer_norm
@@ -54,6 +55,7 @@ __all__ = [
     "explain",
     "gated_delta_rule",
     "gated_mlp",
+    "group_norm",
     "hadamard",
     "layer_norm",
     "linear_cross_entropy",

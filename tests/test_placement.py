@@ -76,6 +76,7 @@ CALLS = {
     "ragged_dot": lambda x, _: pk.ragged_dot(jax.lax.reshape(x, (12, 8)), ones(2, 8, 5), [5, 6]),
     "linear_cross_entropy": lambda x, _: pk.linear_cross_entropy(x, ones(8, 5), LABELS),
     "depthwise_conv": lambda x, _: pk.depthwise_conv(x, ones(2, 2, 8)),
+    "group_norm": lambda x, _: pk.group_norm(x, 2, ones(8)),
     "hadamard": lambda x, _: pk.hadamard(x, 4),
     "gated_delta_rule": lambda x, _: pk.gated_delta_rule(
         x, x, x, -ones(2, 3, 2), ones(2, 3, 2), lengths=[3, 1]

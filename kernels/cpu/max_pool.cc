@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "buffers.h"
+#include "channels.h"
 
 namespace portakern {
 namespace {
@@ -36,16 +36,6 @@ PK_INLINE void ForEachWindow(const Windows& windows, Range rows, Function functi
       function(row * width.out + column, taps);
     }
   }
-}
-
-// Calls `function(channel, count)` for each vector, with a constant count for the whole ones.
-template <class Function>
-PK_INLINE void ForEachVector(Range channels, Function function) {
-  int64_t c = channels.begin;
-  for (; c + kLanes <= channels.end; c += kLanes) {
-    function(c, std::integral_constant<int64_t, kLanes>{});
-  }
-  if (c < channels.end) function(c, channels.end - c);
 }
 
 int64_t ThreadsFor(const Workers& workers, const Windows& windows, double cycles_per_tap) {

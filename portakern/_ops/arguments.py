@@ -112,6 +112,17 @@ def check_weight_type(name: str, w: Any) -> None:
         check_float(name, w)
 
 
+def check_feature_weights(x: jax.Array, weights: dict[str, jax.Array | None]) -> None:
+    for name, weight in weights.items():
+        if weight is not None:
+            check_float(name, weight)
+            if weight.shape != x.shape[-1:]:
+                raise ValueError(
+                    f"{name} must have shape {x.shape[-1:]}, the last axis of x {x.shape}; "
+                    f"got {weight.shape}."
+                )
+
+
 def check_integer(name: str, array: Any) -> None:
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(f"{name} must hold integers, got {describe(array)}.")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import portakern as pk
+from portakern._ops.group_norm import batch_norm
 from portakern._ops.pool import pool
 from portakern._trials.case import Draw
 from portakern._trials.weights import Quantized
@@ -104,6 +105,26 @@ def plain_layer_norm(x, scale, bias):
     return plain_rms_norm(x - x.mean(-1, keepdims=True), scale) + bias
 
 
+def group_norm(x, scale, bias, **options):
+    return pk.group_norm(x, 2, scale, bias, **options)
+
+
+def plain_group_norm(x, scale, bias):
+    groups = x.reshape(*x.shape[:2], 2, -1)
+    unit = jax.nn.standardize(groups, (1, 3), epsilon=1e-6)
+    return unit.reshape(x.shape) * scale + bias
+
+
+def batch_norm_and_statistics(x, scale, bias, **options):
+    y, (mean, variance) = batch_norm(x, scale, bias, **options)
+    return y + mean * variance
+
+
+def plain_batch_norm(x, scale, bias):
+    unit = jax.nn.standardize(x, (0, 1), epsilon=1e-6)
+    return unit * scale + bias + x.mean((0, 1)) * x.var((0, 1))
+
+
 def plain_rope(x, positions):
     half = x.shape[-1] // 2
     angles = positions[..., None, None] * 10_000.0 ** (-np.arange(half, dtype=np.float32) / half)
@@ -174,6 +195,10 @@ ROWS = [
         (0, N), (N, N), (2, 0), native=2),
     Row("layer_norm", pk.layer_norm, plain_layer_norm, (X, floats(32), floats(32)),
         (0, N, N), (N, N, N), (2, 0, 0), native=2),
+    Row("group_norm", group_norm, plain_group_norm, (X, floats(32), floats(32)),
+        (0, N, N), (N, N, N), (2, 0, 0), native=2),
+    Row("batch_norm", batch_norm_and_statistics, plain_batch_norm, (X, floats(32), floats(32)),
+        (N, N, N), (2, 0, 0), (0, N, N), native=2),
     Row("hadamard", functools.partial(pk.hadamard, block_size=16), plain_hadamard, (X,),
         (0,), (N,), (2,), gathers=()),
     Row("gated_delta_rule", functools.partial(delta_rule, pk.gated_delta_rule),

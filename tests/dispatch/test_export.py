@@ -53,7 +53,7 @@ def test_one_module_holds_the_cpu_cuda_and_tpu_kernels():
 def every_op(x, w, experts, quantized, labels, sizes):
     heads = pk.rope(pk.layer_norm(x).reshape(1, 128, 2, 128), labels)
     heads, _ = pk.gated_delta_rule(heads, heads, heads, heads[..., 0], heads[..., 1])
-    heads = pk.depthwise_conv(heads, heads[0, :3])
+    heads = pk.group_norm(pk.depthwise_conv(heads, heads[0, :3]), 4)
     batch = labels[None, :1], sizes[:1]
     cache = pk.write_cache(pk.PagedCache(heads, heads), heads[0], heads[0], *batch)
     heads = pk.paged_attention(heads[0], cache, *batch)[None]

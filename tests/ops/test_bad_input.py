@@ -28,6 +28,7 @@ GOOD = {
     pk.ragged_dot: {"lhs": ones(3, 8), "rhs": ones(2, 8, 4), "group_sizes": ints(2)},
     pk.linear_cross_entropy: {"x": ones(3, 8), "w": ones(8, 4), "labels": ints(3)},
     pk.depthwise_conv: {"x": ones(2, 5, 8), "w": ones(3, 8)},
+    pk.group_norm: {"x": ones(2, 5, 8), "groups": 2},
     pk.hadamard: {"x": ones(3, 8), "block_size": 4},
     pk.gated_delta_rule: {
         **dict.fromkeys(("query", "key"), KEY),
@@ -129,6 +130,15 @@ BAD = {
         ({"padding": "FULL"}, "padding must be one of SAME, VALID, CAUSAL"),
         ({"padding": (2, 0)}, "as in [(1, 0)]; got (2, 0)"),
         ({"padding": -3}, "padding must not crop more than x (2, 5, 8) has"),
+    ],
+    pk.group_norm: [
+        ({"x": ones(8)}, "x must have shape [B, *space, C], got (8,)"),
+        ({"x": ints(2, 5, 8)}, "x must be float32"),
+        ({"groups": 3}, "groups is 3, which does not divide the 8 channels"),
+        ({"groups": 0}, "groups must be a positive Python integer"),
+        ({"groups": 2.0}, "groups must be a positive Python integer"),
+        ({"scale": ones(2)}, "scale must have shape (8,)"),
+        ({"epsilon": -1}, "epsilon must be a finite Python number"),
     ],
     pk.hadamard: [
         ({"block_size": 3}, "block_size must be a power of two from 2 to 512"),

@@ -55,7 +55,7 @@ def test_native(case):
     if case.op == "depthwise_conv":
         assert len(set(calls)) == 3
     if case.op.endswith("_norm") and case.wrt:
-        assert "portakern_norm_backward" in calls
+        assert any(call.endswith("_norm_backward") for call in calls)
 
 
 def test_every_op_has_cases():
@@ -97,6 +97,7 @@ def test_every_other_instruction_set_passes(stride, subtests):
         ("gated_mlp", "gelu_exact"),
         ("ragged_dot", "gradients"),
         ("linear_cross_entropy", "every_option"),
+        ("group_norm", "odd_sizes"),
         ("hadamard", "odd_sizes"),
         ("depthwise_conv", "three_axes"),
         ("gated_delta_rule", "repeated_keys"),

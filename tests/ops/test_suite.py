@@ -58,6 +58,9 @@ def test_no_option_of_attention_hides_behind_another(dtype):
         named("ragged_dot", "gradients"),
         named("linear_cross_entropy", "every_option"),
         named("hadamard", "odd_sizes"),
+        named("group_norm", "odd_sizes"),
+        named("batch_norm", "statistics"),
+        named("depthwise_conv", "three_axes"),
     ],
     ids=repr,
 )

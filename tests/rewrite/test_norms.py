@@ -51,10 +51,10 @@ def test_a_near_miss_is_left(finish):
 
 
 def test_a_layer_norm_that_is_left_is_reported_as_one():
-    def over_columns(x):
-        return jax.nn.standardize(x, axis=1)
+    def unbiased(x):
+        return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True, ddof=1))
 
-    (finding,) = pk.accelerate(over_columns).report(ARGUMENTS[0]).left
+    (finding,) = pk.accelerate(unbiased).report(ARGUMENTS[0]).left
     assert finding.op == "layer_norm"
 
 

@@ -8,6 +8,7 @@ from portakern._backends.cpu import (
     decoding,
     delta_rule,
     gated_mlp,
+    group_norm,
     library,
     matmul,
     norms,
@@ -22,7 +23,7 @@ def load() -> Backend:
     library.load()
     ops = (attention, cross_entropy, delta_rule, gated_mlp, matmul, ragged_dot)
     kernels = [*(op.KERNEL for op in ops), *norms.KERNELS, *decoding.KERNELS, *paged.KERNELS]
-    kernels += windows.KERNELS
+    kernels += [*group_norm.KERNELS, *windows.KERNELS]
     return Backend(
         "cpu",
         kernels=[dataclasses.replace(kernel, sources=library.sources) for kernel in kernels],

@@ -29,6 +29,8 @@ _HANDLERS = (
     "depthwise_conv",
     "depthwise_input_gradient",
     "depthwise_weight_gradient",
+    "group_norm",
+    "group_norm_backward",
     "max_pool",
     "max_pool_backward",
     "norm",

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,11 +14,6 @@ from portakern.extend import Call, Kernel, Slower
 
 _AXES = 3
 _FEW_CHANNELS = 4
-
-
-def _volume(shape: Sequence[int]) -> tuple[int, ...]:
-    """[B, *space, C] with three spatial axes."""
-    return shape[0], *[1] * (_AXES + 2 - len(shape)), *shape[1:]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +29,7 @@ class _Windows:
     def numbers(self) -> list[int]:
         before = (pair[0] for pair in self.padding)
         axes = zip(self.window, self.strides, self.dilation, before, strict=True)
-        return [1, 1, 1, 0] * (_AXES - len(self.window)) + [n for axis in axes for n in axis]
+        return [number for axis in axes for number in axis]
 
     def objection(self) -> str | None:
         if all(isinstance(n, int) and abs(n) < 2**31 for n in self.numbers):
@@ -49,18 +43,8 @@ class _Windows:
         return jax.ShapeDtypeStruct((x.shape[0], *space, x.shape[-1]), x.dtype)
 
     def call(self, handler: str, result: Any, *operands: jax.Array) -> jax.Array:
-        """Arrays of taps have two dimensions, and the others more."""
-
-        def shape_of(array: Any) -> Sequence[int]:
-            return array.shape if array.ndim == 2 else _volume(array.shape)
-
-        computed = library.call(
-            handler,
-            jax.ShapeDtypeStruct(shape_of(result), result.dtype),
-            *(array.reshape(shape_of(array)) for array in operands),
-            windows=np.array(self.numbers, np.int32),
-        )
-        return computed.reshape(result.shape)
+        result = jax.ShapeDtypeStruct(result.shape, result.dtype)
+        return library.call(handler, result, *operands, windows=np.array(self.numbers, np.int32))
 
 
 def _as_taps(w: jax.Array) -> jax.Array:

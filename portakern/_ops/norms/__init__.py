@@ -75,14 +75,7 @@ def _checked(
     check.check_float("x", x)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., D], got a scalar.")
-    for name, weight in weights.items():
-        if weight is not None:
-            check.check_float(name, weight)
-            if weight.shape != x.shape[-1:]:
-                raise ValueError(
-                    f"{name} must have shape {x.shape[-1:]}, the last axis of x {x.shape}; "
-                    f"got {weight.shape}."
-                )
+    check.check_feature_weights(x, weights)
     return dispatch(norm, implementation, x=x, epsilon=epsilon, **weights)[0]
 
 

@@ -4,6 +4,7 @@ from portakern._rewrite.patterns.attention import ATTENTION
 from portakern._rewrite.patterns.cross_entropy import CROSS_ENTROPY
 from portakern._rewrite.patterns.depthwise_conv import DEPTHWISE_CONV
 from portakern._rewrite.patterns.gated_mlp import GATED_MLP
+from portakern._rewrite.patterns.group_norm import GROUP_NORM
 from portakern._rewrite.patterns.matmul import MATMUL
 from portakern._rewrite.patterns.norms import NORM
 from portakern._rewrite.patterns.patches import PATCHES
@@ -16,6 +17,7 @@ PATTERNS = (
     ATTENTION,
     CROSS_ENTROPY,
     GATED_MLP,
+    GROUP_NORM,
     NORM,
     MATMUL,
     PATCHES,

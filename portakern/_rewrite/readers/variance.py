@@ -12,13 +12,27 @@ from portakern._rewrite.terms import Term, attempt, either_order, scaled
 
 @dataclasses.dataclass
 class Variance:
-    """The root of `variance + epsilon`, where the variance is that of `x` over `over`."""
+    """The root of `variance + epsilon`, where the variance is that of `x` over `over`.
+
+    Attributes:
+      totals: the sums of `x`, if it is centred.
+      squares: the sum of the squares of `x` if `is_about_zero`, or else of its deviations.
+    """
 
     x: Term
     over: Sequence[Axis]
-    is_centred: bool
-    sums: list[Value]
+    totals: list[Value]
+    squares: Value
+    is_about_zero: bool
     flaw: str | None = None
+
+    @property
+    def is_centred(self) -> bool:
+        return bool(self.totals)
+
+    @property
+    def sums(self) -> list[Value]:
+        return list(dict.fromkeys([self.squares, *self.totals]))
 
 
 def without_epsilon(term: Term) -> tuple[Term, float | Term]:
@@ -58,11 +72,11 @@ def _variance(variance: Term, normalised: Term, mean: Term | None = None) -> Var
         (summed, second), (again, third) = _mean(squares, over), _mean(_root(square_of_mean), over)
         if not (_root(summed).same(x) and again.same(x)):
             raise Mismatch
-        return Variance(x, over, True, [first, second, third])
+        return Variance(x, over, [first, third], second, True)
 
     total, share = scaled(variance)
     over = axes.without(normalised.core.axes, total.core.axes)
-    deviations, sums = _root(total.reduced("reduce_sum", over)), [total.core.value]
+    deviations = _root(total.reduced("reduce_sum", over))
     flaw = (
         None if _is_mean(share, over) else "it does not divide the sum of squares by their number"
     )
@@ -73,10 +87,10 @@ def _variance(variance: Term, normalised: Term, mean: Term | None = None) -> Var
         and centred[0].same(again[0])
         and centred[1] == again[1] == axes.flat(over)
     ):
-        return Variance(centred[0], over, True, [*sums, centred[2], again[2]], flaw)
+        return Variance(centred[0], over, [centred[2], again[2]], total.core.value, False, flaw)
     if mean or not over or not deviations.same(normalised):
         raise Mismatch
-    return Variance(normalised, over, False, sums, flaw)
+    return Variance(normalised, over, [], total.core.value, True, flaw)
 
 
 def _centred(term: Term, apart: Term | None = None) -> tuple[Term, list[Axis], Value]:
