@@ -71,7 +71,7 @@ class _Calibration:
             wanted = [isinstance(x, Pending) for x in arrays]
             wanted += [False] * (len(graph.arguments) - len(arrays))
             for weight, uses in zip(arrays, survey(graph, wanted), strict=False):
-                if uses and uses.products:
+                if uses and uses.is_multiplied:
                     multiplied[weight] = None
                     reused.update({weight: None} if uses.is_reused else {})
         self.multiplied: list[Pending] = list(multiplied)

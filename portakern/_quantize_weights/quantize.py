@@ -2,6 +2,8 @@
 
 import contextlib
 import inspect
+import math
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,15 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from portakern._ops.arguments import is_integer
 from portakern._quant import QuantizedArray
 from portakern._quant.quantize import Recipe
 from portakern._quant.selection import checked_patterns, matches
+from portakern._quant.view import Folding
 from portakern._quantize_weights.calibrate import calibrate
 from portakern._quantize_weights.pending import Pending
-from portakern._quantize_weights.survey import survey
+from portakern._quantize_weights.survey import Uses, survey
 from portakern._quantize_weights.trees import Flat, Program
 
 _OPTIONS = list(inspect.signature(Recipe.of).parameters)[1:]
+_LEAST_LISTED = 256
 
 
 def quantize_weights(
@@ -30,10 +35,11 @@ def quantize_weights(
     calibration: Iterable[tuple[Any, ...]] | None = None,
     **quantize_options: Any,
 ) -> Any:
-    """Quantizes each weight that `fn(weights, *args)` multiplies by, or looks rows up in.
+    """Quantizes each weight that `fn(weights, *args)` multiplies or convolves by, or looks up in.
 
     The function's trace shows which axes each weight contracts, and the groups that share a scale
-    run along those. Pass the result to `pk.accelerate(fn)`.
+    run along those. Pass the result to `pk.accelerate(fn)`. A warning lists each matrix that stays
+    floats, and why.
 
     >>> fn = lambda weights, x: jnp.einsum("td,ndh->tnh", x, weights["q"]) + weights["bias"]
     >>> weights, x = {"q": jnp.ones((2, 64, 8)), "bias": jnp.zeros(8)}, jnp.ones((3, 64))
@@ -73,7 +79,7 @@ def quantize_weights(
     batches = None if calibration is None else _checked_batches(calibration, len(args))
     flat = Flat(weights)
     leaves = list(flat.arrays)
-    for index, folding in _chosen(fn, flat, Flat(args), include, exclude).items():
+    for index, folding in _chosen(fn, flat, Flat(args), recipe, include, exclude).items():
         name, array = flat.paths[index] or "weights", flat.arrays[index]
         leaves[index] = Pending(name, array, folding, recipe, lambda array=array: array)  # type: ignore[misc]
     if batches is not None:
@@ -83,33 +89,70 @@ def quantize_weights(
 
 
 def _chosen(
-    fn: Callable[..., Any], weights: Flat, args: Flat, include: Any, exclude: Any
-) -> dict[int, Any]:
+    fn: Callable[..., Any], weights: Flat, args: Flat, recipe: Recipe, include: Any, exclude: Any
+) -> dict[int, Folding]:
     """The folding of each array that is to be quantized, by its index."""
     wanted = [
         not isinstance(x, QuantizedArray) and jnp.issubdtype(x.dtype, jnp.floating) and not is_state
         for x, is_state in zip(weights.arrays, weights.is_state, strict=True)
     ]
     surveyed = survey(Program(fn, weights).graph(args), wanted + [False] * len(args.arrays))
-    found = {i: folding for i, uses in enumerate(surveyed) if uses and (folding := uses.folding())}
+    verdicts = {i: _verdict(uses, recipe) for i, uses in enumerate(surveyed) if uses}
+    found = {i: verdict for i, verdict in verdicts.items() if isinstance(verdict, Folding)}
+    left = {
+        i: verdict
+        for i, verdict in verdicts.items()
+        if isinstance(verdict, str) and _is_matrix(weights.arrays[i].shape)
+    }
     if not found:
         raise ValueError(
             f"fn(weights, *args) multiplies by none of the {sum(wanted)} float arrays in weights, "
-            "and looks up rows in none. It must take them from its first argument, and use them "
-            "with no arithmetic on the way."
+            "and looks up rows in none. It must take them from its first argument, and at most "
+            f"scale them on the way.{_listed(weights, left)}"
         )
     done = [i for i, x in enumerate(weights.arrays) if isinstance(x, QuantizedArray)]
-    paths = [weights.paths[i] for i in (*found, *done)]
+    paths, others = ([weights.paths[i] for i in each] for each in ((*found, *done), left))
     kept = None if include is None else checked_patterns("include", include, paths, "weight")
-    left = [] if exclude is None else checked_patterns("exclude", exclude, paths, "weight")
-    found = {
-        i: folding
-        for i, folding in found.items()
-        if (kept is None or matches(weights.paths[i], kept)) and not matches(weights.paths[i], left)
-    }
+    spared = [] if exclude is None else checked_patterns("exclude", exclude, paths + others, "weight")
+
+    def is_asked_for(index: int) -> bool:
+        path = weights.paths[index]
+        return (kept is None or matches(path, kept)) and not matches(path, spared)
+
+    found = {i: folding for i, folding in found.items() if is_asked_for(i)}
     if not found:
         raise ValueError(f"include={include!r} and exclude={exclude!r} leave no float weight.")
+    if left := {i: reason for i, reason in left.items() if is_asked_for(i)}:
+        warnings.warn(
+            "pk.quantize_weights left these weights as floats. To do that with no warning, name "
+            f"them in exclude.{_listed(weights, left)}",
+            stacklevel=3,
+        )
     return found
+
+
+def _verdict(uses: Uses, recipe: Recipe) -> Folding | str:
+    """How the weight is to be stored, or why it stays floats."""
+    folding = uses.folding()
+    if folding is None:
+        return uses.obstacle or "no result depends on a product with it"
+    rows, block = folding.matrix_shape[-2], recipe.rotation
+    # A convolution's rows, such as 3 x 3 x 16, seldom suit a block that was chosen for a model's.
+    if not uses.is_direct and is_integer(block) and block and rows % block:
+        return f"the rotation of {block} does not divide its {rows} rows"
+    return folding
+
+
+def _is_matrix(shape: tuple[int, ...]) -> bool:
+    """Nobody expects a bias or a scale to be quantized."""
+    return sum(size > 1 for size in shape) > 1 and math.prod(shape) >= _LEAST_LISTED
+
+
+def _listed(weights: Flat, reasons: dict[int, str]) -> str:
+    return "".join(
+        f"\n  {weights.paths[i] or 'weights'} {list(weights.arrays[i].shape)}: {reason}"
+        for i, reason in reasons.items()
+    )
 
 
 def _checked_batches(calibration: Any, count: int) -> list[tuple[Any, ...]]:

@@ -16,7 +16,7 @@ from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.graph import Graph, Node, Value, as_traced, bind
 from portakern._rewrite.quantized import shards
 from portakern._rewrite.quantized.frame import Frame, bodies, has_weight, loop_parts, unchanged_from
-from portakern._rewrite.quantized.products import Product, spelled_out
+from portakern._rewrite.quantized.products import Product, needs_floats, spelled_out
 from portakern._rewrite.quantized.run import floats
 from portakern._rewrite.quantized.tracked import Tracked, follow
 
@@ -103,6 +103,8 @@ class Stepper:
         with contextlib.suppress(Mismatch):
             return follow(node, operands)
         with contextlib.suppress(Mismatch):
+            if needs_floats(node):
+                raise Mismatch
             graph = spelled_out(node)
             return list(map(self._floats, (yield from self.run(graph, operands)), graph.results))
         with contextlib.suppress(Mismatch):

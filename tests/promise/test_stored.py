@@ -9,7 +9,9 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from promise.stored_trees import TREES, values_of
+from flax import nnx
+from promise.stored_convolutions import MODELS, X
+from promise.stored_trees import TREES, values_of, weights_of
 
 import portakern as pk
 from portakern._quant.compact import CompactArray
@@ -46,6 +48,25 @@ def test_an_orbax_tree_opens_and_can_be_saved_anew(name, stored, tmp_path):
         checkpointer.save(tmp_path / "anew", tree)
         checkpointer.wait_until_finished()
         assert_whole(checkpointer.restore(tmp_path / "anew", target), stored, name)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_tree_with_float_convolutions_opens_and_can_have_them_quantized(name, tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("d9ab486_convolutions.zip"), tmp_path)
+    (fn, make, format), folder = MODELS[name], tmp_path / name
+    model = pk.quantize_weights(fn, nnx.eval_shape(make), X, format=format)
+    target = nnx.state(model) if name == "nnx" else model
+    with ocp.StandardCheckpointer() as checkpointer:
+        restore = functools.partial(checkpointer.restore, folder)
+        tree = pk.restore_unlabelled(restore, target, checkpointer.metadata(folder).item_metadata)
+    assert len(weights_of(tree)) == 1 < len(weights_of(target))
+    opened = nnx.merge(nnx.graphdef(model), tree) if name == "nnx" else tree
+    wanted = np.load(tmp_path / "results.npz")[name]
+    np.testing.assert_allclose(pk.accelerate(fn)(opened, X), wanted, atol=1e-5 * abs(wanted).max())
+
+    anew = pk.quantize_weights(fn, opened, X, format=format)
+    anew = nnx.state(anew) if name == "nnx" else anew
+    assert jax.tree.structure(anew) == jax.tree.structure(target)
 
 
 def test_pickled_weights_open(stored):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from dispatch.helpers import registry_restored
 from flax import linen, nnx
 from layers.support import Transformer, assert_close, build, jit, normal
 from rewrite.support import calls, integers, reasons
@@ -97,16 +98,81 @@ def test_input_format_and_gradients_reach_the_op():
     assert_close(*jit(lambda x: [f(x) for f in both])(X))
 
 
-def test_only_weights_of_products_and_large_tables_are_chosen():
-    def function(w, x):
-        x = x + w["table"][TOKENS] + w["types"][TOKENS % 2] + w["bias"]
-        return x @ (w["scaled"] * 2) @ w["kernel"], w["steps"], w["name"]
+def mixed(w, x):
+    x = x + w["table"][TOKENS] + w["types"][TOKENS % 2] + w["bias"]
+    x = x @ (w["shifted"] + 2) @ w["kernel"] @ (w["with_gains"] * w["gains"][None])
+    convolve = functools.partial(
+        jax.lax.conv_general_dilated, window_strides=[1], padding="SAME", dimension_numbers=NWC
+    )
+    x = convolve(x, w["depthwise"], feature_group_count=D)
+    x = convolve(x, w["grouped"], feature_group_count=2)
+    return convolve(convolve(x, w["convolution"]), w["narrow"]), w["steps"], w["name"]
 
-    shapes = {"table": (48, D), "types": (2, D), "bias": (3, D), "scaled": (D, D), "kernel": (D, D)}
-    weights = types({name: normal(*shape) for name, shape in shapes.items()})
-    weights |= {"unused": normal(D, D), "steps": np.arange(3), "name": "words"}
-    packed = pk.quantize_weights(function, weights, X, format="int4")
-    assert {name for name in weights if packed[name] is not weights[name]} == {"table", "kernel"}
+
+NWC = ("NWC", "WIO", "NWC")
+MIXED_SHAPES = {
+    **dict.fromkeys(("shifted", "kernel", "with_gains", "unused"), (D, D)),
+    **{"table": (48, D), "types": (2, D), "bias": (1, 3, D), "gains": (D,)},
+    **{"depthwise": (9, 1, D), "grouped": (4, 16, D), "convolution": (3, D, D), "narrow": (3, D, 3)},
+}
+MIXED = {name: normal(*shape) / 8 for name, shape in MIXED_SHAPES.items()}
+MIXED |= {"steps": np.arange(3), "name": "words"}
+LEFT = ["shifted", "unused", "depthwise", "narrow"]
+
+
+def test_weights_of_products_and_large_tables_are_chosen_and_the_others_are_listed():
+    with pytest.warns(UserWarning, match="left these weights as floats") as warned:
+        packed = pk.quantize_weights(mixed, MIXED, X, format="int8")
+    chosen = {name for name in MIXED if packed[name] is not MIXED[name]}
+    assert chosen == {"table", "kernel", "with_gains", "grouped", "convolution"}
+    (warning,) = warned
+    depthwise, narrow, shifted, unused = str(warning.message).splitlines()[1:]
+    assert depthwise == "  depthwise [9, 1, 32]: its convolution is depthwise"
+    assert narrow.startswith("  narrow [3, 32, 3]: its convolution is so narrow")
+    assert shifted.startswith("  shifted [32, 32]: it goes into `add` at ")
+    assert unused.startswith("  unused [32, 32]: no result depends")
+    assert warning.filename == __file__
+
+    fast = jit(lambda: pk.accelerate(mixed)(packed, X)[0])()
+    assert_close(fast, jit(lambda: mixed(dequantized(packed), X)[0])())
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("patterns", [{"exclude": LEFT}, {"include": "kernel"}])
+def test_a_weight_that_was_not_asked_for_is_not_listed(patterns):
+    assert formats(pk.quantize_weights(mixed, MIXED, X, format="int8", **patterns))
+
+
+def test_a_convolution_that_a_rotation_does_not_fit_stays_floats():
+    def function(w, x):
+        return CASES["few windows"].function(w["convolution"], x @ w["kernel"])
+
+    weights = types({"convolution": normal(3, 3, 4, 24), "kernel": normal(D, D)})
+    with pytest.warns(UserWarning, match="the rotation of 32 does not divide its 36 rows"):
+        packed = pk.quantize_weights(function, weights, X, format="int8", rotation=32)
+    assert formats(packed) == ["int8"]
+
+
+def test_input_format_reaches_a_convolution_of_any_size():
+    function, shape, *_ = CASES["many windows"]
+    packed = pk.quantize_weights(function, normal(*shape), X, format="int8")
+    fast = pk.accelerate(function, input_format="int8")
+    assert calls(fast, packed, X) == {"matmul": 1}
+    assert_close(jit(fast)(packed, X), function(packed.dequantize(), X), 0.03)
+
+
+@pytest.mark.parametrize("has_kernel", [False, True])
+def test_a_users_op_gets_the_codes_unless_it_has_a_kernel_for_floats(has_kernel):
+    with registry_restored():
+        project = pk.op(lambda x, w: jnp.tanh(pk.matmul(x, w)), name="project")
+        if has_kernel:
+            pk.register(project, platform="cpu", name="own", forward=lambda x, w: jnp.tanh(x @ w))
+        function = lambda w, x: project(x, w)  # noqa: E731
+        packed = pk.quantize_weights(function, normal(D, D), X, format="int8", calibration=[(X,)])
+        fast = pk.accelerate(function)
+        assert calls(fast, packed, X) == {"project" if has_kernel else "matmul": 1}
+        assert ("dequantize" in reasons(function, packed, X)) == has_kernel
+        assert_close(jit(fast)(packed, X), function(packed.dequantize(), X))
 
 
 def test_patterns_choose_weights_and_a_second_call_takes_the_rest():

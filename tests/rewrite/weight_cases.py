@@ -78,6 +78,16 @@ def patches(w, x):
     )
 
 
+def convolved(layout, *geometry):
+    """Each example is an image of 4 by 6, with 4 channels."""
+
+    def function(w, x):
+        image = x.reshape(-1, 4, 6, 4)
+        return jax.lax.conv_general_dilated(image, w, *geometry, ("NHWC", layout, "NCHW"))
+
+    return function
+
+
 def with_loss(w, x):
     labels = jnp.zeros(x.shape[:-1], jnp.int32)
     return pk.linear_cross_entropy(x, w.T, labels, reduction="none")
@@ -118,6 +128,21 @@ CASES = {
     ),
     "scanned experts": Case(scanned_experts, (2, 4, D, D), (2,), RAGGED),
     "patches": Case(patches, (24, 4, 1, 4), (1, 2, 3), MATMUL),
+    "few windows": Case(
+        convolved("HWIO", (2, 2), "SAME", None, None), (3, 3, 4, 24), (0, 1, 2), MATMUL
+    ),
+    "many windows": Case(
+        convolved("OIHW", (1, 1), "SAME", None, None), (16, 4, 3, 3), (1, 2, 3), {}
+    ),
+    "dilated windows": Case(
+        convolved("OWHI", (3, 2), ((2, 1), (-1, 3)), (2, 1), (1, 2)),
+        (48, 2, 4, 4),
+        (1, 2, 3),
+        MATMUL,
+    ),
+    "scaled": Case(lambda w, x: x @ -(2 * w / jnp.sqrt(8.0)).T, (24, D), (1,), MATMUL),
+    "scaled for our matmul": Case(lambda w, x: pk.matmul(x, w / 2), (D, 24), (0,), MATMUL),
+    "scaled and tied": Case(lambda w, x: tied(w / 2, x), (48, D), (1,), MATMUL),
     "our matmul": Case(lambda w, x: pk.matmul(x, w), (D, 24), (0,), MATMUL),
     "our gated_mlp": Case(
         lambda w, x: pk.gated_mlp(x, w[0], w[1], w[2]), (3, D, D), (1,), {"gated_mlp": 1}
@@ -127,7 +152,7 @@ CASES = {
     ),
     "our loss": Case(with_loss, (48, D), (1,), {"linear_cross_entropy": 1}),
 }
-QUICK = ("into heads", "scanned", "ragged")
+QUICK = ("into heads", "scanned", "ragged", "few windows")
 
 
 def names():

@@ -19,7 +19,7 @@ from portakern._rewrite import axes
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.graph import Node
 from portakern._rewrite.match import Leave, precision_of
-from portakern._rewrite.quantized.products import Product
+from portakern._rewrite.quantized.products import WEIGHTED_OPS, Product
 from portakern._rewrite.quantized.tracked import Gather, Tracked, follow
 from portakern._rewrite.terms import FLOATS
 
@@ -42,6 +42,8 @@ def multiply(node: Node, input_format: str | None, operands: Sequence[Any]) -> j
     except Leave as reason:
         raise Mismatch from reason
     x, result = product.x.astype(jnp.promote_types(*dtypes)), product.free
+    if weight.factor != 1 and x.dtype == jnp.float16:  # The factor may bring a sum into range.
+        x = x.astype(jnp.float32)
     with precision():
         if product.sizes is None and not weight.stack:
             w, skipped = _covering(weight, weight.matrices)
@@ -53,12 +55,12 @@ def multiply(node: Node, input_format: str | None, operands: Sequence[Any]) -> j
                 rows = [*weight.stack, *rows]
             (w, skipped), result = _covering(weight, weight.flat_stack()), (tuple(rows),)
             y = ragged_dot(product.inputs(x, rows), w, sizes, input_format=input_format)
-    return axes.arrange(y[..., skipped:], (*result, weight.columns), product.result)
+    return axes.arrange(weight.scaled(y[..., skipped:]), (*result, weight.columns), product.result)
 
 
 def call_op(computation: Computation, input_format: str | None, operands: Sequence[Any]) -> Any:
     """An op's results, if each weight among its operands is arranged as it is stored."""
-    if not isinstance(computation, Forward):
+    if not isinstance(computation, Forward) or computation.op.name not in WEIGHTED_OPS:
         raise Mismatch
     op, given = computation.op, computation.arguments(operands)
     function, names = _OPS.get(op.name, (None, ("w",)))
@@ -87,6 +89,7 @@ def look_up(gather: Gather, operands: Sequence[Any]) -> jax.Array:
         indices = gather.indices(operands)
         wide = indices if indices.dtype.itemsize >= 4 else indices.astype(jnp.int32)
         values = table.matrices._columns(jnp.clip(wide, 0, last) + table.first_column)
+        values = table.scaled(values)
         values = axes.arrange(values, (*gather.labels, table.rows), gather.layout(table.layout))
     elif gather.fills:
         (picked,) = follow(node, operands)
@@ -109,7 +112,7 @@ def _as_operand(weight: Tracked, transposed: bool) -> QuantizedArray:
     if [axes.flat(group) for group in ((), *layout)[-3:]] != list(map(axes.flat, stored)):
         raise Mismatch
     w, skipped = _covering(weight, weight.flat_stack() if len(layout) == 3 else weight.matrices)
-    if skipped:
+    if skipped or weight.factor != 1:
         raise Mismatch
     return w
 

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
+from portakern._dispatch import registry
 from portakern._dispatch.computation import Computation, bare
 from portakern._dispatch.forward import Forward
 from portakern._dispatch.mapped import Mapped
@@ -17,17 +20,19 @@ from portakern._rewrite.axes import Axis, Layout, Mismatch
 from portakern._rewrite.graph import Graph, Node, Value, opened
 from portakern._rewrite.quantized.tracked import Tracked
 
-_WEIGHTED_OPS = ("matmul", "gated_mlp", "ragged_dot", "linear_cross_entropy")
+WEIGHTED_OPS = ("matmul", "gated_mlp", "ragged_dot", "linear_cross_entropy")
 
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """A `dot_general`, a `ragged_dot` or a convolution by patches, of `x` with a weight.
+    """A `dot_general`, a `ragged_dot` or a convolution, of `x` with a weight.
 
     Attributes:
       free: the dimensions of `x` that the weight lacks.
       batch: the weight's labels that choose which rows of `x` a matrix meets.
       sizes: the rows in each group of a `ragged_dot`.
+      windows: the convolution, unless its windows tile `x`, as a vision transformer's first's do.
+        `x_layout` is then that of the windows laid side by side.
     """
 
     weight: Tracked
@@ -38,6 +43,7 @@ class Product:
     batch: list[Axis]
     result: Layout
     sizes: Any = None
+    windows: Node | None = None
 
     @classmethod
     def read(cls, node: Node, operands: Sequence[Any]) -> "Product":
@@ -84,25 +90,18 @@ class Product:
 
     @classmethod
     def _by_patches(cls, node: Node, x: Any, weight: Any) -> "Product":
-        """A convolution whose windows tile its input, as a vision transformer's first does."""
-        params, (image, kernel) = node.params, (value.shape for value in node.inputs)
+        params = node.params
         x_order, weight_order, result_order = params["dimension_numbers"]
-        window = tuple(kernel[d] for d in weight_order[2:])
-        counts = [node.outputs[0].shape[d] for d in result_order[2:]]
-        ones = (params["feature_group_count"], params["batch_group_count"])
-        if not (
-            isinstance(weight, Tracked)
-            and {*ones, *params["lhs_dilation"], *params["rhs_dilation"]} == {1}
-            and not any(map(any, params["padding"]))
-            and tuple(params["window_strides"]) == window
-            and [image[d] for d in x_order[2:]] == list(map(operator.mul, counts, window))
-        ):
+        groups = params["feature_group_count"], params["batch_group_count"]
+        if not isinstance(weight, Tracked) or groups != (1, 1) or 0 in node.outputs[0].shape:
             raise Mismatch
         columns, channels, *within = (weight.layout[d] for d in weight_order)
-        examples, *patches = free = axes.fresh([image[x_order[0]], *counts])
+        counts = [node.outputs[0].shape[d] for d in result_order[2:]]
+        examples, *patches = free = axes.fresh([node.inputs[0].shape[x_order[0]], *counts])
         x_layout = _placed(x_order, [examples, channels, *map(operator.add, patches, within)])
         result = _placed(result_order, [examples, columns, *patches])
-        return cls(weight, x, x_layout, free, axes.flat(channels, *within), [], result)
+        contracted, windows = axes.flat(channels, *within), None if _is_tiled(node) else node
+        return cls(weight, x, x_layout, free, contracted, [], result, windows=windows)
 
     def check_folding(self) -> None:
         """A `Mismatch` unless it contracts exactly the rows of the stored matrices."""
@@ -114,7 +113,39 @@ class Product:
 
     def inputs(self, x: Any, *leading: Sequence[Axis]) -> Any:
         """`x` as [*leading, K], in the order of the stored rows."""
+        x = x if self.windows is None else _side_by_side(self.windows, x)
         return axes.arrange(x, self.x_layout, (*leading, self.weight.rows))
+
+
+def _is_tiled(convolution: Node) -> bool:
+    params, (image, kernel) = convolution.params, (value.shape for value in convolution.inputs)
+    x_order, weight_order, _ = params["dimension_numbers"]
+    window = tuple(kernel[d] for d in weight_order[2:])
+    return (
+        {1, *params["lhs_dilation"], *params["rhs_dilation"]} == {1}
+        and not any(map(any, params["padding"]))
+        and tuple(params["window_strides"]) == window
+        and all(image[d] % size == 0 for d, size in zip(x_order[2:], window, strict=True))
+    )
+
+
+def _side_by_side(convolution: Node, x: jax.Array) -> jax.Array:
+    """An image that the convolution's windows tile. This is im2col, an axis at a time."""
+    params = convolution.params
+    x_order, weight_order, result_order = params["dimension_numbers"]
+    for i, d in enumerate(x_order[2:]):
+        size = convolution.inputs[1].shape[weight_order[2 + i]]
+        count = convolution.outputs[0].shape[result_order[2 + i]]
+        stride, dilation = params["window_strides"][i], params["rhs_dilation"][i]
+        padding = [(0, 0, 0)] * x.ndim
+        padding[d] = (*params["padding"][i], params["lhs_dilation"][i] - 1)
+        x = jax.lax.pad(x, np.zeros((), x.dtype), padding)
+        taps = [
+            jax.lax.slice_in_dim(x, start, start + (count - 1) * stride + 1, stride, d)
+            for start in range(0, size * dilation, dilation)
+        ]
+        x = jax.lax.collapse(jnp.stack(taps, d + 1), d, d + 2)
+    return x
 
 
 def _placed(dimensions: Sequence[int], groups: Sequence[tuple[Axis, ...]]) -> Layout:
@@ -122,15 +153,29 @@ def _placed(dimensions: Sequence[int], groups: Sequence[tuple[Axis, ...]]) -> La
 
 
 def weighted_op(node: Node) -> Computation:
-    """What the node computes, if it calls an op that takes quantized weights."""
-    if node.equation.primitive is not call_p:
+    """What the node computes, if it calls an op that takes quantized weights, or a user's op."""
+    call = _call_of(node)
+    if not (is_users_op(node) or call.op.name in WEIGHTED_OPS) or call.with_residual:
         raise Mismatch
-    inner = computation = node.params["computation"]
-    while isinstance(inner, Mapped):
-        inner = inner.of
-    if not isinstance(inner, Forward) or inner.op.name not in _WEIGHTED_OPS or inner.with_residual:
+    return node.params["computation"]  # type: ignore[no-any-return]
+
+
+def is_users_op(node: Node) -> bool:
+    return not str(_call_of(node).op.__module__).startswith("portakern.")
+
+
+def needs_floats(node: Node) -> bool:
+    """Whether it calls a user's op that has a kernel, which spelling it out would bypass."""
+    return is_users_op(node) and bool(registry.kernels(_call_of(node).op))
+
+
+def _call_of(node: Node) -> Forward:
+    call = node.params["computation"] if node.equation.primitive is call_p else None
+    while isinstance(call, Mapped):
+        call = call.of
+    if not isinstance(call, Forward):
         raise Mismatch
-    return computation
+    return call
 
 
 def spelled_out(node: Node) -> Graph:

@@ -9,13 +9,15 @@ from typing import Any
 import jax
 
 from portakern._quant import QuantizedArray
+from portakern._rewrite import axes
 from portakern._rewrite.arguments import float_type
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.control import CONTROLS
 from portakern._rewrite.graph import Graph, Node, Value, as_traced, bind
+from portakern._rewrite.match import at_most
 from portakern._rewrite.quantized import kernels, shards
 from portakern._rewrite.quantized.frame import Frame, bodies, graph_of, has_weight, loop_parts
-from portakern._rewrite.quantized.products import Product, spelled_out, weighted_op
+from portakern._rewrite.quantized.products import Product, needs_floats, spelled_out, weighted_op
 from portakern._rewrite.quantized.tracked import Gather, Tracked, follow
 from portakern._rewrite.report import Finding
 
@@ -106,7 +108,10 @@ class WithQuantized:
         return [shards.typed_as(node.outputs[0], look_up, operands)]
 
     def _product(self, node: Node, operands: list[Any]) -> list[Any]:
-        Product.read(node, operands).check_folding()
+        product = Product.read(node, operands)
+        product.check_folding()
+        if product.windows and self.input_format is None and _has_many_windows(product):
+            return list(bind(node, list(map(floats, operands, node.inputs))))
         if all(isinstance(operand, Tracked) for operand in operands[:2]):
             operands = [self._expanded(node, operands, 0), *operands[1:]]
         multiply = functools.partial(kernels.multiply, node, self.input_format)
@@ -117,9 +122,14 @@ class WithQuantized:
         with contextlib.suppress(Mismatch):
             results = kernels.call_op(computation, self.input_format, operands)
             return list(map(shards.varying_as, node.outputs, results))
-        if any(value.aval.mat.varying for value in node.inputs):
+        if needs_floats(node) or any(value.aval.mat.varying for value in node.inputs):
             raise Mismatch
         return self._body(spelled_out(node), *operands)
+
+
+def _has_many_windows(product: Product) -> bool:
+    """Whether copying them out, for `matmul`, would take more memory than the weight's floats."""
+    return not at_most(axes.size_of(axes.flat(*product.free)), axes.size_of(product.weight.columns))
 
 
 def _is_whole(result: Any, value: Value, given: dict[int, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -11,9 +12,11 @@ import jax.numpy as jnp
 from portakern._quant.view import Folding
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Layout, Mismatch
+from portakern._rewrite.constants import Constants
 from portakern._rewrite.graph import Node
 from portakern._rewrite.terms import FLOATS
 
+SCALINGS = ("div", "mul", "neg")
 _UNCHANGED = ("copy", "name", "pvary", "reshard", "sharding_constraint")
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 
@@ -21,7 +24,7 @@ _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["matrices"],
-    meta_fields=["layout", "stack", "rows", "columns", "first_column", "source"],
+    meta_fields=["layout", "stack", "rows", "columns", "first_column", "factor", "source"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tracked:
@@ -32,6 +35,7 @@ class Tracked:
       layout: the labels of the array's dimensions.
       stack, rows, columns: the labels, in the order in which they are stored.
       first_column: where in each matrix the array's columns start.
+      factor: a number by which the code has multiplied the matrices.
       source: whatever tells the weights apart.
     """
 
@@ -41,6 +45,7 @@ class Tracked:
     rows: tuple[Axis, ...] = ()
     columns: tuple[Axis, ...] = ()
     first_column: int = 0
+    factor: float = 1.0
     source: Any = None
 
     @classmethod
@@ -63,7 +68,11 @@ class Tracked:
     def arranged(self, matrices: Any) -> Any:
         """The array, from the values of the whole matrices [..., K, N]."""
         used = matrices[..., self.first_column : self.first_column + axes.size_of(self.columns)]
-        return axes.arrange(used, (self.stack, self.rows, self.columns), self.layout)
+        return axes.arrange(self.scaled(used), (self.stack, self.rows, self.columns), self.layout)
+
+    def scaled(self, array: Any) -> Any:
+        """Applies `factor` to what is linear in the stored values."""
+        return array if self.factor == 1 else array * self.factor
 
     def reshaped(self, shape: Sequence[int]) -> Self:
         return self.replace(layout=axes.regroup(axes.flat(*self.layout), shape))
@@ -119,6 +128,8 @@ def _restacked(matrices: Any, count: int, sizes: list[int]) -> Any:
 
 def follow(node: Node, operands: Sequence[Any]) -> list[Tracked]:
     """The results of a node that hands on a weight, or parts of it. Any other is a `Mismatch`."""
+    if node.name in SCALINGS:
+        return [_times_a_number(node, operands)]
     weight, params = operands[0], node.params
     if not isinstance(weight, Tracked):
         raise Mismatch
@@ -147,6 +158,18 @@ def follow(node: Node, operands: Sequence[Any]) -> list[Tracked]:
                 part = part.sliced(dimension, start, size)
         parts.append(part.reshaped(output.shape))
     return parts
+
+
+def _times_a_number(node: Node, operands: Sequence[Any]) -> Tracked:
+    """As `w / 8` is. The number must be known now."""
+    side = int(node.name == "mul" and not isinstance(operands[0], Tracked))
+    weight = operands[side]
+    number = -1.0 if node.name == "neg" else Constants().number(node.inputs[1 - side])
+    if not isinstance(weight, Tracked) or node.inputs[side].shape != node.outputs[0].shape:
+        raise Mismatch
+    if not number or not math.isfinite(number):
+        raise Mismatch
+    return weight.replace(factor=weight.factor * (1 / number if node.name == "div" else number))
 
 
 def _ranges(node: Node, operands: Sequence[Any]) -> list[dict[int, tuple[Any, int]]]:
