@@ -27,6 +27,8 @@ from portakern._ops.paged import WRITE_CACHE as write_cache
 from portakern._ops.paged import PagedCache
 from portakern._ops.ragged_dot import RAGGED_DOT as ragged_dot
 from portakern._ops.rope import ROPE as rope
+from portakern._ops.scans import LINEAR_SCAN as linear_scan
+from portakern._ops.scans import SELECTIVE_SCAN as selective_scan
 from portakern._plugins import Backend, Kernel
 from portakern._precompile import precompile
 from portakern._quant import QuantizedArray, quantize, restore_unlabelled
@@ -59,6 +61,7 @@ __all__ = [
     "hadamard",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_scan",
     "matmul",
     "op",
     "paged_attention",
@@ -70,6 +73,7 @@ __all__ = [
     "restore_unlabelled",
     "rms_norm",
     "rope",
+    "selective_scan",
     "use",
     "write_cache",
 ]

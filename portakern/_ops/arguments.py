@@ -128,6 +128,23 @@ def check_integer(name: str, array: Any) -> None:
         raise ValueError(f"{name} must hold integers, got {describe(array)}.")
 
 
+def check_shapes(arrays: dict[str, Any], shapes: dict[str, Any], given: str) -> None:
+    """`given` describes the arguments that `shapes` follow from. An array may be absent."""
+    for name, shape in shapes.items():
+        if (array := arrays.get(name)) is not None and array.shape != shape:
+            raise ValueError(f"{name} must have shape {shape} for {given}; got {array.shape}.")
+
+
+def clipped_lengths(lengths: jax.Array | None, tokens: int) -> jax.Array | None:
+    """As int32, from 0 to `tokens`."""
+    if lengths is None:
+        return None
+    check_integer("lengths", lengths)
+    if lengths.dtype.itemsize >= 4:
+        lengths = lengths.clip(0, _INT32.max)
+    return lengths.astype(jnp.int32).clip(0, tokens)
+
+
 def accumulator(*arrays: Any) -> Any:
     """The dtype for sums and statistics: float32 or wider."""
     wide = any(getattr(array, "dtype", None) == jnp.float64 for array in arrays)

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from portakern._dispatch import Op
+
 FLOATS = ("float32", "bfloat16", "float16")
 # Room for the accumulator's own errors: sums in any order, and approximate exp, tanh and rsqrt.
 _ACCUMULATOR_ROUNDINGS = 64
@@ -33,6 +35,10 @@ def is_traced(value: Any) -> bool:
 
 def normal(*shape: int, std: float = 1, mean: float = 0, dtype: str | None = None) -> Maker:
     return lambda draw: draw.rng.normal(mean, std, shape).astype(jnp.dtype(dtype or draw.dtype))
+
+
+def uniform(low: float, high: float, *shape: int, dtype: str | None = None) -> Maker:
+    return lambda draw: draw.rng.uniform(low, high, shape).astype(dtype or draw.dtype)
 
 
 def edited(maker: Maker, index: Any, value: Any) -> Maker:
@@ -107,3 +113,26 @@ class Case:
         for name, value in self.arguments.items():
             draw.made[name] = value(draw) if callable(value) else value
         return draw
+
+
+def recurrence(
+    op: Op, oracle: Callable[..., Any], name: str, arguments: Mapping[str, Any], through: int
+) -> Case:
+    """A case of an op that gives a result and a last state, whose oracle pulls back both.
+
+    Gradients are taken through the result, or with `through=1` through the last state.
+    """
+
+    def function(**arguments: Any) -> Any:
+        results = op(**arguments)
+        return results[through], jax.lax.stop_gradient(results[1 - through])
+
+    def right(**arguments: Any) -> Any:
+        results, pullback = oracle(**arguments)
+        zeros = [np.zeros(result.shape) for result in results]
+        ordered = results[through], results[1 - through]
+        return ordered, lambda given: pullback(*zeros[:through], given, *zeros[through + 1 :])
+
+    wrt = tuple(name for name in (*op.arrays, "state") if name in arguments)
+    dtypes = ("float32", None) if through else (None, "float32")
+    return Case(op.name, name, function, right, arguments, wrt, 4, result_dtypes=dtypes)

@@ -57,3 +57,8 @@ def contract(subscripts: str, left: Sum | np.ndarray, right: np.ndarray) -> Sum:
     left = term(left)
     squares = np.einsum(subscripts, np.square(left.terms), np.square(right), optimize=True)
     return Sum(np.einsum(subscripts, left.value, right, optimize=True), np.sqrt(squares))
+
+
+def to_its_largest(array: np.ndarray) -> Sum:
+    """An element may be off by a share of the largest, unless nothing contributes to it."""
+    return Sum(array, np.abs(array).max(initial=0) * (array != 0))

@@ -3,6 +3,7 @@
 import dataclasses
 
 from portakern._backends.cpu import (
+    argsort,
     attention,
     cross_entropy,
     decoding,
@@ -14,6 +15,7 @@ from portakern._backends.cpu import (
     norms,
     paged,
     ragged_dot,
+    scans,
     windows,
 )
 from portakern.extend import Backend
@@ -21,9 +23,9 @@ from portakern.extend import Backend
 
 def load() -> Backend:
     library.load()
-    ops = (attention, cross_entropy, delta_rule, gated_mlp, matmul, ragged_dot)
+    ops = (argsort, attention, cross_entropy, delta_rule, gated_mlp, matmul, ragged_dot)
     kernels = [*(op.KERNEL for op in ops), *norms.KERNELS, *decoding.KERNELS, *paged.KERNELS]
-    kernels += [*group_norm.KERNELS, *windows.KERNELS]
+    kernels += [*group_norm.KERNELS, *scans.KERNELS, *windows.KERNELS]
     return Backend(
         "cpu",
         kernels=[dataclasses.replace(kernel, sources=library.sources) for kernel in kernels],

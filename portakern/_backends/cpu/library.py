@@ -21,6 +21,7 @@ ISA_VARIABLE = "PORTAKERN_CPU_ISA"
 _HANDLERS = (
     "matmul",
     "gated_mlp",
+    "argsort",
     "attention",
     "attention_backward",
     "cross_entropy",
@@ -33,6 +34,8 @@ _HANDLERS = (
     "group_norm_backward",
     "max_pool",
     "max_pool_backward",
+    "linear_scan",
+    "linear_scan_backward",
     "norm",
     "norm_backward",
     "paged_attention",
@@ -41,6 +44,8 @@ _HANDLERS = (
     "ragged_weight_gradient",
     "residual_gated_mlp",
     "residual_matmul",
+    "selective_scan",
+    "selective_scan_backward",
     "write_cache",
 )
 _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)

@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from portakern._dispatch import dispatch
 from portakern._dispatch.op import BATCH
@@ -74,11 +73,7 @@ def _checked(
         check.check_float(name, array)
     _check_shapes(floats if lengths is None else floats | {"lengths": lengths})
     _, tokens, _, key_size = floats["key"].shape
-    if lengths is not None:
-        check.check_integer("lengths", lengths)
-        if lengths.dtype.itemsize >= 4:
-            lengths = lengths.clip(0, jnp.iinfo(jnp.int32).max)
-        lengths = lengths.astype(jnp.int32).clip(0, tokens)
+    lengths = check.clipped_lengths(lengths, tokens)
     defaults = {"scale": 1 / math.sqrt(max(key_size, 1))}
     scale = defaults["scale"] if scale is None else scale
     out, state = dispatch(
@@ -103,9 +98,7 @@ def _check_shapes(arrays: dict[str, Any]) -> None:
         "state": (value[0], value[2], key[3], value[3]),
         "lengths": value[:1],
     }
-    for name, shape in shapes.items():
-        if name in arrays and arrays[name].shape != shape:
-            raise ValueError(f"{name} must have shape {shape} for {got}; got {arrays[name].shape}.")
+    check.check_shapes(arrays, shapes, got)
 
 
 def _result_types(query: Any, value: Any, **_: Any) -> tuple[Any, Any]:

@@ -3,13 +3,10 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 
-from portakern._ops.delta_rule import gated_delta_rule, oracle
-from portakern._trials.case import Case, Draw, Maker, edited, normal
-
-_FLOATS = ("query", "key", "value", "log_decay", "beta", "state")
+from portakern._ops.delta_rule import DELTA_RULE, oracle
+from portakern._trials.case import Case, Draw, Maker, edited, normal, recurrence, uniform
 
 
 def _unit(*shape: int, mean: float = 0) -> Maker:
@@ -20,10 +17,6 @@ def _unit(*shape: int, mean: float = 0) -> Maker:
     return make
 
 
-def _uniform(low: float, high: float, *shape: int, dtype: str | None = None) -> Maker:
-    return lambda draw: draw.rng.uniform(low, high, shape).astype(dtype or draw.dtype)
-
-
 def _arguments(
     batch: int, tokens: int, key_heads: int, heads: int, key_size: int, value_size: int
 ) -> dict[str, Any]:
@@ -31,30 +24,16 @@ def _arguments(
         "query": normal(batch, tokens, key_heads, key_size),
         "key": _unit(batch, tokens, key_heads, key_size),
         "value": normal(batch, tokens, heads, value_size),
-        "log_decay": _uniform(-0.2, 0, batch, tokens, heads),
-        "beta": _uniform(0, 1, batch, tokens, heads),
+        "log_decay": uniform(-0.2, 0, batch, tokens, heads),
+        "beta": uniform(0, 1, batch, tokens, heads),
     }
 
 
 def case(name: str, sizes: tuple[int, ...], through: int = 0, **changes: Any) -> Case:
-    """Gradients are taken through the result, or with `through=1` through the last state."""
     arguments = _arguments(*sizes) | changes
     if arguments.get("state") is True:
         arguments["state"] = normal(sizes[0], *sizes[3:], dtype="float32")
-
-    def function(**arguments: Any) -> Any:
-        results = gated_delta_rule(**arguments)
-        return results[through], jax.lax.stop_gradient(results[1 - through])
-
-    def right(**arguments: Any) -> Any:
-        results, pullback = oracle.gated_delta_rule(**arguments)
-        zeros = [np.zeros(result.shape) for result in results]
-        ordered = results[through], results[1 - through]
-        return ordered, lambda given: pullback(*zeros[:through], given, *zeros[through + 1 :])
-
-    wrt = tuple(name for name in _FLOATS if name in arguments)
-    dtypes = ("float32", None) if through else (None, "float32")
-    return Case("gated_delta_rule", name, function, right, arguments, wrt, 4, result_dtypes=dtypes)
+    return recurrence(DELTA_RULE, oracle.gated_delta_rule, name, arguments, through)
 
 
 def _padded(name: str, sizes: tuple[int, ...], lengths: list[int]) -> Case:
@@ -81,20 +60,20 @@ CASES = [
         "repeated_keys",
         (1, 70, 2, 2, 16, 8),
         key=_unit(1, 70, 2, 16, mean=30),
-        log_decay=_uniform(0, 0, *_GATES),
-        beta=_uniform(0.9, 1, *_GATES),
+        log_decay=uniform(0, 0, *_GATES),
+        beta=uniform(0.9, 1, *_GATES),
     ),
-    case("beta_up_to_two", (1, 70, 2, 2, 16, 8), beta=_uniform(0, 2, *_GATES)),
+    case("beta_up_to_two", (1, 70, 2, 2, 16, 8), beta=uniform(0, 2, *_GATES)),
     case(
         "small_decays_after_huge_ones",
         (1, 70, 2, 2, 16, 8),
         state=True,
-        log_decay=edited(_uniform(-0.1, 0, *_GATES), np.s_[0, 3:60:28], [-np.inf, -3e4]),
+        log_decay=edited(uniform(-0.1, 0, *_GATES), np.s_[0, 3:60:28], [-np.inf, -3e4]),
     ),
     *case(
         "wide_gates",
         (1, 70, 2, 2, 16, 8),
-        log_decay=_uniform(-3, 0, *_GATES, dtype="float32"),
+        log_decay=uniform(-3, 0, *_GATES, dtype="float32"),
     ).in_dtypes(["bfloat16"]),
     *case("prompt", _SMALL).showing(),
     *case("step", (2, 1, *_SMALL[2:])).showing(),

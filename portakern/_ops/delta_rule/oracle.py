@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from portakern._trials.sums import Sum
+from portakern._trials.sums import Sum, to_its_largest
 
 
 def gated_delta_rule(
@@ -49,11 +49,6 @@ def gated_delta_rule(
                 d_before = d_after - np.outer(k, d_error)
                 d["log_decay"][own] = np.vdot(d_before, before)
                 d["state"][b, n] = np.exp(log_decay[own]) * d_before
-        return {name: _to_its_largest(gradient) for name, gradient in d.items()}
+        return {name: to_its_largest(gradient) for name, gradient in d.items()}
 
-    return (_to_its_largest(out), _to_its_largest(last)), pullback
-
-
-def _to_its_largest(array: np.ndarray) -> Sum:
-    """An element may be off by a share of the largest, unless nothing contributes to it."""
-    return Sum(array, np.abs(array).max(initial=0) * (array != 0))
+    return (to_its_largest(out), to_its_largest(last)), pullback

@@ -17,6 +17,7 @@ import numpy as np
 
 from portakern._dispatch.sizes import BlockSize
 from portakern._ops.arguments import accumulator
+from portakern._ops.chunks import in_chunks
 
 _CHUNK = BlockSize(cpu=32, accelerator=64)
 # Its exponential is 0 in every dtype. -inf itself would make NaN in a product with 0.
@@ -69,21 +70,12 @@ def _step(state: Any, query: Any, key: Any, value: Any, log_decay: Any, beta: An
 
 
 def _in_chunks(state: jax.Array, arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-    batch, tokens = arrays[0].shape[:2]
-    size = max(min(_CHUNK(), tokens), 1) if isinstance(tokens, int) else _CHUNK()
-    count = (tokens + size - 1) // size
-
-    def chunks(array: jax.Array) -> jax.Array:
-        padding = [(0, 0), (0, count * size - tokens)] + [(0, 0)] * (array.ndim - 2)
-        return jnp.pad(array, padding).reshape(batch, count, size, *array.shape[2:]).swapaxes(0, 1)
-
     # The gradient then keeps one state a chunk, and nothing else.
     @jax.checkpoint
     def advance(state: jax.Array, chunk: list[jax.Array]) -> Any:
         return _chunk(state, *(array.astype(state.dtype) for array in chunk))
 
-    state, out = jax.lax.scan(advance, state, list(map(chunks, arrays)))
-    return state, out.swapaxes(0, 1).reshape(batch, count * size, *out.shape[3:])[:, :tokens]
+    return in_chunks(advance, state, arrays, [0] * len(arrays), _CHUNK())
 
 
 def _chunk(state: Any, query: Any, key: Any, value: Any, log_decay: Any, beta: Any) -> Any:

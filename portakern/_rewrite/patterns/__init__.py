@@ -11,6 +11,9 @@ from portakern._rewrite.patterns.patches import PATCHES
 from portakern._rewrite.patterns.pool import POOL
 from portakern._rewrite.patterns.ragged_dot import RAGGED_DOT
 from portakern._rewrite.patterns.random_bits import RANDOM_BITS
+from portakern._rewrite.patterns.selective_scan import SELECTIVE_SCAN
+from portakern._rewrite.patterns.sort import SORT
+from portakern._rewrite.patterns.linear_scan import LINEAR_SCAN
 
 # A larger pattern comes before those that it holds.
 PATTERNS = (
@@ -18,6 +21,8 @@ PATTERNS = (
     CROSS_ENTROPY,
     GATED_MLP,
     GROUP_NORM,
+    SELECTIVE_SCAN,
+    LINEAR_SCAN,
     NORM,
     MATMUL,
     PATCHES,
@@ -25,4 +30,5 @@ PATTERNS = (
     DEPTHWISE_CONV,
     POOL,
     RANDOM_BITS,
+    SORT,
 )
