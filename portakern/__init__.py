@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from portakern import device
 from portakern._dispatch import Call, Op, assume_chips, explain, register, use
+from portakern._ops import conv as _conv  # noqa: F401  (it declares an op of `accelerate`)
 from portakern._ops import decoding as _decoding  # noqa: F401  (it declares the model layer's ops)
+from portakern._ops import mlp as _mlp  # noqa: F401  (likewise)
 from portakern._ops import pool as _pool  # noqa: F401  (it declares an op of `accelerate`)
 from portakern._ops.attention import ATTENTION as dot_product_attention
 from portakern._ops.cross_entropy import CROSS_ENTROPY as linear_cross_entropy

@@ -156,14 +156,6 @@ ffi::Error MatmulHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
   });
 }
 
-Activation ActivationOf(std::string_view name) {
-  if (name == "silu") return Activation::kSilu;
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "gelu_exact") return Activation::kGeluExact;
-  Require(name == "relu", "unknown activation");
-  return Activation::kRelu;
-}
-
 // x, the weights and, if `kIsResidual`, the scale of the norm before them.
 template <bool kIsResidual>
 ffi::Error GatedMlpHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,

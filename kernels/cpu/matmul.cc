@@ -1,10 +1,7 @@
 #include "matmul.h"
 
-#include <cmath>
-
 #include "long_sums.h"
 #include "products.h"
-#include "simd_math.h"
 
 namespace portakern {
 namespace {
@@ -126,21 +123,6 @@ void MultiplyBatch(const Workers& workers, const Inputs& inputs, int64_t height,
   ForEachShare(workers, height, weight, inputs.IsInt8(), [&](Range rows, Range columns) {
     MultiplyShare(inputs, rows, weight, columns, out, into);
   });
-}
-
-PK_INLINE F32 Activate(Activation activation, F32 x) {
-  switch (activation) {
-    case Activation::kSilu:
-      return x * Sigmoid(x);
-    case Activation::kGelu:  // (1 + tanh(y)) / 2 is sigmoid(2 y)
-      return x * Sigmoid(1.59576912F * (x + 0.044715F * x * x * x));
-    case Activation::kGeluExact:
-      for (int i = 0; i < kLanes; ++i) x[i] *= 0.5F * std::erfc(x[i] * -0.70710678F);
-      return x;
-    case Activation::kRelu:
-      break;
-  }
-  return x < 0.0F ? F32{} : x;
 }
 
 }  // namespace

@@ -3,13 +3,12 @@
 
 #include <array>
 
+#include "activation.h"
 #include "gemm.h"
 #include "parallel.h"
 #include "weight.h"
 
 namespace portakern {
-
-enum class Activation { kSilu, kGelu, kGeluExact, kRelu };
 
 // out[rows, weight.columns] = x[rows, weight.rows] * weight. `as_int8` needs a weight that takes
 // it, and x not transposed. `out` is never transposed, and is float32 for Into::kAdd.

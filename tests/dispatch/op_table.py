@@ -10,6 +10,8 @@ import numpy as np
 
 import portakern as pk
 from portakern._ops.group_norm import batch_norm
+from portakern._ops.conv import conv
+from portakern._ops.mlp import mlp
 from portakern._ops.pool import pool
 from portakern._trials.case import Draw
 from portakern._trials.weights import Quantized
@@ -208,6 +210,12 @@ ROWS = [
         (0, 0, 0, 0, 0), (2, 2, 2, 2, 1), (3, 3, N, N, N), native=2),
     Row("depthwise_conv", functools.partial(pk.depthwise_conv, padding="CAUSAL"), plain_causal_conv,
         (floats(BATCH, 6, 8), floats(3, 8)), (0, N), (2, 1), (1, N), native=3),
+    Row("conv", functools.partial(conv, strides=(1,), padding=((0, 0),), dilation=(1,)),
+        lambda x, w: x[:, :-1] @ w[0] + x[:, 1:] @ w[1],
+        (floats(BATCH, 6, 8), weight(2, 8, 6)), (0, N), (N, 2), (2, 1), native=3, gathers=()),
+    Row("mlp", mlp, lambda x, up, bias, down: jax.nn.gelu(x @ up + bias[None, None]) @ down,
+        (X, weight(32, 16), floats(16), weight(16, 6)),
+        (0, N, N, N), (N, N, N, N), (N, 1, 0, 0), native=5, gathers=()),
     Row("pool", max_pool, lambda x: jnp.maximum(x[..., ::2, :], x[..., 1::2, :]),
         (floats(BATCH, 6, 8),), (0,), (2,), (1,), native=2),
     Row("rope", pk.rope, plain_rope, (KEYS, integers(0, 9, BATCH, 5)),

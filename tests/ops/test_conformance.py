@@ -45,15 +45,17 @@ def test_native(case):
     calls = native_calls(outcome.compiled.as_text())
     assert calls or "no_rows" in case.name  # XLA drops a call whose results are empty.
     if case.op == "matmul":
-        has_native_weight_gradient = "w" in case.wrt and case.dtype == "bfloat16"
+        has_native_weight_gradient = "w" in case.wrt and case.dtype != "float16"
         has_native_weight_gradient &= "wide_weight" not in case.name
         assert len(calls) == 1 + ("x" in case.wrt) + has_native_weight_gradient
     if case.op == "dot_product_attention" and case.wrt:
         assert "portakern_attention_backward" in calls
     if case.op == "gated_delta_rule":
         assert "portakern_delta_rule_backward" in calls
-    if case.op == "depthwise_conv":
+    if case.op in ("conv", "depthwise_conv"):
         assert len(set(calls)) == 3
+    if case.op == "mlp":
+        assert len(set(calls)) == 5
     if case.op.endswith("_norm") and case.wrt:
         assert any(call.endswith("_norm_backward") for call in calls)
 

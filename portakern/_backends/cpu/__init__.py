@@ -8,6 +8,7 @@ from portakern._backends.cpu import (
     cross_entropy,
     decoding,
     delta_rule,
+    dense,
     gated_mlp,
     group_norm,
     library,
@@ -25,7 +26,7 @@ def load() -> Backend:
     library.load()
     ops = (argsort, attention, cross_entropy, delta_rule, gated_mlp, matmul, ragged_dot)
     kernels = [*(op.KERNEL for op in ops), *norms.KERNELS, *decoding.KERNELS, *paged.KERNELS]
-    kernels += [*group_norm.KERNELS, *scans.KERNELS, *windows.KERNELS]
+    kernels += [*dense.KERNELS, *group_norm.KERNELS, *scans.KERNELS, *windows.KERNELS]
     return Backend(
         "cpu",
         kernels=[dataclasses.replace(kernel, sources=library.sources) for kernel in kernels],

@@ -24,6 +24,9 @@ _HANDLERS = (
     "argsort",
     "attention",
     "attention_backward",
+    "conv",
+    "conv_input_gradient",
+    "conv_weight_gradient",
     "cross_entropy",
     "delta_rule",
     "delta_rule_backward",
@@ -36,6 +39,9 @@ _HANDLERS = (
     "max_pool_backward",
     "linear_scan",
     "linear_scan_backward",
+    "mlp",
+    "mlp_down_gradient",
+    "mlp_hidden_gradient",
     "norm",
     "norm_backward",
     "paged_attention",
@@ -46,6 +52,7 @@ _HANDLERS = (
     "residual_matmul",
     "selective_scan",
     "selective_scan_backward",
+    "weight_gradient",
     "write_cache",
 )
 _FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)

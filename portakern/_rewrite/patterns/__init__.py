@@ -1,11 +1,13 @@
 """One file for each pattern."""
 
 from portakern._rewrite.patterns.attention import ATTENTION
+from portakern._rewrite.patterns.conv import CONV
 from portakern._rewrite.patterns.cross_entropy import CROSS_ENTROPY
 from portakern._rewrite.patterns.depthwise_conv import DEPTHWISE_CONV
 from portakern._rewrite.patterns.gated_mlp import GATED_MLP
 from portakern._rewrite.patterns.group_norm import GROUP_NORM
 from portakern._rewrite.patterns.matmul import MATMUL
+from portakern._rewrite.patterns.mlp import MLP
 from portakern._rewrite.patterns.norms import NORM
 from portakern._rewrite.patterns.patches import PATCHES
 from portakern._rewrite.patterns.pool import POOL
@@ -23,9 +25,11 @@ PATTERNS = (
     GROUP_NORM,
     SELECTIVE_SCAN,
     LINEAR_SCAN,
+    MLP,
     NORM,
     MATMUL,
     PATCHES,
+    CONV,
     RAGGED_DOT,
     DEPTHWISE_CONV,
     POOL,

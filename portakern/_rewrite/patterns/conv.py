@@ -1,0 +1,45 @@
+"""A dense convolution in float32, in any layout."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from portakern._ops.conv import conv
+from portakern._ops.depthwise_conv import MOST_AXES
+from portakern._rewrite.axes import Mismatch
+from portakern._rewrite.graph import Role
+from portakern._rewrite.match import Match, Operands, Pattern, is_on_mesh, precision_of, type_name
+from portakern._rewrite.patterns.depthwise_conv import _channels_last
+from portakern._rewrite.terms import Term
+
+
+def _find(term: Term) -> Match:
+    node, params = term.node, term.node.params
+    image, kernel = node.inputs
+    # Each of these lists the batch or the outputs, then the channels, then the spatial axes.
+    ours, theirs, result = params["dimension_numbers"]
+    ones = params["feature_group_count"], params["batch_group_count"], *params["lhs_dilation"]
+    if (
+        any(count != 1 for count in ones)
+        or not 1 <= len(ours) - 2 <= MOST_AXES
+        or any(value.dtype != jnp.float32 for value in (image, kernel, term.value))
+        or not all(isinstance(n, int | np.integer) for pair in params["padding"] for n in pair)
+        or kernel.role == Role.QUANTIZED
+        or is_on_mesh(image, kernel)
+    ):
+        raise Mismatch
+    padding = tuple((int(before), int(after)) for before, after in params["padding"])
+    strides, dilation = (tuple(map(int, params[n])) for n in ("window_strides", "rhs_dilation"))
+    precision = precision_of(node)
+
+    def compute(operands: Operands) -> jax.Array:
+        x = jnp.transpose(operands[image], _channels_last(ours))
+        w = jnp.transpose(operands[kernel], (*theirs[2:], theirs[1], theirs[0]))
+        with precision():
+            y = conv(x, w, strides=strides, padding=padding, dilation=dilation)
+        return y.transpose(np.argsort(_channels_last(result)).tolist())
+
+    return Match(term.value, [image, kernel], compute, f"by {type_name('float32', *kernel.shape)}")
+
+
+CONV = Pattern("conv", ("conv_general_dilated",), _find)
