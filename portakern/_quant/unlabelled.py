@@ -52,7 +52,9 @@ def restore_unlabelled(restore: Callable[[Any], Any], target: Tree, stored: Any 
         return wanted._replace(**found._asdict()) if isinstance(found, _Leaves) else found
 
     # Orbax's metadata holds the tree, and is not one.
-    arrays = {_names(path) for path, _ in jax.tree.leaves_with_path(getattr(stored, "tree", stored))}
+    arrays = {
+        _names(path) for path, _ in jax.tree.leaves_with_path(getattr(stored, "tree", stored))
+    }
     found = restore(jax.tree.map_with_path(as_stored, target, is_leaf=is_labelled))
     return jax.tree.map(relabelled, target, found, is_leaf=is_labelled)  # type: ignore[no-any-return]
 

@@ -113,7 +113,9 @@ def _chosen(
     done = [i for i, x in enumerate(weights.arrays) if isinstance(x, QuantizedArray)]
     paths, others = ([weights.paths[i] for i in each] for each in ((*found, *done), left))
     kept = None if include is None else checked_patterns("include", include, paths, "weight")
-    spared = [] if exclude is None else checked_patterns("exclude", exclude, paths + others, "weight")
+    spared = (
+        [] if exclude is None else checked_patterns("exclude", exclude, paths + others, "weight")
+    )
 
     def is_asked_for(index: int) -> bool:
         path = weights.paths[index]

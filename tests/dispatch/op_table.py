@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import portakern as pk
-from portakern._ops.group_norm import batch_norm
 from portakern._ops.conv import conv
+from portakern._ops.group_norm import batch_norm
 from portakern._ops.mlp import mlp
 from portakern._ops.pool import pool
 from portakern._trials.case import Draw

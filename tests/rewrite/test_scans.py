@@ -11,10 +11,10 @@ from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from layers.support import assert_close, jit, normal
+from rewrite.support import calls, changed, check, reasons, with_gradients
 
 import portakern as pk
 from portakern._rewrite.patterns import linear_scan, selective_scan
-from rewrite.support import calls, changed, check, reasons, with_gradients
 
 B, T, D, N = 2, 6, 12, 3
 LINEAR, SELECTIVE = {"linear_scan": 1}, {"selective_scan": 1}
@@ -48,7 +48,9 @@ def gates(tokens=T):
 
 
 def with_a_first_state(a, x, h):
-    running, every = lax.associative_scan(lambda p, q: (q[0] * p[0], q[1] + p[1] * q[0]), (a, x), 1, 1)
+    running, every = lax.associative_scan(
+        lambda p, q: (q[0] * p[0], q[1] + p[1] * q[0]), (a, x), 1, 1
+    )
     return running * h[:, None] + every
 
 

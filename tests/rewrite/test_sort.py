@@ -9,9 +9,9 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from layers.support import jit, normal
+from rewrite.support import changed, integers, with_gradients
 
 import portakern as pk
-from rewrite.support import changed, integers, with_gradients
 
 
 def awkward(dtype, *shape):

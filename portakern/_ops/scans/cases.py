@@ -60,7 +60,9 @@ CASES = [
     *_linear("state", _SMALL, state=True).showing("state"),
     *_linear("reverse", _SMALL, reverse=True).showing("reverse"),
     *_selective("odd_sizes", _ODD_STATES, state=True).in_dtypes(),
-    _selective("through_the_state", (2, 32, 9, 4), 1, state=True, lengths=np.array([32, 17], np.int32)),
+    _selective(
+        "through_the_state", (2, 32, 9, 4), 1, state=True, lengths=np.array([32, 17], np.int32)
+    ),
     _padded("nan_past_the_lengths", (5, 40, 11, 3), [0, 32, 7, 99, -3]),
     _padded("one_token_with_idle_sequences", (3, 1, 70, 16), [1, 0, 1]),
     _selective("no_tokens", (2, 0, 5, 4), 1, state=True),

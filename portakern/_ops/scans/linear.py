@@ -11,8 +11,8 @@ from portakern._dispatch import dispatch
 from portakern._dispatch.op import BATCH
 from portakern._dispatch.sizes import BlockSize
 from portakern._ops import arguments as check
-from portakern._ops.define import op
 from portakern._ops.chunks import in_chunks
+from portakern._ops.define import op
 
 # A chunk is an associative scan, which fills an accelerator but is three times the work.
 _CHUNK = BlockSize(cpu=1, accelerator=4096)

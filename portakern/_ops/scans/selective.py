@@ -10,9 +10,9 @@ from portakern._dispatch import dispatch
 from portakern._dispatch.op import BATCH
 from portakern._dispatch.sizes import BlockSize
 from portakern._ops import arguments as check
+from portakern._ops.chunks import in_chunks
 from portakern._ops.define import op
 from portakern._ops.scans import linear
-from portakern._ops.chunks import in_chunks
 
 _CHUNK = BlockSize(cpu=16, accelerator=64)
 

@@ -6,6 +6,7 @@ from portakern._rewrite.patterns.cross_entropy import CROSS_ENTROPY
 from portakern._rewrite.patterns.depthwise_conv import DEPTHWISE_CONV
 from portakern._rewrite.patterns.gated_mlp import GATED_MLP
 from portakern._rewrite.patterns.group_norm import GROUP_NORM
+from portakern._rewrite.patterns.linear_scan import LINEAR_SCAN
 from portakern._rewrite.patterns.matmul import MATMUL
 from portakern._rewrite.patterns.mlp import MLP
 from portakern._rewrite.patterns.norms import NORM
@@ -15,7 +16,6 @@ from portakern._rewrite.patterns.ragged_dot import RAGGED_DOT
 from portakern._rewrite.patterns.random_bits import RANDOM_BITS
 from portakern._rewrite.patterns.selective_scan import SELECTIVE_SCAN
 from portakern._rewrite.patterns.sort import SORT
-from portakern._rewrite.patterns.linear_scan import LINEAR_SCAN
 
 # A larger pattern comes before those that it holds.
 PATTERNS = (

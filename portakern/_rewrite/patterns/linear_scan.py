@@ -27,7 +27,9 @@ def _find(term: Term) -> Match:
         return _in_a_loop(Loop(term.node, term.constants), term)
     if name == "exp":
         return _in_logarithms(term)
-    if any(u.name == "pad" and any(c[2] for c in u.params["padding_config"]) for u in term.value.users):
+    if any(
+        u.name == "pad" and any(c[2] for c in u.params["padding_config"]) for u in term.value.users
+    ):
         raise Mismatch  # It is an inner level of the scan.
     found = recurrence.of_associative_scan(term)
     layout, dtype = _layout(term.axes, found.tokens.time), _float_type(found, term)
@@ -157,13 +159,20 @@ def _summed(term: Term, time: Time) -> tuple[Term, list[tuple[int, int]]]:
         node = term.node
         value, zeros = node.inputs if node.name == "pad" else (node.inputs[-1], node.inputs[0])
         config = [(int(each), 0, 0) for each in is_time]
-        shape = tuple(size - each for size, each in zip(term.core.value.shape, is_time, strict=True))
+        shape = tuple(
+            size - each for size, each in zip(term.core.value.shape, is_time, strict=True)
+        )
         if len(node.inputs) != 2 or term.constants.number(zeros) != 0 or value.shape != shape:
             raise Mismatch
         if list(map(tuple, node.params.get("padding_config", config))) != config:
             raise Mismatch
     sums = value.node
-    if not sums or sums.name != "cumsum" or sums.params["reverse"] or not is_time[sums.params["axis"]]:
+    if (
+        not sums
+        or sums.name != "cumsum"
+        or sums.params["reverse"]
+        or not is_time[sums.params["axis"]]
+    ):
         raise Mismatch
     return term.with_(sums.inputs[0], layout), [(int(is_padded and each), 0) for each in is_time]
 

@@ -146,7 +146,9 @@ def _after_the_scan(scan: _Scan, y: Term, h: Term, user: Node) -> Match:
     """The last state may be used too. The op then runs where the later of the two was computed."""
     last, inputs = _last_state(h, user, scan.found.tokens), scan.inputs
     terms = sorted(filter(None, (y, last)), key=lambda term: -term.node.position)
-    if last and (len(terms[0].node.outputs) > 1 or not _can_wait(terms[1].value, terms[0].node, inputs)):
+    if last and (
+        len(terms[0].node.outputs) > 1 or not _can_wait(terms[1].value, terms[0].node, inputs)
+    ):
         raise Mismatch
 
     def compute(operands: Operands) -> Any:
@@ -185,7 +187,9 @@ def _at_the_end(h: Term, node: Node, tokens: Tokens) -> Term | None:
         return None
     axis, (result,) = is_time.index(True), node.outputs
     layout = (*h.layout[:axis], (), *h.layout[axis + 1 :])
-    is_end = node.params["start_indices"][axis] == (0 if tokens.reverse else h.value.shape[axis] - 1)
+    is_end = node.params["start_indices"][axis] == (
+        0 if tokens.reverse else h.value.shape[axis] - 1
+    )
     is_whole = result.shape == tuple(map(axes.size_of, layout))
     return h.with_(result, layout) if is_end and is_whole else None
 
@@ -265,7 +269,9 @@ def _factors(
 ) -> list[Term]:
     term = tokens.resolved(term)
     sides = multiplied(term) if depth and not is_whole(term) else []
-    return [each for side in sides for each in _factors(side, tokens, is_whole, depth - 1)] or [term]
+    return [each for side in sides for each in _factors(side, tokens, is_whole, depth - 1)] or [
+        term
+    ]
 
 
 SELECTIVE_SCAN = Pattern(
