@@ -13,11 +13,6 @@ int64_t SizeOf(const ffi::AnyBuffer& buffer, size_t axis) {
   return buffer.dimensions()[axis];
 }
 
-float* Float32Data(const ffi::AnyBuffer& buffer) {
-  Require(buffer.element_type() == ffi::F32, "expected a buffer of float32");
-  return static_cast<float*>(buffer.untyped_data());
-}
-
 float* MatrixOf(const ffi::AnyBuffer& buffer, int64_t rows, int64_t columns) {
   return Typed<float>(buffer, ffi::F32, {rows, columns});
 }
@@ -33,8 +28,8 @@ ffi::Error ConvHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
     std::vector<ffi::AnyBuffer> buffers{OperandOf(operands, 0), OperandOf(operands, 1)};
     buffers.insert(buffers.begin() + static_cast<int>(kWritten), *result);
     const Windows windows = ReadWindows(buffers[0], buffers[2], attributes);
-    const int64_t outputs = SizeOf(buffers[2], 4);
-    float *x = Float32Data(buffers[0]), *y = Float32Data(buffers[2]);
+    const int64_t outputs = buffers[2].dimensions().back();
+    float *x = Float32Of(buffers[0]), *y = Float32Of(buffers[2]);
     float* w = MatrixOf(buffers[1], windows.Taps() * windows.channels, outputs);
     if (kWritten == Written::kY) Conv(workers, windows, outputs, x, w, y);
     if (kWritten == Written::kX) ConvInputGradient(workers, windows, outputs, y, w, x);
