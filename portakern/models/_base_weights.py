@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 
 from portakern._quant import QuantizedArray
-from portakern.models._model import Model, Remark
+from portakern.models._model import Model, Origin, Remark
 from portakern.models._save import on_host
 from portakern.models._slots import Slot, slots
 
@@ -24,12 +24,14 @@ class Base(Remark):
 
     Attributes:
       wrapper: Transformers' class, if the model is only the language model of that one.
+      quantize: the format that `load` was given.
       checksums: of the weights by their paths, after any cast or quantization.
       stamps: of the files that held them.
     """
 
     revision: str | None = dataclasses.field(default=None, compare=False)
     wrapper: str | None = dataclasses.field(default=None, compare=False)
+    quantize: str | None = dataclasses.field(default=None, compare=False)
     checksums: Mapping[str, int] = dataclasses.field(
         default_factory=dict, compare=False, repr=False
     )
@@ -40,10 +42,18 @@ class Base(Remark):
 
 # Models that share a compiled step come out of it with the remark of the first that it traced.
 _LOADED: weakref.WeakKeyDictionary[Model, Base] = weakref.WeakKeyDictionary()
+# So the copy that such a step returns is known only by its weights.
+_EVERY_BASE: dict[tuple[Origin, str, str | None, int], Base] = {}
 
 
 def remember(model: Model, base: Base) -> None:
     model._source = _LOADED[model] = base
+    weights = hash(tuple(base.checksums.values()))
+    _EVERY_BASE[model._origin, base.text, base.revision, weights] = base
+
+
+def base_of(model: Model) -> Base:
+    return _LOADED.get(model, model._source if isinstance(model._source, Base) else Base())
 
 
 def checksum(value: np.ndarray | QuantizedArray, slot: Slot) -> int:
@@ -68,14 +78,15 @@ def stamps_of(files: Iterable[str | Path]) -> dict[str, tuple[int, int]]:
 
 def unchanged_base(model: Model) -> Base:
     """The checkpoint that gives every weight that is not an adapter's."""
-    base = _LOADED.get(model, model._source if isinstance(model._source, Base) else Base())
-    changed = (
-        slot.path
+    checksums = {
+        slot.path: checksum(jax.tree.map(on_host, slot.parameter.get_value()), slot)
         for slot in slots(model)
         if not isinstance(slot.parameter, nnx.LoRAParam)
-        and checksum(jax.tree.map(on_host, slot.parameter.get_value()), slot)
-        != base.checksums.get(slot.path)
-    )
+    }
+    others = (x for (origin, *_), x in _EVERY_BASE.items() if origin == model._origin)
+    bases = [base_of(model), *(() if model in _LOADED else others)]
+    base = next((x for x in bases if checksums.items() <= x.checksums.items()), bases[0])
+    changed = (path for path, own in checksums.items() if own != base.checksums.get(path))
     if path := next(changed, None):
         cause = f"{path} was trained, merged, cast or quantized after it was loaded"
     elif not stamps_of(base.stamps).items() <= base.stamps.items():

@@ -1,5 +1,6 @@
 """Writes a model as a folder that Transformers loads."""
 
+import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._checkpoints import peft
+from portakern._checkpoints.saved import codes
 from portakern._checkpoints.saved.folder import export_metadata
 from portakern._checkpoints.saved.writer import as_text, write_shards, write_tensors, write_texts
 from portakern._quant import QuantizedArray
@@ -17,8 +19,9 @@ from portakern.models import _sentence_files
 from portakern.models._adapter_export import adapter_files, has_adapters
 from portakern.models._as_transformers import architecture_of, by_tensor, floats, in_file, joined
 from portakern.models._base_weights import unchanged_base
+from portakern.models._exported_codes import note_on, quantized_slots
 from portakern.models._model import Model
-from portakern.models._save import tokenizer_of, write_folder
+from portakern.models._save import as_stored, tokenizer_of, write_folder
 from portakern.models._save_structure import check_structure
 from portakern.models._slots import Slot, slots
 
@@ -27,8 +30,9 @@ def export(model: Model, folder: str | os.PathLike[str]) -> None:
     """Writes a folder that Transformers loads: the config, the weights and the source's tokenizer.
 
     Float weights keep their dtype. Quantized ones become the floats that they stand for, in the
-    model's dtype, and input formats are left out. The folder appears in one step. If the model
-    spans several processes, each must call this, and process 0 writes.
+    model's dtype, and input formats are left out. Their codes go in a subfolder, so that `load`
+    gives the same logits for the same `quantize`, `dtype` and `input_format`. The folder appears in
+    one step. If the model spans several processes, each must call this, and process 0 writes.
 
     A model with adapters gives PEFT's folder of only those, which names the model's source as its
     base. The other weights must be as `load` gave them. To write the whole model, call
@@ -50,15 +54,26 @@ def export(model: Model, folder: str | os.PathLike[str]) -> None:
         _export_adapters(model, folder)
         return
     _sentence_files.check_exportable(model)
-    texts, tensors = dict(model._origin.texts), _tensors(model)
+    note, checksums = note_on(model), dict[str, int]()
+    config = _config(model) | ({codes.KEY: note} if note else {})
+    quantized = ((slot.path, as_stored(slot)) for slot in quantized_slots(model))
+    tensors = _tensors(model)
+
+    def summed() -> Iterator[dict[str, np.ndarray]]:
+        for group in tensors:
+            checksums.update(codes.checksums_of(group) if note else {})
+            yield group
 
     def write(draft: Path) -> None:
-        files = texts | tokenizer_of(model) | {"config.json": as_text(_config(model))}
+        files = dict(model._origin.texts) | tokenizer_of(model) | {"config.json": as_text(config)}
         write_texts(draft, files)
-        own = _sentence_files.writing_modules(draft, model, tensors)
-        write_shards(draft, own, export_metadata([*files, *_modules_weights(files)]))
+        records, shards = codes.write_codes(draft, quantized) if note else ({}, [])
+        metadata = export_metadata([*files, *_modules_weights(files), *shards, codes.RECORDS])
+        write_shards(draft, _sentence_files.writing_modules(draft, model, summed()), metadata)
+        if note:
+            codes.write_records(draft, records, shards, checksums)
 
-    write_folder(model, folder, write, tensors, "exported")
+    write_folder(model, folder, write, itertools.chain(quantized, tensors), "exported")
 
 
 def _export_adapters(model: Model, folder: str | os.PathLike[str]) -> None:

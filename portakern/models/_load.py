@@ -24,6 +24,7 @@ from portakern.models._adapter_export import convolutions_of
 from portakern.models._adapters import dense_factors, open_adapted
 from portakern.models._base_weights import Base, checksum, remember, stamps_of
 from portakern.models._calibrate import calibrated, checked_tokens
+from portakern.models._exported_codes import exported_codes
 from portakern.models._layout import Layout
 from portakern.models._model import Model, build
 from portakern.models._narrow_weights import NarrowParam, is_narrow
@@ -60,7 +61,8 @@ def load(
         computes in float32 on the CPU and in bfloat16 elsewhere. A gradient in weights that are
         stored in 16 bits is then refused.
       quantize: a format of `pk.quantize`, such as "int4", applied to each matrix as it is read. The
-        embedding and the output head keep at least 8 bits.
+        embedding and the output head keep at least 8 bits. The export of a model that was loaded
+        with this format, or quantized to it, is not rounded again: it gives that model.
       input_format: as in `pk.matmul`, for every matrix but a router.
       calibration: integer tokens [B, T] of text like that which the model will see. `quantize`
         then chooses the codes by GPTQ, which loses less than rounding each to the nearest.
@@ -130,6 +132,12 @@ def load_with_progress(
                 item.layer.input_format = opened.input_formats.get(item.entries[0].name)
         if recipe is not None:
             _refuse_quantized(items)
+        format = None if recipe is None else recipe.row.name
+        codes = None
+        if not isinstance(quantize, Recipe):
+            codes = exported_codes(opened, model, items, format, input_format, files)
+        if codes is not None and tokens is None:
+            recipe = None  # What was floats in the exported model stays so.
         matrices = {}
         if recipe is not None and tokens is not None:
             where = layout.local_device
@@ -140,6 +148,8 @@ def load_with_progress(
             value: Any
             if item.is_from_adapter:
                 value = _as_stored(item, np.float32)
+            elif codes and item.path in codes:
+                value = codes[item.path].read()
             elif recipe is None or not item.role.is_quantized:
                 value = _as_stored(item, dtype)
             elif item.path in matrices:
@@ -162,7 +172,7 @@ def load_with_progress(
     for item in (item for item in items if item.path in factors):
         adapt(item.layer, *factors[item.path])
     name = _lasting_name(location.base)
-    remember(model, Base(name, location.revision, opened.wrapper, checksums, stamps))
+    remember(model, Base(name, location.revision, opened.wrapper, format, checksums, stamps))
     return model
 
 

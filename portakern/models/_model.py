@@ -8,13 +8,14 @@ from typing import Any
 import jax
 from flax import nnx
 
+from portakern._checkpoints.saved import codes
 from portakern._checkpoints.tokenizer.files import Kept
 from portakern.models._family import Config, Family
 from portakern.models._registry import family_named
 from portakern.nnx import Embed, GatedMLP, LayerNorm, Linear, MoE, RMSNorm
 
 # These describe the files that a model came in, and not the model.
-_OF_THE_FILES = ("quantization_config", "transformers_weights", "dtype", "torch_dtype")
+_OF_THE_FILES = ("quantization_config", "transformers_weights", "dtype", "torch_dtype", codes.KEY)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,7 @@ from portakern._checkpoints.gguf.file import GgufFile
 from portakern._checkpoints.gguf.metadata import Metadata
 from portakern._checkpoints.quantized import import_tensors
 from portakern._checkpoints.safetensors import open_tensors
-from portakern._checkpoints.saved import manifest, weights
+from portakern._checkpoints.saved import codes, manifest, weights
 from portakern._checkpoints.settings import Settings
 from portakern._checkpoints.source import Source, read_json, refuse_revision
 from portakern.models import _registry, _sentence_files
@@ -34,6 +34,7 @@ class Opened:
     The activations' `dtype`, and `input_formats` by tensor, apply unless the caller names others.
     `wrapper` is Transformers' class, if only the language model inside it is read. `ignored`
     are the tensors that this model does without, and `overlay` has an adapter's whole tensors.
+    `export` is the folder, its note and its own tensors, if it has codes beside its floats.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Opened:
     wrapper: str | None = None
     ignored: Mapping[str, Entry] = dataclasses.field(default_factory=dict)
     overlay: "Opened | None" = None
+    export: tuple[Source, Settings, Mapping[str, Entry]] | None = None
 
     def find(self, name: str) -> Entry | None:
         return self.tensors.get(bare_name(name, self.prefixes))
@@ -123,7 +125,8 @@ def _open_transformers(folder: Source, files: contextlib.ExitStack) -> Opened:
     table, prefixes = family.weights, family.prefixes
     wrapper = family.architectures[0] if family.unwrap and given.get("text_config") else None
     opened = Opened(folder.name, origin, settings, table, "transformers", tensors, prefixes)
-    return dataclasses.replace(opened, wrapper=wrapper, ignored=ignored)
+    export = (folder, given.section(codes.KEY), tensors) if given.get(codes.KEY) else None
+    return dataclasses.replace(opened, wrapper=wrapper, ignored=ignored, export=export)
 
 
 def _check_architectures(config: Settings, family: Family) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import shutil
 
 import jax
 import numpy as np
@@ -84,8 +85,11 @@ def test_a_model_keeps_its_base_through_a_step_that_another_compiled(tmp_path):
     step = nnx.jit(lambda model: None)
     step(adapted("llama"))
     step(model := adapted(other))
-    pk.models.export(model, tmp_path / "out")
-    assert config_in(tmp_path / "out")["base_model_name_or_path"] == str(other)
+    copy = jax.jit(lambda model: model)
+    copy(adapted("llama"))
+    for each in (model, copy(adapted(other))):
+        pk.models.export(each, tmp_path / "out")
+        assert config_in(tmp_path / "out")["base_model_name_or_path"] == str(other)
 
 
 def test_an_export_replaces_an_export_and_nothing_else(tmp_path):
@@ -127,6 +131,42 @@ def test_the_default_adapters_are_written_under_pefts_names(name, task, tensor, 
     assert f"base_model.model.{tensor}" in load_file(tmp_path / "adapter_model.safetensors")
 
 
+def formats_of(model):
+    leaves = jax.tree.leaves(model, is_leaf=lambda x: isinstance(x, pk.QuantizedArray))
+    return {leaf.format for leaf in leaves if isinstance(leaf, pk.QuantizedArray)}
+
+
+def assert_same_weights(one, other):
+    for first, second in zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True):
+        np.testing.assert_array_equal(first, second, strict=True)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "bert-classes"])
+def test_an_export_is_not_rounded_again(name, tmp_path):
+    model = load(name, quantize="fp4", dtype="bfloat16")
+    for _ in range(2):
+        pk.models.export(model, tmp_path)
+    assert_same_weights(load(tmp_path, quantize="fp4_e2m1", dtype="bfloat16"), model)
+    assert not formats_of(load(tmp_path, dtype="bfloat16"))
+
+
+def test_without_quantize_the_codes_serve_only_where_floats_would_differ(tmp_path):
+    model = load(FIXTURES.parent / "quantized" / "gptq_act_order", input_format="int8")
+    pk.models.export(model, tmp_path)
+    assert_same_weights(load(tmp_path, input_format="int8"), model)
+    assert not formats_of(load(tmp_path))
+    assert formats_of(load(tmp_path, quantize="int8")) == {"int8"}
+
+
+def test_codes_never_outlive_their_floats(tmp_path):
+    pk.models.export(load("llama", quantize="int8"), tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors["model.layers.0.mlp.up_proj.weight"].fill(0))
+    for _ in range(2):
+        weight = load(tmp_path, quantize="int8").layers[0].mlp.up.kernel.get_value()
+        assert not np.any(weight.dequantize())
+        shutil.rmtree(tmp_path / "codes", ignore_errors=True)
+
+
 def train(model, kind):
     tokens = expected("llama")["tokens"][:1, :6]
     optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=kind)
@@ -135,13 +175,29 @@ def train(model, kind):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(2, 8))]
+    ("seed", "quantize", "dtype", "input_format"),
+    [
+        (0, "int4", "float32", None),
+        (1, None, "bfloat16", None),
+        *(
+            pytest.param(*row, marks=pytest.mark.thorough)
+            for row in [
+                (2, None, "float32", None),
+                (3, None, "float32", "int8"),
+                (4, "int8", "float32", "int8"),
+                (5, "int4", "bfloat16", None),
+                (6, "int4", "float32", "int8"),
+                (7, "int8", "float32", None),
+            ]
+        ),
+    ],
 )
-def test_any_order_of_changes_is_exported_whole_or_refused(seed, tmp_path):
+def test_any_order_of_changes_is_exported_whole_or_refused(
+    seed, quantize, dtype, input_format, tmp_path
+):
     draw, folder = random.Random(seed), tmp_path / "out"
-    options = {"dtype": "float32", "input_format": None}
-    quantize = draw.choice([None, "int8"])
-    model, is_adapted, is_changed = load("llama", quantize=quantize, **options), False, False
+    options = {"quantize": quantize, "dtype": dtype, "input_format": input_format}
+    model, is_adapted, is_changed = load("llama", **options), False, False
     for step in range(6):
         weights = [x.get_value() for x in (model.embed.embedding, model.layers[0].mlp.up.kernel)]
         is_float = [not isinstance(weight, pk.QuantizedArray) for weight in weights]
@@ -164,7 +220,5 @@ def test_any_order_of_changes_is_exported_whole_or_refused(seed, tmp_path):
         is_refused = is_adapted and is_changed
         with pytest.raises(ValueError, match="merge") if is_refused else contextlib.nullcontext():
             pk.models.export(model, folder)
-        if is_adapted and not is_refused:
-            assert_same_logits(load("llama", adapter=folder, quantize=quantize, **options), model)
-        elif not is_adapted:
+        if not is_refused:
             assert_same_logits(load(folder, **options), model)
