@@ -104,7 +104,9 @@ Point Each(const Windows& windows, int64_t WindowAxis::* field) {
 
 Patches PatchesOf(const Windows& windows, const float* x) {
   Patches patches(x, windows.channels,
-                  {Each(windows, &WindowAxis::out), Each(windows, &WindowAxis::stride), {},
+                  {Each(windows, &WindowAxis::out),
+                   Each(windows, &WindowAxis::stride),
+                   {},
                    Each(windows, &WindowAxis::in)});
   ForEachPoint(Each(windows, &WindowAxis::size), [&](Point tap) {
     for (size_t a = 0; a < 3; ++a) tap[a] = windows.axes[a].Place(0, tap[a]);

@@ -69,8 +69,9 @@ void Strips::Fill(LeftOperand from, Range depth, Range columns) {
 
 void Strips::Pack(const Workers& workers, LeftOperand from, int64_t depth, int64_t columns) {
   Reserve(depth, columns);
-  workers.Run(workers.ThreadsFor(double(depth * columns)), CeilDiv(columns, kPanelColumns),
-              [&](int64_t i) { Fill(from, {0, depth}, Range{0, columns}.Piece(i, kPanelColumns)); });
+  workers.Run(
+      workers.ThreadsFor(double(depth * columns)), CeilDiv(columns, kPanelColumns),
+      [&](int64_t i) { Fill(from, {0, depth}, Range{0, columns}.Piece(i, kPanelColumns)); });
 }
 
 // A tile of rows stays in L1 while a panel of strips streams past it from L2.
@@ -119,7 +120,9 @@ void WeightGradient(const Workers& workers, const BlockReader& x, const float* d
   const int64_t length = RoundUp(CeilDiv(rows, wanted), kSummedRows), runs = CeilDiv(rows, length);
   Scratch<float> later_runs;
   later_runs.Reserve((runs - 1) * size);
-  const auto sums_of = [&](int64_t run) { return run ? later_runs.data() + (run - 1) * size : out; };
+  const auto sums_of = [&](int64_t run) {
+    return run ? later_runs.data() + (run - 1) * size : out;
+  };
 
   workers.Run(threads, runs * slabs, [&](int64_t index) {
     thread_local Scratch<float> left_scratch, sum_scratch;
@@ -141,7 +144,8 @@ void WeightGradient(const Workers& workers, const BlockReader& x, const float* d
     });
     long_sums.Finish();
     float* to = sums_of(index / slabs) + inputs.begin * columns + outputs.begin;
-    for (int64_t k = 0; k < inputs.size(); ++k) std::copy_n(sums[k], outputs.size(), to + k * columns);
+    for (int64_t k = 0; k < inputs.size(); ++k)
+      std::copy_n(sums[k], outputs.size(), to + k * columns);
   });
   for (int64_t run = 1; run < runs; ++run) {
     MapRow(out, size, [&, more = sums_of(run)](auto load) { return load(out) + load(more); });

@@ -53,7 +53,8 @@ PK_INLINE void MapRow(float* to, int64_t count, Function function) {
   }
 }
 
-// Fetches what a later row holds under row[0, count). The processor does not follow such short runs.
+// Fetches what a later row holds under row[0, count). The processor does not follow such short
+// runs.
 PK_INLINE void PrefetchRow(const float* row, int64_t stride, int64_t count) {
   for (int64_t i = 0; i < count * 4; i += kCacheLine) Prefetch(row, 2 * stride * 4 + i);
 }

@@ -29,7 +29,7 @@ ffi::Error ConvHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
     buffers.insert(buffers.begin() + static_cast<int>(kWritten), *result);
     const Windows windows = ReadWindows(buffers[0], buffers[2], attributes);
     const int64_t outputs = buffers[2].dimensions().back();
-    float *x = Float32Of(buffers[0]), *y = Float32Of(buffers[2]);
+    float *x = Float32Data(buffers[0]), *y = Float32Data(buffers[2]);
     float* w = MatrixOf(buffers[1], windows.Taps() * windows.channels, outputs);
     if (kWritten == Written::kY) Conv(workers, windows, outputs, x, w, y);
     if (kWritten == Written::kX) ConvInputGradient(workers, windows, outputs, y, w, x);

@@ -57,7 +57,7 @@ ffi::Error MaxPoolHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                           ffi::Dictionary attributes, Result out) {
   return RunKernel(pool, [&](const Workers& workers) {
     const ffi::AnyBuffer x = OperandOf(operands, 0);
-    MaxPool(workers, WindowsOf(x, *out, attributes), Float32Of(x), Float32Of(*out));
+    MaxPool(workers, WindowsOf(x, *out, attributes), Float32Data(x), Float32Data(*out));
   });
 }
 
@@ -68,7 +68,7 @@ ffi::Error MaxPoolBackwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs opera
     const ffi::AnyBuffer x = OperandOf(operands, 0), d_out = OperandOf(operands, 1);
     const Windows windows = WindowsOf(x, d_out, attributes);
     Require(d_x->element_count() == x.element_count(), "the gradient's shape does not match x");
-    MaxPoolBackward(workers, windows, Float32Of(x), Float32Of(d_out), Float32Of(*d_x));
+    MaxPoolBackward(workers, windows, Float32Data(x), Float32Data(d_out), Float32Data(*d_x));
   });
 }
 

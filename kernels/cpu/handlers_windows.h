@@ -27,7 +27,7 @@ inline Windows ReadWindows(const ffi::AnyBuffer& input, const ffi::AnyBuffer& re
   return windows;
 }
 
-inline float* Float32Of(const ffi::AnyBuffer& buffer) {
+inline float* Float32Data(const ffi::AnyBuffer& buffer) {
   Require(buffer.element_type() == ffi::F32, "expected a buffer of float32");
   return static_cast<float*>(buffer.untyped_data());
 }
