@@ -1,6 +1,6 @@
 """The files of one commit of a repository on the Hugging Face hub."""
 
-import warnings
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,16 +10,23 @@ INDEX = "model.safetensors.index.json"
 WEIGHTS = ("model.safetensors", INDEX)
 # A cache that has one of each holds the whole model, whichever program downloaded it.
 _PARTS = (("config.json",), WEIGHTS, ("tokenizer_config.json",), ("tokenizer.json",))
+# Every repository has it, and only a download of the whole one fetches it.
+_OF_A_SNAPSHOT = ".gitattributes"
 
 
 class Repository:
-    """Stays at the commit that the cache has for `revision`, or else at its first download's."""
+    """Stays at the commit that the cache has for `revision`, or else at its first download's.
+
+    Attributes:
+      not_fetched: the optional files that may exist, but were out of reach.
+    """
 
     def __init__(self, name: str, revision: str | None) -> None:
         self._client = optional_import("huggingface_hub")
         self.name, self.revision = name, revision
         found = [self.first_cached(names) for names in _PARTS]
         self._is_whole, self._is_out_of_reach = all(found), False
+        self.not_fetched: set[str] = set()
 
     def first_cached(self, names: Sequence[str]) -> Path | None:
         for name in names:
@@ -34,16 +41,17 @@ class Repository:
 
     def find_optional(self, name: str, beside: Sequence[str], *, is_likely: bool) -> Path | None:
         """As `find`, but one of the files `beside` is not kept from loading if it is cached."""
-        if self._look_up(name) is None and self.first_cached(beside):
-            if self._is_out_of_reach or (self._is_whole and not is_likely):
-                return None
-            try:
+        if self._look_up(name) is not None or not self.first_cached(beside):
+            return self.find(name)
+        if self._is_whole and not is_likely:
+            return None
+        if not self._is_out_of_reach:
+            with contextlib.suppress(ConnectionError, PermissionError):
                 return self.find(name)
-            except (ConnectionError, PermissionError) as error:
-                self._is_out_of_reach = True
-                warnings.warn(f"Only the cached files are used. {error}", stacklevel=2)
-                return None
-        return self.find(name)
+        self._is_out_of_reach = True
+        if not self.first_cached([_OF_A_SNAPSHOT]):
+            self.not_fetched.add(name)
+        return None
 
     def _look_up(self, name: str) -> object:
         """A path, a mark that the file does not exist, or None if the cache cannot tell."""

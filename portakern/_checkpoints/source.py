@@ -18,8 +18,12 @@ _ENCODINGS = (
     *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
     *("cp1252", "cp1250", "cp1251", "cp932", "cp949", "gb18030", "big5hkscs"),
 )
+# English with a symbol such as ¾ reads about as well in cp1250, which is far rarer.
+_PRIORS = {"cp1252": 1.5}
 # Parsed, each item takes tens of bytes, however few it has in the file.
 MOST_ITEMS = 1_000_000
+# Lists a model's files that were out of reach. It is saved and exported as they would have been.
+NOT_FETCHED = "not_fetched.txt"
 
 
 def printable(text: str) -> str:
@@ -74,15 +78,28 @@ class Source:
 
         Seek it before them, so that a download which breaks off never looks complete. The hub is
         not asked about a model that is cached whole, unless the file `is_likely` to be there.
+        Whatever needs the file must then consult `not_fetched`.
         """
         if self.repository is None:
             return self.find(name)
         return self.repository.find_optional(name, beside, is_likely=is_likely)
 
+    def not_fetched(self, *names: str) -> list[str]:
+        """Those of these optional files that were sought, and may exist, but were out of reach."""
+        return [x for x in names if self.repository and x in self.repository.not_fetched]
+
     def require(self, name: str) -> Path:
         if (path := self.find(name)) is None:
             raise FileNotFoundError(f"{self.name} has no {name}.")
         return path
+
+
+def out_of_reach(names: Sequence[str]) -> str:
+    return (
+        f"{', '.join(names)} could not be fetched, since the hub was out of reach or refused. Load "
+        "the model once while the hub answers. If it has no such file, load its cached folder, or "
+        f"remove {NOT_FETCHED} from its export."
+    )
 
 
 def refuse_revision(path: object, revision: str | None) -> None:
@@ -99,9 +116,14 @@ def read_bytes(path: Path) -> bytes:
 
 def decode_text(data: bytes, name: object) -> str:
     """Text that a person saved, in Unicode or in one of Windows' usual code pages."""
-    found = optional_import("chardet").detect(
-        data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False
+    guesses = optional_import("chardet").detect_all(
+        data,
+        ignore_threshold=True,
+        max_bytes=len(data) + 1,
+        include_encodings=_ENCODINGS,
+        compat_names=False,
     )
+    found = max(guesses, key=lambda x: x["confidence"] * _PRIORS.get(x["encoding"], 1))
     try:
         return data.decode(found["encoding"])
     except (TypeError, UnicodeError):  # It names no encoding for what is not text.

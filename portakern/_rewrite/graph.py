@@ -16,8 +16,8 @@ from portakern._rewrite import sources
 # These hand on some or all of their first operand, so a weight is still one after them.
 _CARRIERS = frozenset({
     "all_gather", "broadcast_in_dim", "convert_element_type", "copy", "device_put", "dynamic_slice",
-    "name", "pvary", "reshape", "reshard", "sharding_constraint", "slice", "split", "squeeze",
-    "stop_gradient", "transpose", "unstack",
+    "name", "portakern_untrainable", "pvary", "reshape", "reshard", "sharding_constraint", "slice",
+    "split", "squeeze", "stop_gradient", "transpose", "unstack",
 })  # fmt: skip
 
 

@@ -57,7 +57,7 @@ def export(model: Model, folder: str | os.PathLike[str]) -> None:
     note, checksums = note_on(model), dict[str, int]()
     config = _config(model) | ({codes.KEY: note} if note else {})
     quantized = ((slot.path, as_stored(slot)) for slot in quantized_slots(model))
-    tensors = _tensors(model)
+    texts, tensors = dict(model._origin.texts), _tensors(model)
 
     def summed() -> Iterator[dict[str, np.ndarray]]:
         for group in tensors:
@@ -65,7 +65,7 @@ def export(model: Model, folder: str | os.PathLike[str]) -> None:
             yield group
 
     def write(draft: Path) -> None:
-        files = dict(model._origin.texts) | tokenizer_of(model) | {"config.json": as_text(config)}
+        files = {**texts, **tokenizer_of(model), "config.json": as_text(config)}
         write_texts(draft, files)
         records, shards = codes.write_codes(draft, quantized) if note else ({}, [])
         metadata = export_metadata([*files, *_modules_weights(files), *shards, codes.RECORDS])

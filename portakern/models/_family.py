@@ -8,7 +8,7 @@ import numpy as np
 
 from portakern._checkpoints.gguf.file import GgufFile
 from portakern._checkpoints.settings import Settings
-from portakern._checkpoints.source import parse_json
+from portakern._checkpoints.source import NOT_FETCHED, parse_json
 
 _Conversion = Callable[[np.ndarray, Any], np.ndarray]
 
@@ -18,6 +18,11 @@ class Config(Settings):
     """The values of config.json, with the texts of the family's other `files`."""
 
     texts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def not_fetched(self) -> list[str]:
+        """The files that the source may have, but that were out of reach when it was loaded."""
+        return self.texts.get(NOT_FETCHED, "").splitlines()
 
     def file(self, name: str) -> Settings:
         """One of those files' values; none if the checkpoint lacks it."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from portakern._checkpoints.settings import Settings
+from portakern._checkpoints.source import out_of_reach
 from portakern.models._blocks.decoder import Decoder
 from portakern.models._family import Config
 from portakern.models._processors import Processors
@@ -56,6 +57,10 @@ def _settings(model: Decoder, overrides: Mapping[str, Any] | None) -> Settings:
     origin = model._origin
     config = Config("config.json", json.loads(origin.config), dict(origin.texts))
     file = config.file(_FILE) if _FILE in config.texts else config
+    if overrides is None and _FILE in config.not_fetched:
+        raise ConnectionError(
+            f"{out_of_reach([_FILE])} Or pass generation_config={{}} to do without."
+        )
     if overrides is None:
         return file
     if not isinstance(overrides, Mapping) or not overrides.keys() <= set(_KEYS):

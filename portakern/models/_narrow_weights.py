@@ -39,9 +39,7 @@ class NarrowParam(nnx.Param[Any]):
         weight = super().get_value(**options)
         if not isinstance(weight, jax.core.Tracer) or not is_narrow(weight):
             return weight
-        checked = _untrainable_p.bind(weight)
-        # `quantize_weights` must see a matrix reach its product, but `accelerate` drops dead code.
-        return checked if weight.ndim == 1 else weight
+        return _untrainable_p.bind(weight)
 
 
 def is_narrow(weight: jax.Array | jax.core.Tracer | QuantizedArray) -> bool:

@@ -96,10 +96,10 @@ def _write(
             raise ValueError("model has a setting that its config does not hold.")
 
 
-def tokenizer_of(model: Model) -> dict[str, str]:
-    """A hub that is out of reach is an error. A tokenizer that is of no use is no loss."""
+def tokenizer_of(model: Model) -> dict[str, bytes]:
+    """One that cannot even be copied, such as a GGUF file's of an unknown kind, is no loss."""
     try:
-        return model._tokenizer.texts()
+        return model._tokenizer.contents()
     except ValueError as error:
         warnings.warn(f"The model is saved without a tokenizer: {one_line(error)}", stacklevel=7)
         return {}

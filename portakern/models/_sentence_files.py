@@ -12,7 +12,7 @@ from portakern._checkpoints.checkpoint import Entry
 from portakern._checkpoints.hub import WEIGHTS
 from portakern._checkpoints.safetensors import open_file
 from portakern._checkpoints.saved.writer import write_tensors
-from portakern._checkpoints.source import Source, read_text
+from portakern._checkpoints.source import NOT_FETCHED, Source, read_text
 from portakern._checkpoints.tokenizer.files import SETTINGS
 from portakern.models._blocks.sentence import PREFIX, modules_in
 from portakern.models._family import Config, Family
@@ -23,18 +23,32 @@ def open_beside(
     folder: Source, family: Family, files: contextlib.ExitStack
 ) -> tuple[dict[str, str], dict[str, Entry]]:
     """The texts that go with config.json, and the tensors of any modules in subfolders."""
+    texts, needed = sentence.texts_of(folder, *family.files), [*family.files]
     # Other families have no place for the modules, but `export` must not lose them unseen.
-    has_modules = sentence.MODULES in family.files
-    texts = sentence.texts_of(folder, sentence.MODULES) if has_modules else {}
-    for name in dict.fromkeys((*family.files, sentence.MODULES)):
-        if path := folder.find_optional(name, beside=WEIGHTS):
-            texts[name] = read_text(path)
+    if path := folder.find_optional(sentence.MODULES, beside=WEIGHTS):
+        texts[sentence.MODULES] = read_text(path)
     tensors: dict[str, Entry] = {}
-    if not (modules := modules_in(Config(f"{folder.name}/config.json", {}, texts))):
-        return texts, tensors
-    texts |= sentence.transformer_text(folder)
+    if modules := modules_in(Config(f"{folder.name}/config.json", {}, texts)):
+        modules = [module for module in modules if module.folder]
+        more, tensors = _open_modules(folder, modules, sentence.MODULES in family.files, files)
+        texts |= more
+        # sentence-transformers itself fetches nothing for the other modules.
+        needed += [sentence.OVERALL, SETTINGS, *(x.config for x in modules if x.kind == "Pooling")]
+        needed += [name for x in modules if x.has_weights for name in (x.config, x.weights)]
+        needed += sentence.TRANSFORMER[:1] if texts.keys().isdisjoint(sentence.TRANSFORMER) else ()
+    if missing := folder.not_fetched(*needed):
+        texts[NOT_FETCHED] = "".join(f"{name}\n" for name in missing)
+    elif folder.repository is None:
+        texts |= sentence.texts_of(folder, NOT_FETCHED)
+    return texts, tensors
+
+
+def _open_modules(
+    folder: Source, modules: list[sentence.Module], has_modules: bool, files: contextlib.ExitStack
+) -> tuple[dict[str, str], dict[str, Entry]]:
+    tensors: dict[str, Entry] = {}
+    texts = sentence.transformer_text(folder)
     texts |= sentence.texts_of(folder, sentence.OVERALL, SETTINGS)
-    modules = [module for module in modules if module.folder]
     for module in (x for x in modules if not x.has_weights):
         texts |= sentence.texts_of(folder, module.config)
     for index, module in enumerate(x for x in modules if x.has_weights and has_modules):

@@ -97,6 +97,21 @@ def test_a_short_text_is_one_row_however_it_was_saved(encoding, newline, tmp_pat
     assert read_tokens(tmp_path / "text", LLAMA, 16384).tolist() == [wanted]
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Add ¼ or ¾ of a cup to 2 m³ of water, and stir the mixture well.", "cp1252"),
+        ("The sign on the door of the shop began with ¿ and went on in English.", "cp1252"),
+        ("Zażółć gęślą jaźń, to jest polski tekst który ma być dłuższy.", "cp1250"),
+        ("Az időjárás ma gyönyörű, és a gyerekek a kertben játszanak.", "cp1250"),
+    ],
+)
+def test_code_pages_that_are_alike_are_told_apart(text, encoding, tmp_path):
+    (tmp_path / "text").write_text(text, encoding)
+    wanted = pk.models.load_tokenizer(LLAMA).encode(text, parse_special=False)
+    assert read_tokens(tmp_path / "text", LLAMA, 16384).tolist() == [wanted]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 @pytest.mark.parametrize("shift", range(3))
 def test_the_start_of_a_long_text_is_not_cut_inside_a_character(encoding, shift, tmp_path):

@@ -136,12 +136,14 @@ def test_only_not_found_means_absent(hub, status, name, load, wanted):
 
 
 @pytest.mark.parametrize("is_offline", [False, True])
-def test_out_of_reach_the_cached_files_serve_with_a_warning(hub, is_offline, monkeypatch):
+def test_generation_is_refused_while_its_settings_are_out_of_reach(hub, is_offline, monkeypatch):
     download("config.json", "model.safetensors")
     hub.errors["*"] = 401
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
-    with pytest.warns(UserWarning, match=r"Only the cached files.*generation_config\.json"):
-        assert stop() == (257,)
+    model = pk.models.load(NAME, device="cpu")
+    with pytest.raises(ConnectionError, match=r"generation_config\.json could not be fetched"):
+        pk.models.generate(model, [[1, 2]], max_new_tokens=1)
+    pk.models.Engine(model, cache_tokens=64, generation_config={})
     with pytest.raises(OSError, match="cannot be reached" if is_offline else "hf auth login"):
         chat()
 
@@ -149,20 +151,59 @@ def test_out_of_reach_the_cached_files_serve_with_a_warning(hub, is_offline, mon
 def test_a_chat_is_refused_while_its_template_is_out_of_reach(hub):
     download(*FILES.keys() - {"chat_template.jinja"})
     hub.errors["*"] = 401
-    with pytest.warns(UserWarning, match="Only the cached files"):
-        tokenizer = pk.models.load_tokenizer(NAME)
+    tokenizer = pk.models.load_tokenizer(NAME)
     assert tokenizer.decode(tokenizer.encode("hi")) == "hi"
     with pytest.raises(ConnectionError, match="chat template is not known"):
         tokenizer.encode_chat("hi")
 
 
-def test_pooling_is_fetched_for_an_encoder_that_transformers_cached(hub):
-    folder = sentence_cases.FOLDER / "model"
+def test_a_tokenizer_is_refused_while_its_settings_are_out_of_reach(hub):
+    download("tokenizer.json")
+    hub.errors["*"] = 401
+    with pytest.raises(ConnectionError, match=r"tokenizer_config\.json.*could not be fetched"):
+        pk.models.load_tokenizer(NAME)
+
+
+def test_generation_settings_are_fetched_for_a_model_that_was_cached_without_them(hub):
+    download(*FILES.keys() - {"generation_config.json"})
+    assert stop() == (7,)
+
+
+def publish(hub, folder):
     paths = (path for path in folder.rglob("*") if path.is_file())
     hub.commits[OLD] = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def test_an_encoder_that_transformers_cached_embeds_only_with_its_pooling(hub, tmp_path):
+    publish(hub, folder := sentence_cases.FOLDER / "model")
     download("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
+    pk.models.load_tokenizer(NAME)
+    hub.errors["*"] = 401
+    model = pk.models.load(NAME, device="cpu")
+    pk.models.save(model, tmp_path / "saved")
+    pk.models.export(model, tmp_path / "exported")
+    for source in (NAME, tmp_path / "saved", tmp_path / "exported"):
+        with pytest.raises(ValueError, match=r"modules\.json could not be fetched"):
+            pk.models.embed(pk.models.load(source, device="cpu"), [[1, 2]])
+    hub.errors.clear()
     fetched, local = (pk.models.load(source, device="cpu") for source in (NAME, folder))
     assert fetched._config == local._config
+
+
+@pytest.mark.parametrize("folder", [FIXTURES / "bert", sentence_cases.FOLDER / "model"])
+@pytest.mark.parametrize("is_snapshot", [False, True])
+def test_what_one_load_or_a_whole_download_cached_serves_offline(
+    hub, folder, is_snapshot, monkeypatch
+):
+    publish(hub, folder)
+    hub.commits[OLD][".gitattributes"] = b"*.safetensors filter=lfs"
+    if is_snapshot:
+        download(*hub.commits[OLD])
+    else:
+        pk.models.load(NAME, device="cpu")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    cached, local = (pk.models.load(source, device="cpu") for source in (NAME, folder))
+    assert cached._config == local._config
 
 
 def test_a_model_is_not_saved_without_a_tokenizer_that_is_out_of_reach(hub, tmp_path):

@@ -25,6 +25,7 @@ def loss(model):
         jax.grad(jax.checkpoint(loss)),
         jax.grad(pk.accelerate(loss)),
         nnx.grad(loss, argnums=nnx.DiffState(0, nnx.PathContains("scale"))),
+        nnx.grad(pk.accelerate(loss), argnums=nnx.DiffState(0, nnx.PathContains("kernel"))),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*accelerate")

@@ -81,6 +81,18 @@ def test_the_tokenizer_is_saved_too(source, tmp_path):
     assert saved.encode_chat("naïve world") == original.encode_chat("naïve world")
 
 
+@pytest.mark.parametrize("write", [pk.models.save, pk.models.export])
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer.model"])
+def test_a_tokenizer_that_cannot_be_read_is_copied_as_it_is(name, write, tmp_path):
+    source = copy_of("llama", tmp_path)
+    (source / "tokenizer.json").unlink()
+    (source / name).write_bytes(b"{\xff\xfe cut sh")
+    for _ in range(2):
+        write(load(source), tmp_path / "out")
+    for kept in (name, "tokenizer_config.json"):
+        assert (tmp_path / "out" / kept).read_bytes() == (source / kept).read_bytes()
+
+
 def test_a_large_model_is_saved_in_shards(old, monkeypatch):
     monkeypatch.setattr(writer, "_SHARD_BYTES", 20_000)
     pk.models.save(loaded("llama"), old)

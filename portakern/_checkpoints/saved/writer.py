@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ def write_model(
     folder: Path,
     header: manifest.Manifest,
     values: Iterable[tuple[str, Any, str | None]],
-    texts: dict[str, str],
+    texts: Mapping[str, str | bytes],
 ) -> None:
     """`values` are the arguments of `weights.describe`, and `texts` other files by their names."""
     records: dict[str, Any] = {}
@@ -33,7 +33,7 @@ def write_model(
 
     files = sorted([*write_shards(folder, described()), *texts])
     contents = dataclasses.replace(header, weights=records, files=files)
-    write_texts(folder, texts | {manifest.NAME: as_text(contents.as_json())})
+    write_texts(folder, {**texts, manifest.NAME: as_text(contents.as_json())})
 
 
 def write_shards(
@@ -67,10 +67,10 @@ def write_shards(
     return [*names, INDEX]
 
 
-def write_texts(folder: Path, texts: dict[str, str]) -> None:
+def write_texts(folder: Path, texts: Mapping[str, str | bytes]) -> None:
     for name, text in texts.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(text.encode())
+        (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
 
 
 def write_tensors(tensors: dict[str, np.ndarray], path: Path, metadata: Any) -> None:

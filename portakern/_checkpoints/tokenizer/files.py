@@ -10,10 +10,13 @@ from typing import Any
 from portakern._checkpoints import sentence
 from portakern._checkpoints.gguf import vocabulary
 from portakern._checkpoints.gguf.container import is_gguf, open_container
+from portakern._checkpoints.hub import WEIGHTS
 from portakern._checkpoints.settings import Settings
 from portakern._checkpoints.source import (
     Source,
+    out_of_reach,
     parse_json,
+    read_bytes,
     read_json,
     read_text,
     refuse_revision,
@@ -23,6 +26,11 @@ DEFINITION, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "cha
 # What `added_tokens_decoder` in the settings has replaced.
 SPECIAL_MAP, ADDED = "special_tokens_map.json", "added_tokens.json"
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_EVERY_FILE = (
+    *(DEFINITION, SETTINGS, TEMPLATE, SPECIAL_MAP, ADDED, _TOOL_TEMPLATE),
+    *("vocab.txt", "vocab.json", "merges.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+)
 MOST_DEFINITION_ITEMS = 8_000_000
 _BERTS_KEYS = {
     "do_lower_case": "lowercase",
@@ -31,18 +39,30 @@ _BERTS_KEYS = {
 }
 
 
-def read(source: str | os.PathLike[str], revision: str | None = None) -> dict[str, str]:
-    """Each file's text by its name, to stand in one folder; none if the model has no tokenizer."""
-    texts, doubt = read_in_part(source, revision)
+def _contents(source: str | os.PathLike[str], revision: str | None = None) -> dict[str, bytes]:
+    """Files that we cannot read are taken as they are, for a program or a person who can."""
+    try:
+        texts, doubt = read_in_part(source, revision)
+    except ValueError:
+        if is_gguf(source):
+            raise
+        texts, doubt = {}, None
     if doubt:
         raise ConnectionError(doubt)
-    return texts
+    if texts or is_gguf(source):
+        return {name: text.encode() for name, text in texts.items()}
+    folder = Source(source, revision)
+    paths = {name: folder.find_optional(name, beside=WEIGHTS) for name in _EVERY_FILE}
+    return {name: read_bytes(path) for name, path in paths.items() if path}
 
 
 def read_in_part(
     source: str | os.PathLike[str], revision: str | None
 ) -> tuple[dict[str, str], str | None]:
-    """As `read`, and why a chat template may be missing, if the hub is out of reach."""
+    """Each file's text by its name, and why a chat template may be missing.
+
+    The texts can stand in one folder. There are none if the model has no tokenizer.
+    """
     if is_gguf(source):
         refuse_revision(source, revision)
         with contextlib.ExitStack() as files:
@@ -58,11 +78,8 @@ def read_in_part(
     take(TEMPLATE, is_likely="chat_template" not in settings)
     if TEMPLATE in texts:
         take(_TOOL_TEMPLATE)
-    elif "chat_template" not in settings:
-        try:
-            folder.find(TEMPLATE)  # This asks nothing if the file is known to be absent.
-        except (ConnectionError, PermissionError) as error:
-            doubt = f"The chat template is not known. {error}"
+    elif "chat_template" not in settings and folder.not_fetched(TEMPLATE):
+        doubt = f"The chat template is not known: {out_of_reach([TEMPLATE])}"
     if "added_tokens_decoder" not in settings:
         take(SPECIAL_MAP)
         take(ADDED)
@@ -70,6 +87,8 @@ def read_in_part(
     lowers_case = sentence.lowers_case(folder, beside=DEFINITION)
     if (definition := folder.find(DEFINITION)) is None:
         return {}, None
+    if missing := folder.not_fetched(SETTINGS, SPECIAL_MAP, ADDED):
+        raise ConnectionError(f"{source}: {out_of_reach(missing)}")
     texts[DEFINITION] = read_text(definition)
     if is_llama:
         texts[DEFINITION] = _with_llamas_spaces(texts[DEFINITION], definition, settings)
@@ -150,20 +169,20 @@ class Kept:
     files: tuple[tuple[str, bytes], ...] = dataclasses.field(default=(), repr=False)
     commit: tuple[str, str | None] | None = None
     problem: str | None = None
-    _fetched: dict[str, str] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    _fetched: dict[str, bytes] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def of(cls, source: str | os.PathLike[str], revision: str | None = None) -> "Kept":
         if not is_gguf(source) and (repository := Source(source, revision).repository):
             return cls(commit=(repository.name, repository.revision))
         try:
-            return cls(tuple((name, text.encode()) for name, text in read(source).items()))
+            return cls(tuple(_contents(source).items()))
         except (OSError, ValueError) as error:  # The model is of use without it.
             return cls(problem=str(error))
 
-    def texts(self) -> dict[str, str]:
+    def contents(self) -> dict[str, bytes]:
         if self.problem:
             raise ValueError(self.problem)
         if self.commit and not self._fetched:
-            self._fetched.update(read(*self.commit))
-        return self._fetched | {name: data.decode() for name, data in self.files}
+            self._fetched.update(_contents(*self.commit))
+        return self._fetched | dict(self.files)

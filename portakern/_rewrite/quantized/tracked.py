@@ -17,7 +17,7 @@ from portakern._rewrite.graph import Node
 from portakern._rewrite.terms import FLOATS
 
 SCALINGS = ("div", "mul", "neg")
-_UNCHANGED = ("copy", "name", "pvary", "reshard", "sharding_constraint")
+_UNCHANGED = ("copy", "name", "portakern_untrainable", "pvary", "reshard", "sharding_constraint")
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
 
 

@@ -11,6 +11,7 @@ from flax import nnx
 
 from portakern._checkpoints.sentence import MODULES, OVERALL, TRANSFORMER, Module
 from portakern._checkpoints.settings import Settings
+from portakern._checkpoints.source import out_of_reach
 from portakern._checkpoints.tokenizer.files import SETTINGS, length_limit
 from portakern._ops.arguments import accumulator
 from portakern.models._family import Config, Weight
@@ -150,6 +151,8 @@ def modules_in(config: Config) -> list[Module]:
 
 def read_sentence(config: Config, features: int) -> SentenceSettings:
     """Without modules.json, sentence-transformers takes the mean and reads no other file."""
+    if config.not_fetched:
+        return SentenceSettings(obstacle=out_of_reach(config.not_fetched))
     if not (modules := modules_in(config)):
         return SentenceSettings()
     try:
