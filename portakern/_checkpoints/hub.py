@@ -24,6 +24,7 @@ class Repository:
     def __init__(self, name: str, revision: str | None) -> None:
         self._client = optional_import("huggingface_hub")
         self.name, self.revision = name, revision
+        self._notes: Path | None = None  # of the commit's files that were not found
         found = [self.first_cached(names) for names in _PARTS]
         self._is_whole, self._is_out_of_reach = all(found), False
         self.not_fetched: set[str] = set()
@@ -49,7 +50,8 @@ class Repository:
             with contextlib.suppress(ConnectionError, PermissionError):
                 return self.find(name)
         self._is_out_of_reach = True
-        if not self.first_cached([_OF_A_SNAPSHOT]):
+        is_absent = self._notes is not None and (self._notes / name).exists()
+        if not is_absent and not self.first_cached([_OF_A_SNAPSHOT]):
             self.not_fetched.add(name)
         return None
 
@@ -58,8 +60,17 @@ class Repository:
         return self._client.try_to_load_from_cache(self.name, name, revision=self.revision)
 
     def _pinned(self, found: str, name: str) -> Path:
-        self.revision = Path(found).parents[len(Path(name).parts) - 1].name
+        snapshot = Path(found).parents[len(Path(name).parts) - 1]
+        self.revision = snapshot.name
+        self._notes = snapshot.parent.with_name(".portakern_not_found") / snapshot.name
         return Path(found)
+
+    def _note_absent(self, name: str) -> None:
+        """A mirror's answer names no commit, so the client forgets it. Ours serves only offline."""
+        if self._notes is not None and self._look_up(name) is None:
+            with contextlib.suppress(OSError):  # The cache may be read-only.
+                (self._notes / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._notes / name).touch()
 
     def _download(self, name: str) -> str | None:
         errors = self._client.errors
@@ -82,6 +93,7 @@ class Repository:
             elif isinstance(cause, errors.RepositoryNotFoundError):
                 kind, reason = FileNotFoundError, "the hub has no such repository."
             elif status == 404:
+                self._note_absent(name)
                 return None
             elif status is not None:
                 reason = f"the hub answered with status {status}. Try again later."

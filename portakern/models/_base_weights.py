@@ -17,6 +17,8 @@ from portakern.models._model import Model, Origin, Remark
 from portakern.models._save import on_host
 from portakern.models._slots import Slot, slots
 
+_ROW_WORDS = 1021  # a prime, so that these rows do not line up with a matrix's
+
 
 @dataclasses.dataclass(frozen=True)
 class Base(Remark):
@@ -63,7 +65,13 @@ def checksum(value: np.ndarray | QuantizedArray, slot: Slot) -> int:
     total = 0
     for leaf in jax.tree.leaves(value):
         array = np.ascontiguousarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
-        total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
+        data = array.reshape(-1).view(np.uint8)
+        # A CRC of every byte would take as long as the rest of `load`. A change alters the sum of
+        # its row or of its column, and those are quick.
+        whole = len(data) - len(data) % (8 * _ROW_WORDS)
+        words = data[:whole].view(np.uint64).reshape(-1, _ROW_WORDS)
+        for part in (words.sum(0), words.sum(1), data[whole:]):
+            total = zlib.crc32(part.data, total)
     return total
 
 

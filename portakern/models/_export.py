@@ -65,7 +65,8 @@ def export(model: Model, folder: str | os.PathLike[str]) -> None:
             yield group
 
     def write(draft: Path) -> None:
-        files = {**texts, **tokenizer_of(model), "config.json": as_text(config)}
+        files = dict[str, str | bytes](texts) | tokenizer_of(model)
+        files["config.json"] = as_text(config)
         write_texts(draft, files)
         records, shards = codes.write_codes(draft, quantized) if note else ({}, [])
         metadata = export_metadata([*files, *_modules_weights(files), *shards, codes.RECORDS])

@@ -33,9 +33,10 @@ def open_beside(
         more, tensors = _open_modules(folder, modules, sentence.MODULES in family.files, files)
         texts |= more
         # sentence-transformers itself fetches nothing for the other modules.
-        needed += [sentence.OVERALL, SETTINGS, *(x.config for x in modules if x.kind == "Pooling")]
+        needed += [x.config for x in modules if x.kind == "Pooling"]
         needed += [name for x in modules if x.has_weights for name in (x.config, x.weights)]
-        needed += sentence.TRANSFORMER[:1] if texts.keys().isdisjoint(sentence.TRANSFORMER) else ()
+        if texts.keys().isdisjoint(sentence.TRANSFORMER):  # Whatever fetched it sought these too.
+            needed += [sentence.OVERALL, SETTINGS, sentence.TRANSFORMER[0]]
     if missing := folder.not_fetched(*needed):
         texts[NOT_FETCHED] = "".join(f"{name}\n" for name in missing)
     elif folder.repository is None:
@@ -47,8 +48,8 @@ def _open_modules(
     folder: Source, modules: list[sentence.Module], has_modules: bool, files: contextlib.ExitStack
 ) -> tuple[dict[str, str], dict[str, Entry]]:
     tensors: dict[str, Entry] = {}
-    texts = sentence.transformer_text(folder)
-    texts |= sentence.texts_of(folder, sentence.OVERALL, SETTINGS)
+    texts = sentence.texts_of(folder, sentence.OVERALL, SETTINGS)
+    texts |= sentence.transformer_text(folder)
     for module in (x for x in modules if not x.has_weights):
         texts |= sentence.texts_of(folder, module.config)
     for index, module in enumerate(x for x in modules if x.has_weights and has_modules):

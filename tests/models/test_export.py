@@ -58,6 +58,7 @@ def second_round(model):
         lambda model: nudge(model, nnx.Param),
         lambda model: nudge(model.norm, nnx.Param),
         lambda model: pk.nnx.quantize(model, "int8", include="embed"),
+        lambda model: model.embed.embedding.set_value(model.embed.embedding[::-1]),
         second_round,
     ],
 )

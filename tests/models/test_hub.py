@@ -33,10 +33,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         status = hub.errors.get(name, hub.errors.get("*")) or (404 if data is None else 200)
         data = data if status == 200 else b""
         self.send_response(status)
-        if status in (200, 404):
+        if status == 200 or (status == 404 and not hub.is_mirror):
             self.send_header("X-Repo-Commit", commit)
             self.send_header("ETag", hashlib.sha1(data).hexdigest())
-        if status == 404:
+        if status == 404 and not hub.is_mirror:
             missing = "Entry" if commit in hub.commits else "Revision"
             self.send_header("X-Error-Code", f"{missing}NotFound")
         self.send_header("Content-Length", str(len(data)))
@@ -53,7 +53,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def hub(monkeypatch, tmp_path):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.commits, server.main = {OLD: dict(FILES), NEW: FILES | NEWER}, OLD
-    server.errors, server.requests = {}, []
+    server.errors, server.requests, server.is_mirror = {}, [], False
     endpoint = f"http://127.0.0.1:{server.server_port}"
     path = "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -191,13 +191,12 @@ def test_an_encoder_that_transformers_cached_embeds_only_with_its_pooling(hub, t
 
 
 @pytest.mark.parametrize("folder", [FIXTURES / "bert", sentence_cases.FOLDER / "model"])
-@pytest.mark.parametrize("is_snapshot", [False, True])
-def test_what_one_load_or_a_whole_download_cached_serves_offline(
-    hub, folder, is_snapshot, monkeypatch
-):
+@pytest.mark.parametrize("fill", ["load", "load through a mirror", "snapshot"])
+def test_what_one_load_or_a_whole_download_cached_serves_offline(hub, folder, fill, monkeypatch):
+    hub.is_mirror = "mirror" in fill
     publish(hub, folder)
     hub.commits[OLD][".gitattributes"] = b"*.safetensors filter=lfs"
-    if is_snapshot:
+    if fill == "snapshot":
         download(*hub.commits[OLD])
     else:
         pk.models.load(NAME, device="cpu")

@@ -87,7 +87,7 @@ def read_in_part(
     lowers_case = sentence.lowers_case(folder, beside=DEFINITION)
     if (definition := folder.find(DEFINITION)) is None:
         return {}, None
-    if missing := folder.not_fetched(SETTINGS, SPECIAL_MAP, ADDED):
+    if missing := folder.not_fetched(SETTINGS):  # Whatever fetched it sought the older files too.
         raise ConnectionError(f"{source}: {out_of_reach(missing)}")
     texts[DEFINITION] = read_text(definition)
     if is_llama:

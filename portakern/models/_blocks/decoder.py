@@ -206,7 +206,7 @@ def _next_tokens(tokens: Any, mask: Any, vocabulary: int) -> jax.Array:
 def _next_token_loss(
     x: Any, weight: Any, tokens: Any, mask: Any, transposed: bool, cap: float | None, reduction: str
 ) -> jax.Array:
-    capping = {} if cap is None else {"logits_soft_cap": cap}
+    capping: dict[str, Any] = {} if cap is None else {"logits_soft_cap": cap}
     labels = _next_tokens(tokens, mask, weight.shape[not transposed])
     return wide_loss(x, weight, labels, reduction, transposed=transposed, **capping)
 
