@@ -77,6 +77,11 @@ CALLS = {
     "linear_cross_entropy": lambda x, _: pk.linear_cross_entropy(x, ones(8, 5), LABELS),
     "depthwise_conv": lambda x, _: pk.depthwise_conv(x, ones(2, 2, 8)),
     "group_norm": lambda x, _: pk.group_norm(x, 2, ones(8)),
+    "linear_scan": lambda x, _: pk.linear_scan(0.5, x, state=ones(2, 2, 8)),
+    "selective_scan": lambda x, _: pk.selective_scan(
+        jax.lax.reshape(x, (2, 3, 16)), ones(2, 3, 16), -ones(16, 4), ones(2, 3, 4), ones(2, 3, 4),
+        lengths=[3, 1],
+    ),
     "hadamard": lambda x, _: pk.hadamard(x, 4),
     "gated_delta_rule": lambda x, _: pk.gated_delta_rule(
         x, x, x, -ones(2, 3, 2), ones(2, 3, 2), lengths=[3, 1]

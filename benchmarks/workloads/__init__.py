@@ -6,7 +6,7 @@ from typing import Any
 
 from portakern._quant.formats import FORMATS
 
-from . import attention, layers, products, scans
+from . import attention, forms, layers, products, scans
 from .products import COLUMNS, DEPTH
 from .workload import Workload
 
@@ -69,6 +69,7 @@ _LAYERS: dict[Callable[..., Workload], list[tuple[Any, ...]]] = {
         ((80, 56, 56, 96), 7, 1),
     ],
     layers.group_norm: [((1, 8, 8, 32),), ((4, 32, 32, 128),), ((40, 32, 32, 128),)],
+    layers.batch_norm: [((2, 8, 8, 16),), ((8, 56, 56, 64),), ((80, 56, 56, 64),)],
     layers.max_pool: [((1, 8, 8, 16),), ((8, 56, 56, 64),), ((80, 56, 56, 64),)],
     scans.linear_scan: [((1, 8, 16),), ((4, 512, 256),), ((4, 5120, 256),)],
     scans.selective_scan: [((1, 8, 16),), ((2, 512, 256),), ((2, 5120, 256),)],
@@ -96,6 +97,13 @@ def _sweep() -> Iterator[tuple[str, Callable[..., Workload], tuple[Any, ...]]]:
     for make, listed in _LAYERS.items():
         for part, backward in (("forward", False), ("gradients", True)):
             yield from ((f"{make.__name__} {part}", make, (*sizes, backward)) for sizes in listed)
+    for shape in ((2048,), (4096, 8), (64, 4096), (640, 4096), (262_144,), (2_621_440,)):
+        yield "argsort floats", forms.argsort, (shape,)
+    for shape in ((4096,), (40_960,), (409_600,)):
+        yield "argsort experts", forms.argsort, (shape, 64)
+    for draw in (forms.bernoulli, forms.gaussian):
+        for shape in ((8, 1024), (8, 256, 1024), (80, 256, 1024)):
+            yield f"random {draw.__name__}", draw, (shape,)
 
 
 SWEEP: Catalogue = {f"{name} {sizes}": partial(make, *sizes) for name, make, sizes in _sweep()}

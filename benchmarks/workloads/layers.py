@@ -1,5 +1,6 @@
 """Norms, convolutions and pooling. Images have their channels last, in PyTorch too."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -72,3 +73,18 @@ def max_pool(shape: Shape, backward: bool = False) -> Workload:
 
     peer, x = _channels_first(lambda x: functional.max_pool2d(x, 3, 2, 1)), normal(*shape)
     return beside_pytorch((pk.accelerate(plain), plain, peer), [x], 9 * x.size / 4, backward)
+
+
+def batch_norm(shape: Shape, backward: bool = False) -> Workload:
+    """In training, with the ReLU that follows."""
+
+    def plain(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+        averages = dict.fromkeys(("mean", "var"), scale)
+        variables = {"params": {"scale": scale, "bias": bias}, "batch_stats": averages}
+        return nn.relu(nn.BatchNorm(False).apply(variables, x, mutable=True)[0])
+
+    peer = _channels_first(lambda x, *w: functional.batch_norm(x, None, None, *w, True).relu_())
+    arrays = normal(*shape), normal(shape[-1]), normal(shape[-1])
+    work = beside_pytorch((pk.accelerate(plain), plain, peer), arrays, 6 * arrays[0].size, backward)
+    # Rounding moves a few of the ReLU's inputs across zero, and their gradients with them.
+    return dataclasses.replace(work, tolerance=1e-2) if backward else work

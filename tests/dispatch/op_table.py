@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import portakern as pk
+from portakern._ops.argsort import argsort
 from portakern._ops.conv import conv
 from portakern._ops.group_norm import batch_norm
 from portakern._ops.mlp import mlp
@@ -158,9 +159,42 @@ def plain_delta_rule(query, key, value, log_decay, beta, state):
     return out.swapaxes(0, 1), state
 
 
+def linear_scan(scan, gate, x, state, **options):
+    """Both results as one array."""
+    every, last = scan(jax.nn.sigmoid(gate), x, state=state, **options)
+    return every + last[:, None]
+
+
+def plain_linear_scan(decay, x, state):
+    every = []
+    for t in range(x.shape[1]):
+        every.append(state := decay[:, t] * state + x[:, t])
+    return jnp.stack(every, 1), state
+
+
+def selective_scan(scan, x, step, a, b, c, state, **options):
+    y, last = scan(x, step * step, -a * a, b, c, state=state, **options)
+    return y + last.mean(2)[:, None]
+
+
+def plain_selective_scan(x, step, a, b, c, state):
+    inputs = (step * x)[..., None] * b[:, :, None]
+    every, last = plain_linear_scan(jnp.exp(step[..., None] * a[None, None]), inputs, state)
+    return (every * c[:, :, None]).sum(-1), last
+
+
 def plain_causal_conv(x, w):
     padded = jnp.pad(x, ((0, 0), (len(w) - 1, 0), (0, 0)))
     return sum(padded[:, i : i + x.shape[1]] * w[i] for i in range(len(w)))
+
+
+def keys_of(x):
+    return (4 * x).astype(jnp.int32)
+
+
+def ranked(x, **options):
+    """Floats in and out, so that there is a gradient."""
+    return x * argsort(keys_of(x), **options)
 
 
 def max_pool(x, **options):
@@ -208,6 +242,16 @@ ROWS = [
         (floats(BATCH, 2, 2, 8), floats(BATCH, 2, 2, 8, scale=0.3), floats(BATCH, 2, 4, 3),
          floats(BATCH, 2, 4), floats(BATCH, 4, 8, 3)),
         (0, 0, 0, 0, 0), (2, 2, 2, 2, 1), (3, 3, N, N, N), native=2),
+    Row("linear_scan", functools.partial(linear_scan, pk.linear_scan),
+        functools.partial(linear_scan, plain_linear_scan),
+        (floats(BATCH, 4, 12), floats(BATCH, 4, 12), floats(BATCH, 12)),
+        (0, 0, 0), (2, 2, 1), (1, 1, N), native=2),
+    Row("selective_scan", functools.partial(selective_scan, pk.selective_scan),
+        functools.partial(selective_scan, plain_selective_scan),
+        (floats(BATCH, 2, 6), floats(BATCH, 2, 6, scale=0.5), floats(6, 4), floats(BATCH, 2, 4),
+         floats(BATCH, 2, 4), floats(BATCH, 6, 4)),
+        (0, 0, N, 0, 0, 0), (2, 2, 0, N, N, 1), (N, N, 1, 2, 2, 2), native=2),
+    Row("argsort", ranked, lambda x: x * jnp.argsort(keys_of(x)), (X,), (0,), (N,), (2,), native=1),
     Row("depthwise_conv", functools.partial(pk.depthwise_conv, padding="CAUSAL"), plain_causal_conv,
         (floats(BATCH, 6, 8), floats(3, 8)), (0, N), (2, 1), (1, N), native=3),
     Row("conv", functools.partial(conv, strides=(1,), padding=((0, 0),), dilation=(1,)),

@@ -54,6 +54,9 @@ def every_op(x, w, experts, quantized, labels, sizes):
     heads = pk.rope(pk.layer_norm(x).reshape(1, 128, 2, 128), labels)
     heads, _ = pk.gated_delta_rule(heads, heads, heads, heads[..., 0], heads[..., 1])
     heads = pk.group_norm(pk.depthwise_conv(heads, heads[0, :3]), 4)
+    rows = heads[:, :, 0]
+    rows, _ = pk.selective_scan(rows, rows, rows[0], rows, rows)
+    heads, _ = pk.linear_scan(rows[:, :, None], heads)
     batch = labels[None, :1], sizes[:1]
     cache = pk.write_cache(pk.PagedCache(heads, heads), heads[0], heads[0], *batch)
     heads = pk.paged_attention(heads[0], cache, *batch)[None]

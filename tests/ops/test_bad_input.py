@@ -29,6 +29,12 @@ GOOD = {
     pk.linear_cross_entropy: {"x": ones(3, 8), "w": ones(8, 4), "labels": ints(3)},
     pk.depthwise_conv: {"x": ones(2, 5, 8), "w": ones(3, 8)},
     pk.group_norm: {"x": ones(2, 5, 8), "groups": 2},
+    pk.linear_scan: {"decay": ones(8), "x": ones(2, 5, 8)},
+    pk.selective_scan: {
+        **dict.fromkeys(("x", "step"), ones(2, 5, 8)),
+        "a": ones(8, 3),
+        **dict.fromkeys(("b", "c"), ones(2, 5, 3)),
+    },
     pk.hadamard: {"x": ones(3, 8), "block_size": 4},
     pk.gated_delta_rule: {
         **dict.fromkeys(("query", "key"), KEY),
@@ -139,6 +145,25 @@ BAD = {
         ({"groups": 2.0}, "groups must be a positive Python integer"),
         ({"scale": ones(2)}, "scale must have shape (8,)"),
         ({"epsilon": -1}, "epsilon must be a finite Python number"),
+    ],
+    pk.linear_scan: [
+        ({"x": ones(8)}, "x must have at least 2 dimensions"),
+        ({"x": ints(2, 5, 8)}, "x must be float32"),
+        ({"decay": ones(8, dtype=np.complex64)}, "decay must be float32"),
+        ({"decay": ones(2, 5)}, "decay must broadcast to x (2, 5, 8)"),
+        ({"decay": ones(1, 2, 5, 8)}, "decay must broadcast to x (2, 5, 8)"),
+        ({"state": ones(8)}, "state must have shape (2, 8)"),
+        ({"reverse": "yes"}, "reverse must be True or False"),
+    ],
+    pk.selective_scan: [
+        ({"x": ones(5, 8)}, "x and a must have 3 and 2 dimensions"),
+        ({"a": ones(3, 8)}, "and the same channels. Got x (2, 5, 8) and a (3, 8)"),
+        ({"step": ones(2, 5, 1)}, "step must have shape (2, 5, 8)"),
+        ({"b": ints(2, 5, 3)}, "b must be float32"),
+        ({"c": ones(2, 3, 5)}, "c must have shape (2, 5, 3)"),
+        ({"state": ones(2, 3, 8)}, "state must have shape (2, 8, 3)"),
+        ({"lengths": ones(2)}, "lengths must hold integers"),
+        ({"lengths": 3}, "lengths must have shape (2,)"),
     ],
     pk.hadamard: [
         ({"block_size": 3}, "block_size must be a power of two from 2 to 512"),

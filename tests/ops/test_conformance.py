@@ -52,6 +52,8 @@ def test_native(case):
         assert "portakern_attention_backward" in calls
     if case.op == "gated_delta_rule":
         assert "portakern_delta_rule_backward" in calls
+    if case.op.endswith("_scan") and case.wrt:
+        assert f"portakern_{case.op}_backward" in calls
     if case.op in ("conv", "depthwise_conv"):
         assert len(set(calls)) == 3
     if case.op == "mlp":
@@ -103,6 +105,8 @@ def test_every_other_instruction_set_passes(stride, subtests):
         ("hadamard", "odd_sizes"),
         ("depthwise_conv", "three_axes"),
         ("gated_delta_rule", "repeated_keys"),
+        ("linear_scan", "reversed"),
+        ("selective_scan", "growing"),
     ],
 )
 def test_float64_is_computed_in_float64(op, name):

@@ -1,5 +1,7 @@
 """A convolution with as many groups as channels, in any layout."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +18,7 @@ from portakern._rewrite.match import (
     precision_of,
     type_name,
 )
+from portakern._rewrite.platforms import only_on_the_cpu
 from portakern._rewrite.terms import Term
 
 
@@ -23,30 +26,43 @@ def _find(term: Term) -> Match:
     node, params = term.node, term.node.params
     image, kernel = node.inputs
     # Each of these lists the batch or the outputs, then the channels, then the spatial axes.
-    ours, theirs, result = params["dimension_numbers"]
+    ours, theirs, _ = params["dimension_numbers"]
     channels, groups = image.shape[ours[1]], params["feature_group_count"]
     if groups == 1 or groups != channels or not 1 <= len(ours) - 2 <= MOST_AXES:
         raise Mismatch
-    if kernel.shape[theirs[0]] != channels:
-        raise Leave("it gives several results for each channel, and the op gives one")
     if any(step != 1 for step in params["lhs_dilation"]):
         raise Leave("it is a transposed convolution, and the op does not dilate its input")
-    image, padding = _without_zeros(term, image, ours, params["padding"])
+    results, padding = kernel.shape[theirs[0]], params["padding"]
+    if results == channels:
+        image, padding = _without_zeros(term, image, ours, padding)
     if not all(isinstance(size, int | np.integer) for pair in padding for size in pair):
         raise Leave("its padding depends on a symbolic size")
     dtype, precision = float_type(image, kernel, term), precision_of(node)
     window = [kernel.shape[d] for d in theirs[2:]]
 
     def compute(operands: Operands) -> jax.Array:
-        x = jnp.transpose(operands[image], _channels_last(ours)).astype(dtype)
-        w = jnp.transpose(operands[kernel], (*theirs[2:], theirs[0], theirs[1])).squeeze(-1)
-        strides, dilation = params["window_strides"], params["rhs_dilation"]
         with precision():
-            y = depthwise_conv(x, w, strides=strides, padding=padding, dilation=dilation)
-        return y.transpose(np.argsort(_channels_last(result)).tolist())
+            if results != channels:
+                return only_on_the_cpu(_convolve, node, operands)
+            given = params | {"padding": padding, "preferred_element_type": term.dtype}
+            return _convolve(operands[image], operands[kernel], **given)
 
-    detail = f"{type_name(dtype, *image.shape)} by {type_name(kernel.dtype, *window, channels)}"
+    detail = f"{type_name(dtype, *image.shape)} by {type_name(kernel.dtype, *window, results)}"
+    detail += "" if results == channels else ", on the CPU"
     return Match(term.value, [image, kernel], compute, detail)
+
+
+def _convolve(image: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array:
+    """With a channel multiplier, each channel of the image is repeated for its results."""
+    ours, theirs, result = params["dimension_numbers"]
+    dtype = params["preferred_element_type"] or image.dtype
+    x = jnp.transpose(image, _channels_last(ours)).astype(jnp.result_type(image, kernel, dtype))
+    w = jnp.transpose(kernel, (*theirs[2:], theirs[0], theirs[1])).squeeze(-1)
+    if w.shape[-1] != x.shape[-1]:
+        x = jnp.repeat(x, w.shape[-1] // x.shape[-1], -1)
+    strides, padding, dilation = (params[n] for n in ("window_strides", "padding", "rhs_dilation"))
+    y = depthwise_conv(x, w, strides=strides, padding=padding, dilation=dilation)
+    return y.astype(dtype).transpose(np.argsort(_channels_last(result)).tolist())
 
 
 def _channels_last(order: tuple[int, ...]) -> tuple[int, ...]:

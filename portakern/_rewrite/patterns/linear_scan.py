@@ -104,6 +104,10 @@ def _run(
     )
     state = found.state and operands.arranged(found.state, layout[0], *layout[2:])
     x = jnp.broadcast_to(x, list(map(axes.size_of, layout)))
+    if state is None:
+        # The code never reads the first decay, which may be infinite or NaN.
+        tokens = jax.lax.broadcasted_iota("int32", (1, x.shape[1], *[1] * (x.ndim - 2)), 1)
+        decay = jnp.where(tokens == (x.shape[1] - 1 if found.tokens.reverse else 0), 0, decay)
     return linear_scan(decay, x, state=state, reverse=found.tokens.reverse)
 
 

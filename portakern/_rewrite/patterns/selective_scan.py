@@ -39,12 +39,14 @@ class _Scan:
     """Each of the op's arrays is the product of some terms.
 
     Attributes:
+      negated: the arrays whose product takes a minus sign.
       groups: axes along which both `a` and `b` or `c` vary. The op is mapped over them.
       over: the axes of a channel's state, which `c` contracts.
     """
 
     found: Recurrence
     factors: dict[str, list[Term]]
+    negated: list[str]
     groups: list[Axis]
     batch: list[Axis]
     channels: list[Axis]
@@ -78,6 +80,7 @@ class _Scan:
             if len(arrays) != 1:
                 arrays = [array.astype(wide) for array in arrays] or [jnp.ones((), wide)]
             whole = functools.reduce(operator.mul, arrays)
+            whole = -whole if name in self.negated else whole
             whole = jnp.broadcast_to(whole, list(map(axes.size_of, apart)))
             return axes.arrange(whole, apart, target)
 
@@ -102,7 +105,7 @@ class _Scan:
 
 def _find(term: Term) -> Match:
     if term.value.node and term.value.node.name == "scan":
-        return _in_a_loop(Loop(term.node, term.constants), term)
+        return _in_a_loop(Loop(term.node, term.constants, inlines_checkpoints=True), term)
     for h, c, over, user in _contractions(term):
         if found := attempt(recurrence.of_states, h):
             return _after_the_scan(_read(found, h, c, over, term), term, h.core, user)
@@ -110,7 +113,7 @@ def _find(term: Term) -> Match:
 
 
 def _contractions(term: Term) -> Iterator[tuple[Term, Term, list[Axis], Node]]:
-    """Each way to read `term` as the sum of `h * c` over some axes, with the node that takes `h`."""
+    """Each way to read `term` as a sum of `h * c` over some axes, and the node that takes `h`."""
     if term.op == "dot_general":
         left, right, over = term.multiplied()
         yield from ((h, c, over, term.node) for h, c in ((left, right), (right, left)))
@@ -213,17 +216,17 @@ def _read(found: Recurrence, h: Term, c: Term, over: list[Axis], y: Term) -> _Sc
     def has(term: Term, labels: Sequence[Axis]) -> bool:
         return bool(axes.among(tokens.labels(term), labels))
 
-    exponent = _factors(_exponent(found.decay), tokens, lambda term: not has(term, time))
+    exponent, a_sign = _factors(_exponent(found.decay), tokens, lambda term: not has(term, time))
     steps = [term for term in exponent if has(term, time)]
 
     def is_step(term: Term) -> bool:
         return any(map(term.same, steps))
 
     def is_whole(term: Term) -> bool:
-        parts = _factors(term, tokens, is_step)
+        parts, _ = _factors(term, tokens, is_step)
         return is_step(term) or not (has(term, over) or any(map(is_step, parts)))
 
-    rest = _factors(_term_of(found.x), tokens, is_whole)
+    rest, x_sign = _factors(_term_of(found.x), tokens, is_whole)
     for step in steps:
         if (same := next(filter(step.same, rest), None)) is None or has(step, over):
             raise Mismatch
@@ -246,7 +249,9 @@ def _read(found: Recurrence, h: Term, c: Term, over: list[Axis], y: Term) -> _Sc
         raise Mismatch
     float_type(*(term for each in factors.values() for term in each))
     dtype = float_type(y, *factors["x"])
-    return _Scan(found, factors, groups, axes.without(shared, groups), channels, over, dtype)
+    negated = [name for name, sign in (("a", a_sign), ("x", x_sign)) if sign < 0]
+    batch = axes.without(shared, groups)
+    return _Scan(found, factors, negated, groups, batch, channels, over, dtype)
 
 
 def _term_of(expression: Expression) -> Term:
@@ -266,12 +271,16 @@ def _exponent(decay: Expression) -> Term:
 
 def _factors(
     term: Term, tokens: Tokens, is_whole: Callable[[Term], bool], depth: int = _MOST_DEPTH
-) -> list[Term]:
+) -> tuple[list[Term], int]:
+    """The terms, and the sign, whose product is `term`."""
     term = tokens.resolved(term)
-    sides = multiplied(term) if depth and not is_whole(term) else []
-    return [each for side in sides for each in _factors(side, tokens, is_whole, depth - 1)] or [
-        term
-    ]
+    if not depth or is_whole(term):
+        return [term], 1
+    is_negated = term.op == "neg" and not term.core.value.is_hidden
+    if not (sides := term.operands() if is_negated else multiplied(term)):
+        return [term], 1
+    terms, signs = zip(*(_factors(s, tokens, is_whole, depth - 1) for s in sides), strict=True)
+    return [each for side in terms for each in side], math.prod(signs) * (-1 if is_negated else 1)
 
 
 SELECTIVE_SCAN = Pattern(

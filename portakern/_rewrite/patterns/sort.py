@@ -3,7 +3,6 @@
 On the CPU each key becomes an int32 of the same order, and the operands are gathered by its sort.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 from portakern._ops.argsort import argsort
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.match import Match, Operands, Pattern, at_most, type_name
+from portakern._rewrite.platforms import only_on_the_cpu
 from portakern._rewrite.terms import FLOATS, Term
 
 _INTEGERS = ("int8", "int16", "int32", "int64")
@@ -40,24 +40,11 @@ def _find(term: Term) -> Match:
             raise Mismatch
 
     def compute(operands: Operands) -> Any:
-        arrays = [operands[value] for value in node.inputs]
-        results = _on_each_platform(arrays, node.equation.primitive, tuple(params.items()))
+        results = only_on_the_cpu(_sort if node.name == "sort" else _top_k, node, operands)
         return results if len(results) > 1 else results[0]
 
     detail = f"of {type_name(first.dtype, *first.shape)}, on the CPU"
     return Match(node.outputs[0], node.inputs, compute, detail, op=node.name)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _on_each_platform(
-    arrays: list[jax.Array], primitive: Any, items: tuple[tuple[str, Any], ...]
-) -> list[jax.Array]:
-    params = dict(items)
-    return jax.lax.platform_dependent(
-        *arrays,
-        cpu=functools.partial(_sort if primitive.name == "sort" else _top_k, **params),
-        default=lambda *arrays: list(primitive.bind(*arrays, **params)),
-    )
 
 
 def _sort(*arrays: jax.Array, dimension: int, num_keys: int, is_stable: bool) -> list[jax.Array]:

@@ -28,19 +28,28 @@ _MOST_NODES, _MOST_GROWTH = 200, 8
 class Loop:
     """A scan's body. `carry` is its argument, and `new` what it hands on.
 
+    With `inlines_checkpoints`, it reads through those that save nothing, for an op that stores
+    less than they do.
+
     Attributes:
       carried: the values that follow from the carry.
       moving: those, and the others that differ between tokens.
     """
 
-    def __init__(self, node: Node, constants: Constants) -> None:
+    def __init__(self, node: Node, constants: Constants, inlines_checkpoints: bool = False) -> None:
         fixed, carried = scan_counts(node.params)
         if carried != 1 or node.equation.effects or at_most(node.params["length"], 1):
             raise Mismatch
         self.node, self._constants = node, constants
         ((jaxpr, arguments),) = CONTROLS["scan"].bodies(node)
         self.graph = Graph(jaxpr, arguments, (node.equation, *node.callers))
-        nodes = self.graph.nodes
+        checkpoints = {
+            id(each.equation): each.params["jaxpr"]
+            for each in self.graph.nodes
+            if inlines_checkpoints and each.name == "remat2" and each.params["policy"] is None
+        }
+        self.graph = self.graph.with_(checkpoints) if checkpoints else self.graph
+        nodes, arguments = self.graph.nodes, self.graph.arguments
         if len(nodes) > _MOST_NODES or any(each.name not in _MAPPABLE for each in nodes):
             raise Mismatch
         self.carry, self.initial = arguments[fixed], node.inputs[fixed]

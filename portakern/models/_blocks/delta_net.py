@@ -12,6 +12,7 @@ from flax import nnx
 from portakern._dispatch.sharding import per_shard
 from portakern._ops.arguments import accumulator
 from portakern._ops.delta_rule import gated_delta_rule
+from portakern._ops.depthwise_conv import depthwise_conv
 from portakern._ops.gated_mlp import ACTIVATIONS
 from portakern._ops.norms import rms_norm
 from portakern.models._blocks.settings import DecoderSettings
@@ -120,14 +121,37 @@ def _convolve(
     activation: str, x: Any, tail: Any, taps: Any, positions: Any, lengths: Any
 ) -> list[jax.Array]:
     """Each channel by its own taps, over `tail` [B, N, taps - 1, H] and then `x` [B, T, N, H]."""
-    wide, reach = accumulator(x), len(taps) - 1
-    joined = jnp.concatenate([tail.swapaxes(1, 2), x], 1)
-    total: Any = 0
-    for index, tap in enumerate(taps.astype(wide)):
-        is_seen = (positions >= reach - index)[..., None, None]
-        total += jnp.where(is_seen, joined[:, index : index + x.shape[1]], 0) * tap[None, None]
+    (batch, tokens, *heads), reach = x.shape, len(taps) - 1
+    # How many tokens come before the first. The rest of the tail is another text's.
+    earlier = jnp.maximum(positions[:, :1], 0)
+    is_own = earlier >= np.arange(reach, 0, -1, dtype=np.int32)[None]
+    joined = jnp.concatenate([jnp.where(is_own[..., None, None], tail.swapaxes(1, 2), 0), x], 1)
+    rows = joined.reshape(batch, reach + tokens, -1).astype(accumulator(x))
+    taps = taps.reshape(len(taps), -1).astype(rows.dtype)
+    total = depthwise_conv(rows, taps, padding="VALID")
+    if tokens > 1:
+        # Where a text starts inside the row, its first windows reach into the one before.
+        index = np.arange(tokens, dtype=np.int32)[None]
+        is_cut = (positions < jnp.minimum(earlier + index, reach)) & (index < lengths[:, None])
+
+        @jax.checkpoint
+        def mended(total: jax.Array) -> jax.Array:
+            return jnp.where(is_cut[..., None], _within_texts(rows, taps, positions), total)
+
+        total = jax.lax.cond(is_cut.any(), mended, lambda total: total, total)
+    out = ACTIVATIONS[activation](total).astype(x.dtype).reshape(batch, tokens, *heads)
     latest = jax.vmap(lambda row, start: jax.lax.dynamic_slice_in_dim(row, start, reach))
-    return [ACTIVATIONS[activation](total).astype(x.dtype), latest(joined, lengths).swapaxes(1, 2)]
+    return [out, latest(joined, lengths).swapaxes(1, 2)]
+
+
+def _within_texts(rows: jax.Array, taps: jax.Array, positions: jax.Array) -> jax.Array:
+    """The convolution, less the taps that lie before position 0."""
+    reach, tokens = len(taps) - 1, positions.shape[1]
+    seen = (
+        jnp.where(positions[..., None] >= reach - i, rows[:, i : i + tokens], 0) * tap[None, None]
+        for i, tap in enumerate(taps)
+    )
+    return functools.reduce(jnp.add, seen)
 
 
 def _unit(x: jax.Array) -> jax.Array:
