@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "scans.h"
 
 namespace portakern {
@@ -5,6 +7,7 @@ namespace {
 
 // Memory is the limit, and it is read fastest in long rows.
 constexpr int64_t kMostChannels = 1024;
+constexpr int64_t kLeastTaskValues = 1 << 13;
 
 // Some channels of one sequence.
 struct Strip {
@@ -26,12 +29,18 @@ void ForEachStrip(const Workers& workers, const LinearScan& scan, Function funct
   if (scan.batch == 0 || scan.channels == 0) return;
   const int64_t threads =
       workers.ThreadsFor(double(scan.batch) * double(scan.tokens) * double(scan.channels));
-  const int64_t wanted = std::max(CeilDiv(scan.channels, kMostChannels),
-                                  scan.batch % threads == 0 ? 1 : CeilDiv(2 * threads, scan.batch));
+  // As few strips as give each thread the same number.
+  const int64_t wanted =
+      RoundUp(CeilDiv(scan.channels, kMostChannels), threads / std::gcd(threads, scan.batch));
   const int64_t width = RoundUp(CeilDiv(scan.channels, wanted), kCacheLine / 2);
   const int64_t strips = CeilDiv(scan.channels, width);
-  workers.Run(threads, scan.batch * strips, [&](int64_t i) {
-    function(Strip{scan, i / strips, Range{0, scan.channels}.Piece(i % strips, width)});
+  const Range all{0, scan.batch * strips};
+  const int64_t each = CeilDiv(kLeastTaskValues, (scan.tokens + 1) * width);
+  workers.Run(threads, CeilDiv(all.end, each), [&](int64_t task) {
+    const Range own = all.Piece(task, each);
+    for (int64_t i = own.begin; i < own.end; ++i) {
+      function(Strip{scan, i / strips, Range{0, scan.channels}.Piece(i % strips, width)});
+    }
   });
 }
 

@@ -218,8 +218,8 @@ def _plain_call(equation: Any) -> Any:
 
 
 def differentiated_as(
-    function: Callable[..., jax.Array], equivalent: Callable[..., jax.Array]
-) -> Callable[..., jax.Array]:
+    function: Callable[..., Any], equivalent: Callable[..., Any]
+) -> Callable[..., Any]:
     """`function`, but `equivalent` under a derivative. A `Graph` sees only `function`."""
     either = jax.custom_jvp(lambda *arrays: function(*arrays))
 

@@ -98,6 +98,10 @@ def padded(a, x, h):
     return looped(step, h, a, x)
 
 
+def by_index(a, x, h, first=0):
+    return lax.scan(lambda h, t: twice(a[:, t] * h + x[:, t]), h, jnp.arange(first, first + T))
+
+
 RECURRENCES = {
     "vmapped": lambda a, x, h: jax.vmap(functools.partial(associative, axis=0))(a, x),
     "reversed": lambda a, x, h: associative(a, x, reverse=True),
@@ -105,13 +109,14 @@ RECURRENCES = {
     "one_decay_a_token": lambda a, x, h: associative(a[..., :1], x),
     "shared_decays": lambda a, x, h: jax.vmap(lambda x: associative(a[0], x, 0))(x),
     "vmapped_join": lambda a, x, h: lax.associative_scan(jax.vmap(join), (a[0], x[0]))[1],
-    "by_index": lambda a, x, h: lax.scan(lambda h, t: twice(a[:, t] * h + x[:, t]), h, jnp.arange(T)),
+    "by_index": by_index,
     "vmapped_loop": jax.vmap(lambda a, x, h: lax.scan(lambda h, x: twice(x + h * a[0]), h, x)),
+    "resets": lambda a, x, h: rg_lru(a * ~(x[..., :1] > 1), x, h),
     **{
         function.__name__: function
         for function in (
             with_a_first_state, with_log_decays, min_gru_in_logs, min_gru_with_logaddexp, rg_lru,
-            min_gru_cell, padded,
+            min_gru_cell,
         )
     },
 }  # fmt: skip
@@ -125,6 +130,24 @@ def test_linear(name):
 @pytest.mark.parametrize("tokens", [2, 3, 4, 5, 11, 16])
 def test_any_length(tokens):
     check(lambda a, x, h: associative(a, x), *gates(tokens), ops=LINEAR, gradients=False)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_an_associative_scan_never_reads_its_first_decay(reverse):
+    a, x, _ = gates()
+    a = a.at[:, -1 if reverse else 0].set(np.nan)
+    function = functools.partial(associative, reverse=reverse)
+    assert np.isfinite(jit(pk.accelerate(function))(a, x)).all()
+    check(function, a, x, ops=LINEAR, gradients=False)
+
+
+def test_the_cpu_keeps_a_loop_that_gains_only_under_a_gradient():
+    arguments, fast = gates(), pk.accelerate(padded)
+    assert not calls(fast, *arguments)
+    assert [choice.op for choice in pk.explain(fast, *arguments, platform="cuda")] == [*LINEAR]
+    assert "linear_scan" in calls(with_gradients(fast), *arguments)
+    for wrap in (lambda f: f, with_gradients):
+        assert_close(*(jit(wrap(f))(*arguments) for f in (fast, padded)))
 
 
 def test_bfloat16_with_a_wide_state():
@@ -153,6 +176,14 @@ def stepped(step):
     return lambda a, x, h: looped(lambda h, token: twice(step(h, *token)), h, a, x)
 
 
+def with_a_large_state(a, x, h):
+    def step(state, token):
+        state = token[0][..., None] * state + token[1][:, None]
+        return state, state.max(1)
+
+    return looped(step, h[..., None] * h[:, None], a, x)
+
+
 OTHERS = {
     "the_earlier_decay": scanned(lambda p, q: (p[0] * q[0], p[0] * p[1] + q[1])),
     "the_later_input": scanned(lambda p, q: (p[0] * q[0], q[0] * q[1] + p[1])),
@@ -165,11 +196,12 @@ OTHERS = {
     "mixed_channels": stepped(lambda h, a, x: a * h.T.reshape(B, D) + x),
     "cleared_by_a_select": stepped(lambda h, a, x: a * jnp.where(x > 0, h, 0) + x),
     "a_running_sum": stepped(lambda h, a, x: h + x),
-    "a_large_state": lambda a, x, h: looped(
-        lambda s, t: (s := t[0][..., None] * s + t[1][:, None], s.max(1)), h[..., None] * h[:, None], a, x
-    ),
-    "other_indices": lambda a, x, h: lax.scan(lambda h, t: twice(a[:, t] * h + x[:, t]), h, jnp.arange(T) - 1),
-}  # fmt: skip
+    "a_large_state": with_a_large_state,
+    "other_indices": functools.partial(by_index, first=-1),
+    "complex": lambda a, x, h: associative(a * 1j, x + 0j),
+    "one_number_for_a_decay": stepped(lambda h, a, x: 0.9 * h + x),
+    "a_narrow_state": lambda a, x, h: by_index(a[..., 0], x[..., 0], h[:, 0]),
+}
 
 
 @pytest.mark.parametrize("name", OTHERS)
@@ -239,6 +271,16 @@ def indexed(x, step, a, b, c, h):
     return lax.scan(advance, h, jnp.arange(T), reverse=True)[1]
 
 
+def negated_in_a_checkpoint(x, step, a, b, c, h):
+    @jax.checkpoint
+    def advance(h, token):
+        x, step, b, c = token
+        h = jnp.exp(-step[..., None] * jnp.exp(a)) * h + (step * x)[..., None] * b[:, None]
+        return h, (h * c[:, None]).sum(-1)
+
+    return looped(advance, h, x, -jax.nn.log_sigmoid(step), b, c)
+
+
 def read_after_the_loop(x, step, a, b, c, h):
     states, last = looped(lambda h, t: twice(t[0] * h + t[1]), h, *discretised(x, step, a, b))
     return last, jnp.einsum("btdn,btn->btd", states, c)
@@ -260,7 +302,7 @@ MAMBAS = {
         function.__name__: function
         for function in (
             mamba, with_broadcasts, discretised_ahead, discretised_in_the_loop, indexed,
-            read_after_the_loop, for_one_sequence, mamba_2,
+            read_after_the_loop, for_one_sequence, mamba_2, negated_in_a_checkpoint,
         )
     },
 }  # fmt: skip

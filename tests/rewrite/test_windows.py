@@ -49,6 +49,7 @@ CONVOLUTIONS = {
     "linen": lambda: linen(IMAGES, strides=2),
     "linen_causal": lambda: linen(TOKENS, (4,), padding="CAUSAL", kernel_dilation=2),
     "linen_circular": lambda: linen(IMAGES, padding="CIRCULAR"),
+    "linen_multiplier": lambda: linen(IMAGES, features=24, strides=2),
     "haiku_channels_first": lambda: haiku(IMAGES, data_format="NCHW"),
     "equinox": lambda: equinox(IMAGES),
     "any_layout": lambda: shuffled(IMAGES),
@@ -68,7 +69,7 @@ def test_the_op_takes_in_the_padding_before_it():
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"features": 16}, "several results for each channel"),
+        ({"features": 16, "strides": 3}, "its strides are too long"),
         ({"input_dilation": 2, "padding": 1}, "transposed convolution"),
     ],
 )
@@ -108,9 +109,10 @@ def test_ties_and_nans_go_where_xlas_go(padding):
         np.testing.assert_array_equal(got, want)
 
 
+@pytest.mark.parametrize("features", [8, 16])
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_keep_xlas_own_convolutions_and_pooling(platform):
-    convolve, weights, _ = linen(IMAGES, strides=2)
+def test_accelerators_keep_xlas_own_convolutions_and_pooling(platform, features):
+    convolve, weights, _ = linen(IMAGES, features=features, strides=2)
 
     def model(weights, x):
         return convolve(weights, POOLS["max"](nn.avg_pool(x, (3, 3)))) ** 2

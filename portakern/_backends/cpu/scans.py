@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from portakern._backends.cpu import library
 from portakern.extend import Call, Kernel
 
-_FEW_CHANNELS = 4
+_FEW_CHANNELS = 7
 # The backward kernel has about this many tasks, of at least this many channels.
 _TASKS, _STRIP_CHANNELS = 32, 64
 

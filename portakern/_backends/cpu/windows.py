@@ -145,8 +145,9 @@ def _pool_objection(call: Call) -> str | None:
     if reason := library.objection(call, call.arrays) or windows.objection():
         return reason
     is_apart = all(size <= step for size, step in zip(windows.window, windows.strides, strict=True))
-    if is_sum and (is_apart or pooling.has_few_channels):
-        return Slower("XLA is as fast for sums that do not overlap, or have few channels")
+    is_across_channels = pooling.is_channels_first and len(windows.window) == 1
+    if is_sum and (is_apart or pooling.has_few_channels or is_across_channels):
+        return Slower("XLA is as fast for sums with no overlap, few channels or only the last axis")
     return None
 
 

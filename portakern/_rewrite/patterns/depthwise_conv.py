@@ -1,5 +1,6 @@
 """A convolution with as many groups as channels, in any layout."""
 
+import math
 from typing import Any
 
 import jax
@@ -21,6 +22,8 @@ from portakern._rewrite.match import (
 from portakern._rewrite.platforms import only_on_the_cpu
 from portakern._rewrite.terms import Term
 
+_MOST_GROWTH = 4
+
 
 def _find(term: Term) -> Match:
     node, params = term.node, term.node.params
@@ -35,6 +38,8 @@ def _find(term: Term) -> Match:
     results, padding = kernel.shape[theirs[0]], params["padding"]
     if results == channels:
         image, padding = _without_zeros(term, image, ours, padding)
+    elif math.prod(params["window_strides"]) > _MOST_GROWTH:
+        raise Leave("its strides are too long to repeat its input for each of a channel's results")
     if not all(isinstance(size, int | np.integer) for pair in padding for size in pair):
         raise Leave("its padding depends on a symbolic size")
     dtype, precision = float_type(image, kernel, term), precision_of(node)

@@ -10,15 +10,16 @@ import jax.numpy as jnp
 from portakern._ops.scans.linear import linear_scan
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Layout, Mismatch
-from portakern._rewrite.graph import Value, bind, opened
+from portakern._rewrite.graph import Node, Value, bind, differentiated_as, opened
 from portakern._rewrite.match import Match, Operands, Pattern, at_most, float_type, type_name
 from portakern._rewrite.readers import associative, recurrence
 from portakern._rewrite.readers.associative import Time
+from portakern._rewrite.readers.expressions import Array
 from portakern._rewrite.readers.loops import Loop
 from portakern._rewrite.readers.recurrence import Recurrence
 from portakern._rewrite.terms import Term, attempt, either_order
 
-_FEW_VALUES = 1 << 12
+_FEW_VALUES, _FEW_LANES = 1 << 12, 7
 
 
 def _find(term: Term) -> Match:
@@ -48,6 +49,10 @@ def _in_a_loop(loop: Loop, term: Term) -> Match:
     streams = (*loop.outputs, *loop.slices)
     if not loop.outputs or not any(at_most(size // math.prod(v.shape), 1) for v in streams):
         raise Mismatch
+    # XLA's loop is faster for a state that fills no vector, and for a decay that is one number.
+    decays = (array.term for array in found.decay.arrays if array.term)
+    if at_most(size, _FEW_LANES) or all(term.number is not None for term in decays):
+        raise Mismatch
     # The arrays were most likely transposed for the loop, and the op takes them as they were.
     labels = axes.flat(time, new.axes)
     orders = (each.axes for each in found.terms if set(each.axes) == set(labels))
@@ -64,7 +69,38 @@ def _in_a_loop(loop: Loop, term: Term) -> Match:
         return loop.results(last, operands, known)
 
     inputs = [*_inputs(found, size), *loop.inputs(loop.outputs, (loop.new, loop.carry), size)]
-    return Match(term.value, [*inputs, loop.initial], compute, _detail(dtype, layout))
+    match = Match(term.value, [*inputs, loop.initial], compute, _detail(dtype, layout))
+    return match if _gains_forward(found, loop, layout) else _for_the_gradient(match, loop.node)
+
+
+def _gains_forward(found: Recurrence, loop: Loop, layout: Layout) -> bool:
+    """On the CPU, XLA's loop makes one pass, while the op needs its decay and its input stored."""
+    arrays = [each for each in (found.decay, found.x) if isinstance(each, Array)]
+    terms = [each.term for each in arrays if each.term and each.term.value not in loop.moving]
+    are_stored = sum(set(term.axes) == set(axes.flat(*layout)) for term in terms) == 2
+    saves_transposes = bool(layout[0])
+    return are_stored or saves_transposes or any(n.name == "dot_general" for n in loop.graph.nodes)
+
+
+def _for_the_gradient(match: Match, loop: Node) -> Match:
+    """The match, but the CPU keeps the loop unless it is differentiated."""
+    inputs = list(dict.fromkeys((*loop.inputs, *match.inputs)))
+
+    def by_the_op(*arrays: jax.Array) -> list[jax.Array]:
+        results = match.compute(Operands(dict(zip(inputs, arrays, strict=True))))
+        return [x.astype(value.dtype) for x, value in zip(results, loop.outputs, strict=True)]
+
+    def as_written(*arrays: jax.Array) -> list[jax.Array]:
+        return list(bind(loop, [arrays[inputs.index(value)] for value in loop.inputs]))
+
+    def forward(*arrays: jax.Array) -> list[jax.Array]:
+        return jax.lax.platform_dependent(*arrays, cpu=as_written, default=by_the_op)
+
+    def compute(operands: Operands) -> list[jax.Array]:
+        return differentiated_as(forward, by_the_op)(*(operands[value] for value in inputs))
+
+    detail = f"{match.detail}; on the CPU, only under a gradient"
+    return Match(match.result, inputs, compute, detail)
 
 
 def _layout(labels: Sequence[Axis], time: Time) -> Layout:

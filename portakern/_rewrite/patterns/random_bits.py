@@ -70,8 +70,9 @@ def _bits(key: jax.Array, primitive: Any, params: tuple[tuple[str, Any], ...]) -
 def _fused(result: Any, key: jax.Array) -> jax.Array:
     shape = result.shape
     sharding = result.sharding if any(result.sharding.spec) else None
-    # XLA vectorises only along the last axis. The first stays apart, as a mesh may split it.
-    kept = max(key.ndim, 1)
+    # XLA vectorises only along the last axis. The first of three or more stays apart, as a mesh
+    # may split it.
+    kept = max(key.ndim, int(len(shape) > 2))
     is_merged = sharding is None and len(shape) > kept + 1 and shape[-1] < _SHORT_ROW
     if is_merged:
         shape = (*shape[:kept], math.prod(shape[kept:]))

@@ -30,7 +30,7 @@ from portakern._rewrite.readers.loops import Loop
 from portakern._rewrite.readers.recurrence import Recurrence, Tokens, multiplied
 from portakern._rewrite.terms import LOOKED_THROUGH, Term, attempt, either_order
 
-_FEW_VALUES = 1 << 12
+_FEW_VALUES, _FEW_CHANNELS = 1 << 12, 3
 _MOST_DEPTH = 6
 
 
@@ -247,6 +247,8 @@ def _read(found: Recurrence, h: Term, c: Term, over: list[Axis], y: Term) -> _Sc
         raise Mismatch
     if at_most(axes.size_of((*labels, *time, *over)), _FEW_VALUES):
         raise Mismatch
+    if tokens.loop and at_most(axes.size_of(channels), _FEW_CHANNELS):
+        raise Leave("so few channels share each `b` and `c` that the loop is faster")
     float_type(*(term for each in factors.values() for term in each))
     dtype = float_type(y, *factors["x"])
     negated = [name for name, sign in (("a", a_sign), ("x", x_sign)) if sign < 0]

@@ -1,4 +1,4 @@
-"""`sort`, `argsort` and `top_k`, which XLA's CPU backend runs by calling a comparison for each pair.
+"""`sort`, `argsort` and `top_k`, which XLA runs on the CPU by calling a comparison for each pair.
 
 On the CPU each key becomes an int32 of the same order, and the operands are gathered by its sort.
 """
@@ -18,7 +18,7 @@ from portakern._rewrite.terms import FLOATS, Term
 
 _INTEGERS = ("int8", "int16", "int32", "int64")
 _FEW_VALUES = 1 << 10
-# XLA has a kernel of its own for float32, which wins while k is a small part of a row.
+# XLA's own `top_k` of float32 or integers wins while k is a small part of a row.
 _SMALL_PART = 8
 
 
@@ -35,9 +35,9 @@ def _find(term: Term) -> Match:
         raise Mismatch
     if any(entry is not None for entry in first.aval.sharding.spec):
         raise Mismatch
-    if node.name == "top_k" and first.dtype == "float32":
-        if not at_most(length // _SMALL_PART, params["k"]):
-            raise Mismatch
+    has_own = node.name == "top_k" and (first.dtype == "float32" or first.dtype not in FLOATS)
+    if has_own and not at_most(length // _SMALL_PART, params["k"]):
+        raise Mismatch
 
     def compute(operands: Operands) -> Any:
         results = only_on_the_cpu(_sort if node.name == "sort" else _top_k, node, operands)

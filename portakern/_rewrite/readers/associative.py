@@ -1,7 +1,7 @@
 """Reads `jax.lax.associative_scan`, which leaves only slices and pads in a jaxpr.
 
-It joins each pair of neighbours and scans those, which gives the odd results. Each even result after
-the first joins the odd one before it with its own input. Then it interleaves the two.
+It joins each pair of neighbours and scans those, which gives the odd results. Each even result
+after the first joins the odd one before it with its own input. Then it interleaves the two.
 """
 
 import dataclasses
