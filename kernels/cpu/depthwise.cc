@@ -69,8 +69,8 @@ struct Run {
 
 // Cuts the work into strips, each a part of one row of results, and the channels into blocks.
 // A task is one block of a share of the strips.
-struct Plan {
-  Plan(const Workers& workers, const Windows& windows, Walks all)
+struct StripPlan {
+  StripPlan(const Workers& workers, const Windows& windows, Walks all)
       : walks(std::move(all)), channels(windows.channels), taps(windows.Taps()) {
     const auto& [depth, height, width] = walks;
     columns = EvenPiece(width.count, kMostColumns);
@@ -151,9 +151,9 @@ struct Term {
 };
 
 // Holds the packed rows that a strip reads. The next strip finds most of its own among them.
-class Strip {
+class PackedStrip {
  public:
-  Strip(const Plan& plan, Floats source, Range channels)
+  PackedStrip(const StripPlan& plan, Floats source, Range channels)
       : plan_(plan),
         source_(source.From(channels.begin)),
         channels_(channels.size()),
@@ -222,7 +222,7 @@ class Strip {
     return slot - held_.begin();
   }
 
-  const Plan& plan_;
+  const StripPlan& plan_;
   Floats source_;
   int64_t channels_, slot_;
   float* packed_ = nullptr;
@@ -265,7 +265,8 @@ PK_INLINE void SumColumns(const float* plane, const Term* terms, const float* co
   }
 }
 
-void Correlate(const Workers& workers, const Plan& plan, Floats source, Floats w, Floats target) {
+void Correlate(const Workers& workers, const StripPlan& plan, Floats source, Floats w,
+               Floats target) {
   workers.Run(plan.threads, plan.blocks * plan.shares, [&](int64_t task) {
     const Range channels = plan.ChannelsOf(task), strips = plan.StripsOf(task);
     const int64_t vectors = CeilDiv(channels.size(), kLanes), stride = PaddedStride(plan.block);
@@ -275,7 +276,7 @@ void Correlate(const Workers& workers, const Plan& plan, Floats source, Floats w
     float* weights = results + plan.columns * stride;
     const Pixels every_tap{plan.taps, 0, 1, plan.taps};
     Pack(w.From(channels.begin), every_tap, plan.channels, channels.size(), weights, taps);
-    Strip strip(plan, source, channels);
+    PackedStrip strip(plan, source, channels);
     for (int64_t s = strips.begin; s < strips.end; ++s) {
       strip.MoveTo(s);
       const int64_t most = EvenPiece(strip.columns(), kChains);
@@ -299,7 +300,7 @@ void Correlate(const Workers& workers, const Plan& plan, Floats source, Floats w
 
 void DepthwiseConv(const Workers& workers, const Windows& windows, Floats x, Floats w, Floats out) {
   if (windows.batch * windows.ResultPixels() * windows.channels == 0) return;
-  Correlate(workers, Plan(workers, windows, Forwards(windows)), x, w, out);
+  Correlate(workers, StripPlan(workers, windows, Forwards(windows)), x, w, out);
 }
 
 void DepthwiseInputGradient(const Workers& workers, const Windows& windows, Floats d_out, Floats w,
@@ -310,7 +311,7 @@ void DepthwiseInputGradient(const Workers& workers, const Windows& windows, Floa
     for (int64_t h = 0; h < phases(1); ++h) {
       for (int64_t i = 0; i < phases(2); ++i) {
         Walks walks{Backwards(windows, 0, d), Backwards(windows, 1, h), Backwards(windows, 2, i)};
-        Correlate(workers, Plan(workers, windows, std::move(walks)), d_out, w, d_x);
+        Correlate(workers, StripPlan(workers, windows, std::move(walks)), d_out, w, d_x);
       }
     }
   }
@@ -320,7 +321,7 @@ void DepthwiseWeightGradient(const Workers& workers, const Windows& windows, Flo
                              float* d_w) {
   std::fill_n(d_w, windows.Taps() * windows.channels, 0.0F);
   if (windows.batch * windows.ResultPixels() * windows.channels == 0) return;
-  const Plan plan(workers, windows, Forwards(windows));
+  const StripPlan plan(workers, windows, Forwards(windows));
   const int64_t tasks = plan.blocks * plan.shares, each = plan.taps * plan.block;
   const int64_t taps = plan.taps * kLanes, plane = PaddedStride(plan.columns * kLanes);
   Scratch<float> partial;  // [tasks, vectors, taps, lanes]
@@ -331,7 +332,7 @@ void DepthwiseWeightGradient(const Workers& workers, const Windows& windows, Flo
     thread_local Scratch<float> scratch;
     float *cotangents = scratch.Reserve(vectors * plane), *totals = partial.data() + task * each;
     LongSums sums(totals, each);
-    Strip strip(plan, x, channels);
+    PackedStrip strip(plan, x, channels);
     for (int64_t s = strips.begin; s < strips.end; ++s) {
       sums.Step();
       strip.MoveTo(s);

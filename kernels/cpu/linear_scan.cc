@@ -6,11 +6,11 @@ namespace portakern {
 namespace {
 
 // Memory is the limit, and it is read fastest in long rows.
-constexpr int64_t kMostChannels = 1024;
+constexpr int64_t kWidestStrip = 1024;
 constexpr int64_t kLeastTaskValues = 1 << 13;
 
 // Some channels of one sequence.
-struct Strip {
+struct LinearStrip {
   const LinearScan& scan;
   int64_t sequence;
   Range channels;
@@ -31,7 +31,7 @@ void ForEachStrip(const Workers& workers, const LinearScan& scan, Function funct
       workers.ThreadsFor(double(scan.batch) * double(scan.tokens) * double(scan.channels));
   // As few strips as give each thread the same number.
   const int64_t wanted =
-      RoundUp(CeilDiv(scan.channels, kMostChannels), threads / std::gcd(threads, scan.batch));
+      RoundUp(CeilDiv(scan.channels, kWidestStrip), threads / std::gcd(threads, scan.batch));
   const int64_t width = RoundUp(CeilDiv(scan.channels, wanted), kCacheLine / 2);
   const int64_t strips = CeilDiv(scan.channels, width);
   const Range all{0, scan.batch * strips};
@@ -39,7 +39,7 @@ void ForEachStrip(const Workers& workers, const LinearScan& scan, Function funct
   workers.Run(threads, CeilDiv(all.end, each), [&](int64_t task) {
     const Range own = all.Piece(task, each);
     for (int64_t i = own.begin; i < own.end; ++i) {
-      function(Strip{scan, i / strips, Range{0, scan.channels}.Piece(i % strips, width)});
+      function(LinearStrip{scan, i / strips, Range{0, scan.channels}.Piece(i % strips, width)});
     }
   });
 }
@@ -55,9 +55,9 @@ void WithType(Floats like, Function function) {
 }  // namespace
 
 void RunLinearScan(const Workers& workers, const LinearScan& scan, Floats out, float* last_state) {
-  ForEachStrip(workers, scan, [&](const Strip& strip) {
+  ForEachStrip(workers, scan, [&](const LinearStrip& strip) {
     const int64_t count = strip.channels.size();
-    alignas(kCacheLine) float h[kMostChannels];
+    alignas(kCacheLine) float h[kWidestStrip];
     Floats{scan.arrays.state}.Read(strip.State(), count, h);
     WithType(out, [&](auto typed) {
       for (int64_t step = 0; step < scan.tokens; ++step) {
@@ -79,9 +79,9 @@ void RunLinearScan(const Workers& workers, const LinearScan& scan, Floats out, f
 
 void LinearScanBackward(const Workers& workers, const LinearScan& scan, Floats d_out,
                         const float* d_last_state, const LinearArrays& gradients) {
-  ForEachStrip(workers, scan, [&](const Strip& strip) {
+  ForEachStrip(workers, scan, [&](const LinearStrip& strip) {
     const int64_t count = strip.channels.size();
-    alignas(kCacheLine) float d_h[kMostChannels];
+    alignas(kCacheLine) float d_h[kWidestStrip];
     Floats{const_cast<float*>(d_last_state)}.Read(strip.State(), count, d_h);
     WithType(d_out, [&](auto typed) {
       const auto retreat = [&](int64_t row, const auto* before) {

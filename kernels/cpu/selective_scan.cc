@@ -17,7 +17,7 @@ constexpr double kCyclesPerVector = 8;
 using Tile = F32[kChunk][kColumns];
 
 // Some channels of one sequence.
-struct Strip {
+struct SelectiveStrip {
   const SelectiveScan& scan;
   int64_t sequence;
   Range channels;
@@ -97,7 +97,7 @@ PK_INLINE void Advance(int64_t size, F32 x, F32 step, const F32* a, const float*
 
 // Takes the strip's `state` through the tokens. It calls done(chunk, results) after each chunk.
 template <class Done>
-void RunStrip(const Strip& strip, Range tokens, const F32* a, F32* state, Done done) {
+void RunStrip(const SelectiveStrip& strip, Range tokens, const F32* a, F32* state, Done done) {
   const SelectiveArrays& arrays = strip.scan.arrays;
   const int64_t size = strip.scan.size;
   ForEachPiece(tokens, kChunk, [&](Range chunk) {
@@ -131,7 +131,7 @@ void AddLanes(const F32* vectors, int64_t count, float* to) {
 }
 
 // It adds to `d_b` and `d_c`, which are [tokens, size].
-void StripBackward(const Strip& strip, Floats d_out, const float* d_last_state,
+void StripBackward(const SelectiveStrip& strip, Floats d_out, const float* d_last_state,
                    const SelectiveArrays& gradients, float* d_b, float* d_c) {
   const SelectiveArrays& arrays = strip.scan.arrays;
   const int64_t size = strip.scan.size, whole = kColumns * size, each = kChunk * size;
@@ -217,7 +217,8 @@ void RunSelectiveScan(const Workers& workers, const SelectiveScan& scan, Floats 
                       float* last_state) {
   const int64_t strips = CeilDiv(scan.channels, kStripChannels);
   workers.Run(ThreadsFor(workers, scan, 1), scan.batch * strips, [&](int64_t i) {
-    const Strip strip{scan, i / strips, Range{0, scan.channels}.Piece(i % strips, kStripChannels)};
+    const SelectiveStrip strip{scan, i / strips,
+                               Range{0, scan.channels}.Piece(i % strips, kStripChannels)};
     thread_local Scratch<F32> scratch;
     F32 *a = scratch.Reserve(2 * kColumns * scan.size), *state = a + kColumns * scan.size;
     strip.ReadColumns(scan.arrays.a, a);
@@ -238,7 +239,7 @@ void SelectiveScanBackward(const Workers& workers, const SelectiveScan& scan, Fl
     std::fill_n(d_b, each, 0.0F);
     std::fill_n(d_c, each, 0.0F);
     for (int64_t s = i % parts; s < strips; s += parts) {
-      const Strip strip{scan, i / parts, Range{0, scan.channels}.Piece(s, kStripChannels)};
+      const SelectiveStrip strip{scan, i / parts, Range{0, scan.channels}.Piece(s, kStripChannels)};
       StripBackward(strip, d_out, d_last_state, gradients, d_b, d_c);
     }
   });

@@ -105,7 +105,7 @@ def test_every_other_instruction_set_passes(stride, subtests):
         ("hadamard", "odd_sizes"),
         ("depthwise_conv", "three_axes"),
         ("gated_delta_rule", "repeated_keys"),
-        ("linear_scan", "reversed"),
+        ("linear_scan", "many_strips"),
         ("selective_scan", "growing"),
     ],
 )
