@@ -175,6 +175,8 @@ def _visit(node: Node, operands: list[Any]) -> list[Any] | None:
         return None
     if node.name == "stop_gradient":
         return operands
+    if node.name == "rev":  # A transposed convolution may flip its window.
+        return [_at_best(Kind.ROUNDED, operands[0])]
     if node.name in SCALINGS:
         return [_scaled(node, operands)]
     if node.name == "gather" and isinstance(table := operands[0], _Unfolded):

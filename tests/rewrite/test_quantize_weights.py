@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from dispatch.helpers import registry_restored
+from dispatch.helpers import restoring_registry
 from flax import linen, nnx
 from layers.support import Transformer, assert_close, build, jit, normal
 from rewrite.support import calls, integers, reasons
@@ -105,7 +105,7 @@ def mixed(w, x):
         jax.lax.conv_general_dilated, window_strides=[1], padding="SAME", dimension_numbers=NWC
     )
     x = convolve(x, w["depthwise"], feature_group_count=D)
-    x = convolve(x, w["grouped"], feature_group_count=2)
+    x = convolve(convolve(x, w["grouped"], feature_group_count=2), jnp.flip(w["flipped"], 0))
     return convolve(convolve(x, w["convolution"]), w["narrow"]), w["steps"], w["name"]
 
 
@@ -169,7 +169,7 @@ def test_input_format_reaches_a_convolution_of_any_size():
 
 @pytest.mark.parametrize("has_kernel", [False, True])
 def test_a_users_op_gets_the_codes_unless_it_has_a_kernel_for_floats(has_kernel):
-    with registry_restored():
+    with restoring_registry():
         project = pk.op(lambda x, w: jnp.tanh(pk.matmul(x, w)), name="project")
         if has_kernel:
             pk.register(project, platform="cpu", name="own", forward=lambda x, w: jnp.tanh(x @ w))
