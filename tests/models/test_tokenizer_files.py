@@ -19,7 +19,8 @@ ANSWERS = json.loads(cases.ANSWERS.read_text())
 
 
 def and_as_saved(source, tmp_path):
-    saved = cases.write_folder(tmp_path / "saved", files.read(source))
+    texts = {name: data.decode() for name, data in files.Kept.of(source).contents().items()}
+    saved = cases.write_folder(tmp_path / "saved", texts)
     assert not any(path.is_dir() for path in saved.iterdir())
     (saved / "config.json").write_text('{"format": "portakern"}')
     return map(pk.models.load_tokenizer, (source, saved))
