@@ -128,7 +128,7 @@ struct AttentionResults {
 // Many queries for each key head: they fill a vector's lanes.
 void AttendPrefill(const Workers& workers, const Attention& call, AttentionResults results);
 
-// Few queries, with no dropout: the keys fill the lanes, and are shared out among the threads.
+// Few queries and more keys, with no dropout: the keys fill the lanes, and the threads share them.
 constexpr int64_t kMostDecodeRows = 8;
 void AttendDecode(const Workers& workers, const Attention& call, AttentionResults results);
 

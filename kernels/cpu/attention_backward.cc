@@ -22,7 +22,7 @@ class GradientPanel : public QueryPanel {
     QueryPanel::Load(call, b, key_head, rows);
     queries = ReserveQueries(scratch_[0], call.key_size);
     d_outs = ReserveQueries(scratch_[1], call.value_size);
-    d_queries = ReserveLanes(scratch_[2], call.key_size);
+    d_queries = ReserveSums(scratch_[2], call.key_size, *this);
     query_sums = LongSums(d_queries.data, call.key_size * kPanelQueries);
     d_out_lanes_ = ReserveLanes(scratch_[3], call.value_size);
     Gather(call.query, call.key_size, queries);

@@ -178,7 +178,7 @@ void QueryPanel::UpdateSoftmax(Rows<float> logits, int64_t keys, Rows<float> sum
 void QueryPanel::MoveSums(Rows<float> sums, int64_t size) {
   using portakern::Load;
   if (!moved_.data) {
-    moved_ = ReserveLanes(moved_scratch_, size + 2);
+    moved_ = ReserveSums(moved_scratch_, size + 2, *this);
     std::fill_n(moved_[size + 1], kPanelQueries, -kInfinity);
   }
   for (int64_t lane = 0; lane < size_; lane += kLanes) {

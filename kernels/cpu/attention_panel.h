@@ -106,7 +106,16 @@ class QueryPanel {
 
 // Room for [rows][kPanelQueries], with the rows rounded up to whole vectors.
 inline Rows<float> ReserveLanes(Scratch<float>& scratch, int64_t rows) {
-  return {scratch.ReserveZeros(RoundUp(rows, kLanes) * kPanelQueries), kPanelQueries};
+  return {scratch.Reserve(RoundUp(rows, kLanes) * kPanelQueries), kPanelQueries};
+}
+
+// The same, with zeros in the lanes that a panel uses.
+inline Rows<float> ReserveSums(Scratch<float>& scratch, int64_t rows, const QueryPanel& panel) {
+  const Rows<float> sums = ReserveLanes(scratch, rows);
+  for (int64_t lane = 0; lane < panel.size(); lane += kLanes) {
+    for (int64_t row = 0; row < RoundUp(rows, kLanes); ++row) Store(sums[row] + lane, F32{});
+  }
+  return sums;
 }
 
 // Room for [kPanelQueries][size].

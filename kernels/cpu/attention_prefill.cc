@@ -30,7 +30,7 @@ void AttendRows(const Attention& call, int64_t b, int64_t key_head, Range rows,
   Rows<float> sums[kMostPanels];
   for (int64_t p = 0; p < count; ++p) {
     panels[p].Load(call, b, key_head, rows.Piece(p, kPanelQueries));
-    sums[p] = ReserveLanes(sum_scratch[p], call.value_size);
+    sums[p] = ReserveSums(sum_scratch[p], call.value_size, panels[p]);
   }
   ForEachVisibleBlock(
       call, b, key_head, panels, count, [&](int64_t p, const KeyBlock& block, Range keys) {
@@ -58,7 +58,7 @@ void AttendPrefill(const Workers& workers, const Attention& call, AttentionResul
   const int64_t panels = sequences * CeilDiv(call.RowCount(), kPanelQueries);
   const int64_t step = kPanelQueries * std::clamp<int64_t>(panels / (4 * threads), 1, kMostPanels);
   const int64_t pieces = CeilDiv(call.RowCount(), step);
-  workers.Run(threads, sequences * pieces, [&](int64_t task) {
+  workers.RunNeighbours(threads, sequences * pieces, [&](int64_t task) {
     // Under a causal mask the last rows take longest, so they go first.
     const int64_t sequence = task / pieces, piece = pieces - 1 - task % pieces;
     AttendRows(call, sequence / call.key_heads, sequence % call.key_heads,

@@ -105,7 +105,8 @@ ffi::Error ForwardHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
     const Attention& call = reader.call;
     const AttentionResults results = reader.ResultsOf(*out, *residual);
     if (call.batch == 0 || call.RowCount() == 0) return;
-    const bool few = call.RowCount() <= kMostDecodeRows && !call.Drops();
+    const int64_t rows = call.RowCount();
+    const bool few = rows <= kMostDecodeRows && call.keys > 2 * rows && !call.Drops();
     (few ? AttendDecode : AttendPrefill)(workers, call, results);
   });
 }
