@@ -29,7 +29,7 @@ plugins:
 
 nav:
   - index.md
-  - Speed up a model: [accelerate.md, flax.md, ops.md, sharding.md]
+  - Speed up a model: [accelerate.md, flax.md, ops.md, attention.md, sharding.md]
   - Quantize it: [quantize-weights.md, quantization.md]
   - Run a checkpoint: [models.md, encoders.md, tokenizers.md, checkpoints.md, gguf.md, saving.md]
   - Serve it: [serving.md, cache.md]

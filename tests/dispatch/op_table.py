@@ -83,6 +83,26 @@ def plain_attention(query, key, value, bias, lengths):
     )
 
 
+def attention_with_mods(query, key, value, table, lengths, **options):
+    def score_mod(score, b, h, q, k):
+        return jnp.tanh(score) + table[h, k - q + 4] * table[h, q * k % 9]
+
+    def mask_mod(b, h, q, k):
+        return (k < lengths[b]) & (k != q + 1)
+
+    mods = {"score_mod": score_mod, "mask_mod": mask_mod}
+    table, lengths = jnp.asarray(table), jnp.asarray(lengths)
+    return pk.dot_product_attention(query, key, value, **mods, **options)
+
+
+def plain_attention_with_mods(query, key, value, table, lengths):
+    key, value, (q, k) = jnp.repeat(key, 2, 2), jnp.repeat(value, 2, 2), np.indices((5, 5))
+    scores = jnp.tanh(jnp.einsum("btnh,bsnh->bnts", query, key) / 8**0.5)
+    scores += (table[:, k - q + 4] * table[:, q * k % 9])[None]
+    seen = (k[None, None] < lengths[:, None, None, None]) & (k != q + 1)[None, None]
+    return jnp.einsum("bnts,bsnh->btnh", jax.nn.softmax(scores, where=seen), value)
+
+
 def plain_matmul(x, w):
     return x @ dense(w)
 
@@ -211,7 +231,11 @@ LOSS_ARGUMENTS = X, weight(32, 12), integers(0, 12, BATCH, 3)
 ROWS = [
     Row("attention", attention, plain_attention,
         (floats(BATCH, 5, 4, 8), KEYS, KEYS, floats(1, 4, 5, 5), integers(2, 6, BATCH)),
-        (0, 0, 0, N, 0), (2, 2, 2, 1, N), (3, 3, N, N, N), native=3),
+        (0, 0, 0, N, 0), (2, 2, 2, 1, N), (3, 3, N, N, N), native=2),
+    Row("attention_with_mods", attention_with_mods, plain_attention_with_mods,
+        (floats(BATCH, 5, 4, 8), KEYS, KEYS, floats(4, 9), integers(2, 6, BATCH)),
+        (0, 0, 0, N, 0), (2, 2, 2, N, N), (3, 3, N, N, N), native=2,
+        gathers=("inner", "batch", "model")),  # `lengths`, since it is captured
     Row("matmul", pk.matmul, plain_matmul, (X, weight(32, 6)),
         (0, N), (N, 1), (2, 0), native=1, gathers=()),
     Row("matmul_int4", pk.matmul, plain_matmul,

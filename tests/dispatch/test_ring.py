@@ -90,6 +90,16 @@ CASES = {
     "with_batch": (tensors() | LENGTHS, CAUSAL, dict.fromkeys(tensors(), P("b", "a"))),
     "axes_reversed": (tensors(), CAUSAL, dict.fromkeys(tensors(), P(None, ("b", "a")))),
     "dropout": (tensors(), CAUSAL | {"dropout_rate": 0.3, "dropout_key": np.uint32([1, 2])}, {}),
+    "score_mod": (
+        tensors() | {"table": floats(N, 2 * T)},
+        CAUSAL | {"score_mod": lambda table, s, b, h, q, k: jnp.tanh(s) + table[h, k - q + T]},
+        {},
+    ),
+    "mask_mod": (
+        tensors(8) | {"table": SEGMENTS, "query_offset": ints(8, 3)},
+        {"mask_mod": lambda table, b, h, q, k: (table[b, q] == table[b, k]) | (k == h)},
+        {},
+    ),
 }
 USUAL = ("causal", "decode")
 
@@ -110,7 +120,11 @@ def with_gradients(arrays, **settings):
     }
 
     def attend(varied):
-        return pk.dot_product_attention(**arrays | varied, **settings, return_residual=True)
+        given = arrays | varied | settings
+        table = given.pop("table", None)
+        for name in given.keys() & {"score_mod", "mask_mod"}:
+            given[name] = functools.partial(given[name], table)
+        return pk.dot_product_attention(**given, return_residual=True)
 
     out, pull_back, residual = jax.vjp(attend, varied, has_aux=True)
     return out, jnp.maximum(residual, -99), pull_back(jnp.cos(out))[0]

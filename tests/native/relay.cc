@@ -86,5 +86,5 @@ extern "C" void relay_connect(int from_server, int to_server) {
 
 extern "C" XLA_FFI_Handler* relay_handler(const char* name) {
   names.emplace_back(name);
-  return Pick(names.size() - 1, std::make_integer_sequence<int, 32>{});
+  return Pick(names.size() - 1, std::make_integer_sequence<int, 64>{});
 }

@@ -37,7 +37,7 @@ def operands(options: Mapping[str, Any]) -> list[jax.Array]:
 
 
 def programs(options: Mapping[str, Any], wanted: Sequence[bool] | None = None) -> dict[str, str]:
-    """For a backward pass, `wanted` flags the bias's and score_mod's operands that need gradients."""
+    """In a backward pass, `wanted` flags which operands of the bias and score_mod get gradients."""
     bias, mods, first = options.get("bias"), {}, int(options.get("bias") is not None)
     for name in NAMES[1:]:
         if (mod := options.get(name)) is not None:

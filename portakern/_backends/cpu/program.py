@@ -32,7 +32,7 @@ class Value:
 
     @property
     def kind(self) -> str:
-        """The first letter of its instructions' names. True is all ones, so it counts as unsigned."""
+        """The first letter of its instructions' names. True is all ones, and unsigned."""
         return "f" if self.dtype in _FLOATS else "i" if self.dtype.kind == "i" else "u"
 
 
@@ -132,7 +132,7 @@ class Program:
         dtype = jnp.dtype(dtype)
         if x.dtype == dtype:
             return x
-        if dtype == bool:
+        if dtype == jnp.bool_:
             return self.compare("ne", x, self.constant(0, x.dtype))
         if x.dtype == bool:
             return self.select(x, self.constant(1, dtype), self.constant(0, dtype))
