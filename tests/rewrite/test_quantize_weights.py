@@ -112,14 +112,9 @@ def mixed(w, x):
 NWC = ("NWC", "WIO", "NWC")
 MIXED_SHAPES = {
     **dict.fromkeys(("shifted", "kernel", "with_gains", "unused"), (D, D)),
-    "table": (48, D),
-    "types": (2, D),
-    "bias": (1, 3, D),
-    "gains": (D,),
-    "depthwise": (9, 1, D),
-    "grouped": (4, 16, D),
-    "convolution": (3, D, D),
-    "narrow": (3, D, 3),
+    **dict.fromkeys(("convolution", "flipped"), (3, D, D)),
+    **{"table": (48, D), "types": (2, D), "bias": (1, 3, D), "gains": (D,)},
+    **{"depthwise": (9, 1, D), "grouped": (4, 16, D), "narrow": (3, D, 3)},
 }
 MIXED = {name: normal(*shape) / 8 for name, shape in MIXED_SHAPES.items()}
 MIXED |= {"steps": np.arange(3), "name": "words"}
@@ -130,7 +125,7 @@ def test_weights_of_products_and_large_tables_are_chosen_and_the_others_are_list
     with pytest.warns(UserWarning, match="left these weights as floats") as warned:
         packed = pk.quantize_weights(mixed, MIXED, X, format="int8")
     chosen = {name for name in MIXED if packed[name] is not MIXED[name]}
-    assert chosen == {"table", "kernel", "with_gains", "grouped", "convolution"}
+    assert chosen == {"table", "kernel", "with_gains", "grouped", "flipped", "convolution"}
     (warning,) = warned
     depthwise, narrow, shifted, unused = str(warning.message).splitlines()[1:]
     assert depthwise == "  depthwise [9, 1, 32]: its convolution is depthwise"
