@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "buffers.h"
+#include "pages.h"
 #include "parallel.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -13,6 +14,7 @@
 #define PK_HANDLER(name, function, binding)                                                 \
   extern "C" [[gnu::visibility("default")]] XLA_FFI_Error* name(XLA_FFI_CallFrame* frame) { \
     static const auto* handler = (binding).To(function).release();                          \
+    PreferHugePages(frame->rets);                                                           \
     return handler->Call(frame);                                                            \
   }
 
@@ -20,6 +22,13 @@ namespace portakern {
 
 namespace ffi = xla::ffi;
 using Result = ffi::Result<ffi::AnyBuffer>;
+
+inline void PreferHugePages(const XLA_FFI_Rets& results) {
+  for (int64_t i = 0; i < results.size; ++i) {
+    const ffi::AnyBuffer buffer(static_cast<const XLA_FFI_Buffer*>(results.rets[i]));
+    PreferHugePages(buffer.untyped_data(), buffer.size_bytes());
+  }
+}
 
 inline void Require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(what);
