@@ -105,10 +105,12 @@ def gated_mlp_backward(
     *weights: Any,
     activation: str,
     input_format: str | None,
+    multiply_rows: Callable[..., jax.Array] = weight_gradient,
 ) -> list[jax.Array | None]:
     """What a `gated_mlp` kernel's `backward` returns, given two products with float32 results.
 
     `multiply(x, w, input_format)` is `x @ w`, and `multiply_back(y, w)` is `y @ w.T`.
+    `multiply_rows` may stand in for `weight_gradient`.
     """
     named = dict(zip(("gate", "up", "down"), weights, strict=True))
     wanted = ["x", *(name for name, w in named.items() if not isinstance(w, QuantizedArray))]
@@ -119,6 +121,9 @@ def gated_mlp_backward(
 
         def input_gradient(self, cotangent: jax.Array) -> jax.Array:
             return multiply_back(cotangent, self.w)
+
+        def weight_gradient(self, cotangent: jax.Array) -> jax.Array:
+            return multiply_rows(self.x, cotangent, self.w, self.input_format)
 
     # Only a `matmul` kernel would read the result, so any array of its type will do.
     arguments = wanted, x, named, activation, input_format, Product

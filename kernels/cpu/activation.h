@@ -8,13 +8,14 @@
 
 namespace portakern {
 
-enum class Activation { kSilu, kGelu, kGeluExact, kRelu };
+enum class Activation { kSilu, kGelu, kGeluExact, kRelu, kIdentity };
 
 inline Activation ActivationOf(std::string_view name) {
   if (name == "silu") return Activation::kSilu;
   if (name == "gelu") return Activation::kGelu;
   if (name == "gelu_exact") return Activation::kGeluExact;
   if (name == "relu") return Activation::kRelu;
+  if (name == "identity") return Activation::kIdentity;
   throw std::invalid_argument("unknown activation");
 }
 
@@ -42,9 +43,11 @@ PK_INLINE F32 Activate(Activation activation, F32 x) {
     case Activation::kGeluExact:
       return x * NormalBelow(x);
     case Activation::kRelu:
+      return x < 0.0F ? F32{} : x;
+    case Activation::kIdentity:
       break;
   }
-  return x < 0.0F ? F32{} : x;
+  return x;
 }
 
 // The gradient in x, given that in Activate(x).
@@ -63,9 +66,11 @@ PK_INLINE F32 PullBack(Activation activation, F32 x, F32 cotangent) {
     case Activation::kGeluExact:
       return cotangent * (NormalBelow(x) + 0.39894228F * x * Exp(-0.5F * x * x));
     case Activation::kRelu:
+      return x > 0.0F ? cotangent : F32{};
+    case Activation::kIdentity:
       break;
   }
-  return x > 0.0F ? cotangent : F32{};
+  return cotangent;
 }
 
 }  // namespace portakern

@@ -80,9 +80,12 @@ void Strips::Multiply(LeftOperand left, int64_t rows, Range depth, Range columns
   ForEachPiece(depth, EvenStep(depth.size(), kDensePiece, 1), [&](Range down) {
     const float* inputs = left.data + (down.begin - depth.begin) * left.depth_stride;
     ForEachPiece(columns, kPanelColumns, [&](Range panel) {
+      const bool is_cold = panel.begin == columns.begin && left.depth_stride == 1;
       ForEachPiece({0, rows}, kGemmRows, [&](Range tile) {
+        Range next = Range{tile.end, is_cold ? rows : 0}.Piece(0, kGemmRows);
         WithConstant<kGemmRows>(tile.size(), [&](auto height) {
           ForEachPiece(panel, kGemmColumns, [&](Range strip) {
+            if (!next.empty()) PrefetchRow(inputs + next.begin++ * left.row_stride, 0, down.size());
             WithConstant<kGemmVectors>(CeilDiv(strip.size(), kLanes), [&](auto vectors) {
               MultiplyTile<decltype(height)::value, vectors>(
                   {inputs + tile.begin * left.row_stride, left.row_stride, left.depth_stride},

@@ -41,6 +41,13 @@ inline Rows<float> ReserveRows(Scratch<float>& scratch, int64_t rows, int64_t co
   return {scratch.Reserve(rows * PaddedStride(columns)), PaddedStride(columns)};
 }
 
+// Where to leave a product that belongs in `to`: there, if it has whole vectors, so that writing
+// it overlaps with the arithmetic.
+inline Rows<float> InPlaceOr(Scratch<float>& scratch, Rows<float> to, int64_t rows,
+                             int64_t columns) {
+  return to.stride % kLanes == 0 ? to : ReserveRows(scratch, rows, columns);
+}
+
 // Sets to[0, count) to function(load), where load(row) is the same vector of any row.
 template <class Function>
 PK_INLINE void MapRow(float* to, int64_t count, Function function) {

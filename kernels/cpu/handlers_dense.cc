@@ -56,21 +56,30 @@ ffi::Error WeightGradientHandler(ffi::ThreadPool pool, ffi::RemainingArgs operan
   });
 }
 
-Activation ActivationIn(const ffi::Dictionary& attributes) {
-  return ActivationOf(AttributeOf<std::string_view>(attributes, "activation"));
+MlpForm FormOf(const ffi::Dictionary& attributes, int64_t rows, int64_t features, int64_t hidden,
+               int64_t columns) {
+  Require(features > 0 && hidden > 0 && columns > 0, "an MLP's weights must not be empty");
+  const auto activation = ActivationOf(AttributeOf<std::string_view>(attributes, "activation"));
+  return {rows, features, hidden, columns, activation, AttributeOf<bool>(attributes, "transposed")};
 }
 
-// x, up, the bias and down. `kept` is empty unless it is wanted.
+float* LayerOf(const ffi::AnyBuffer& w, int64_t inputs, int64_t outputs, bool transposed) {
+  return transposed ? MatrixOf(w, outputs, inputs) : MatrixOf(w, inputs, outputs);
+}
+
+// x, up, the bias and, unless it is one layer, down. `kept` is empty unless it is wanted.
 ffi::Error MlpHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Dictionary attributes,
                       Result out, Result kept) {
   return RunKernel(pool, [&](const Workers& workers) {
-    const ffi::AnyBuffer x = OperandOf(operands, 0), down = OperandOf(operands, 3);
-    const MlpSizes n{SizeOf(x, 0), SizeOf(x, 1), SizeOf(down, 0), SizeOf(down, 1)};
-    Require(n.features > 0 && n.hidden > 0, "an MLP's weights must not be empty");
-    Mlp(workers, n, ActivationIn(attributes), MatrixOf(x, n.rows, n.features),
-        MatrixOf(OperandOf(operands, 1), n.features, n.hidden),
-        Typed<float>(OperandOf(operands, 2), ffi::F32, {n.hidden}),
-        MatrixOf(down, n.hidden, n.columns), MatrixOf(*out, n.rows, n.columns),
+    const ffi::AnyBuffer x = OperandOf(operands, 0), bias = OperandOf(operands, 2);
+    const MlpForm n =
+        FormOf(attributes, SizeOf(x, 0), SizeOf(x, 1), SizeOf(bias, 0), SizeOf(*out, 1));
+    const bool has_down = operands.size() > 3;
+    Mlp(workers, n, MatrixOf(x, n.rows, n.features),
+        LayerOf(OperandOf(operands, 1), n.features, n.hidden, n.transposed),
+        Typed<float>(bias, ffi::F32, {n.hidden}),
+        has_down ? LayerOf(OperandOf(operands, 3), n.hidden, n.columns, n.transposed) : nullptr,
+        MatrixOf(*out, n.rows, has_down ? n.columns : n.hidden),
         kept->element_count() ? MatrixOf(*kept, n.rows, n.hidden) : nullptr);
   });
 }
@@ -81,17 +90,15 @@ ffi::Error MlpGradientHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                               ffi::Dictionary attributes, Result out) {
   return RunKernel(pool, [&](const Workers& workers) {
     const ffi::AnyBuffer first = OperandOf(operands, 0), second = OperandOf(operands, 1);
-    const MlpSizes n{SizeOf(first, 0), 0, SizeOf(first, 1), SizeOf(second, 1)};
-    Require(n.columns > 0, "an MLP's weights must not be empty");
+    const MlpForm n = FormOf(attributes, SizeOf(first, 0), 1, SizeOf(first, 1), SizeOf(second, 1));
     const float* kept = MatrixOf(first, n.rows, n.hidden);
     const float* d_out = MatrixOf(second, n.rows, n.columns);
     if (kInHidden) {
-      MlpHiddenGradient(workers, n, ActivationIn(attributes), kept, d_out,
-                        MatrixOf(OperandOf(operands, 2), n.hidden, n.columns),
+      MlpHiddenGradient(workers, n, kept, d_out,
+                        LayerOf(OperandOf(operands, 2), n.hidden, n.columns, n.transposed),
                         MatrixOf(*out, n.rows, n.hidden));
     } else {
-      MlpDownGradient(workers, n, ActivationIn(attributes), kept, d_out,
-                      MatrixOf(*out, n.hidden, n.columns));
+      MlpDownGradient(workers, n, kept, d_out, MatrixOf(*out, n.hidden, n.columns));
     }
   });
 }

@@ -69,6 +69,9 @@ class Computation(abc.ABC):
         """The computation whose results (these, then the residuals) `pull_back` reads."""
         return None
 
+    def saves_products(self) -> bool:
+        return False
+
     def decide_backward(self, site: Site, types: Types) -> Decision:
         """Which kernel `pull_back` uses."""
         return Decision(self.decide(site, types).op, "backward", Choice(None, {}))

@@ -139,6 +139,9 @@ class Forward(Computation):
             return dataclasses.replace(self, with_residual=self.op.residual_option is not None)
         return None
 
+    def saves_products(self) -> bool:
+        return self.op.saves_products
+
     def decide_backward(self, site: Site, types: Types) -> Decision:
         choice = self.decide(site, types).choice
         if choice.kernel and not choice.kernel.backward:

@@ -88,6 +88,9 @@ class Mapped(Computation):
             return Mapped(saving, self.mapped)
         return saving and dataclasses.replace(self, differentiated=True)
 
+    def saves_products(self) -> bool:
+        return self.of.saves_products()
+
     def decide(self, site: Site, types: Types) -> Decision:
         if rewritten := self._rewritten(types):
             count, pairs = self._own_count(site, types), zip(types, self.mapped, strict=True)

@@ -53,6 +53,8 @@ class Op(Generic[Parameters, Returned]):
       auto_sharding_objection: why the portable form, which XLA can split in more ways than `axes`
         names, is preferred under automatic sharding.
       composite: whether the portable form and `backward` may hand work to other ops.
+      saves_products: whether a checkpoint policy that saves products saves its results and its
+        residuals.
       kind: takes a `Call`, and gives what sets it apart for tuning, beyond its dtype and format.
         Under "rows" is its size, where that is not the first array's count of rows.
       cases: gives the calls that kernels are checked on.
@@ -79,6 +81,7 @@ class Op(Generic[Parameters, Returned]):
     on_shard: Callable[..., Any] | None = None
     auto_sharding_objection: str | None = None
     composite: bool = False
+    saves_products: bool = False
     kind: "Callable[[Call], Mapping[str, Any]] | None" = None
 
     def __post_init__(self) -> None:

@@ -142,6 +142,15 @@ def _lower(ctx: Any, *args: Any, computation: Computation) -> Any:
     return mlir.lower_fun(run)(ctx.replace(avals_in=unvarying), *args)
 
 
+def times_one(array: jax.Array, is_batched: bool = False) -> jax.Array:
+    """`array` as the result of a `dot_general`, for checkpoint policies. XLA removes that."""
+    batch = (0,) * is_batched
+    one = jnp.ones((1,) * is_batched, array.dtype)
+    x = array[None] if is_batched else array
+    product = jax.lax.dot_general(x, one, (((), ()), (batch, batch)), precision="highest")
+    return product[0] if is_batched else product
+
+
 def _jvp(
     primitive: Primitive, primals: Arrays, tangents: Arrays, *, computation: Computation
 ) -> tuple[Arrays, Arrays]:
@@ -150,6 +159,8 @@ def _jvp(
     )
     saving = computation.saving()
     results = primitive.bind(*primals, computation=saving or computation)
+    if saving and saving.saves_products():
+        results = list(map(times_one, results))
     saved = results if saving else []
     results = results[: len(computation.result_types([bare(jax.typeof(p)) for p in primals]))]
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]

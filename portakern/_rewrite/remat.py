@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 import jax.ad_checkpoint
-import jax.numpy as jnp
 
+from portakern._dispatch.primitives import times_one
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.control import CONTROLS
 from portakern._rewrite.graph import Graph, Node, Role, Value, as_traced, bind, differentiated_as
@@ -45,22 +45,15 @@ def _inner_nodes(match: Match) -> Iterator[Node]:
 def as_saveable(array: jax.Array, original: Value) -> jax.Array:
     """`array`, which a policy saves if it would save the product that it stands for.
 
-    The policy may stand outside `pk.accelerate`, so all that can reach it is a `dot_general`.
-    Hence a derivative multiplies by 1 with one, which XLA removes.
+    The policy may stand outside `pk.accelerate`, so only a derivative's equations can reach it.
     """
     node = original.node
     if node is None or node.name not in _PRODUCTS[:2]:
         return array
     is_batched = node.name != "dot_general" or bool(node.params["dimension_numbers"][1][0])
-    return differentiated_as(lambda x: x, functools.partial(_times_one, is_batched))(array)
-
-
-def _times_one(is_batched: bool, array: jax.Array) -> jax.Array:
-    batch = (0,) * is_batched
-    one = jnp.ones((1,) * is_batched, array.dtype)
-    x = array[None] if is_batched else array
-    product = jax.lax.dot_general(x, one, (((), ()), (batch, batch)), precision="highest")
-    return product[0] if is_batched else product
+    return differentiated_as(lambda x: x, functools.partial(times_one, is_batched=is_batched))(
+        array
+    )
 
 
 class Reopen(Mismatch):

@@ -12,7 +12,7 @@ import portakern as pk
 from portakern._ops.argsort import argsort
 from portakern._ops.conv import conv
 from portakern._ops.group_norm import batch_norm
-from portakern._ops.mlp import mlp
+from portakern._ops.mlp import DENSE, mlp
 from portakern._ops.pool import pool
 from portakern._trials.case import Draw
 from portakern._trials.weights import Quantized
@@ -281,6 +281,9 @@ ROWS = [
     Row("conv", functools.partial(conv, strides=(1,), padding=((0, 0),), dilation=(1,)),
         lambda x, w: x[:, :-1] @ w[0] + x[:, 1:] @ w[1],
         (floats(BATCH, 6, 8), weight(2, 8, 6)), (0, N), (N, 2), (2, 1), native=3, gathers=()),
+    Row("dense", functools.partial(DENSE, activation="silu", transposed=True),
+        lambda x, w, bias: jax.nn.silu(x @ w.T + bias[None, None]),
+        (X, weight(16, 32), floats(16)), (0, N, N), (N, 0, 0), (N, N, N), native=3, gathers=()),
     Row("mlp", mlp, lambda x, up, bias, down: jax.nn.gelu(x @ up + bias[None, None]) @ down,
         (X, weight(32, 16), floats(16), weight(16, 6)),
         (0, N, N, N), (N, N, N, N), (N, 1, 0, 0), native=5, gathers=()),

@@ -56,8 +56,8 @@ def test_native(case):
         assert f"portakern_{case.op}_backward" in calls
     if case.op in ("conv", "depthwise_conv"):
         assert len(set(calls)) == 3
-    if case.op == "mlp":
-        assert len(set(calls)) == 5
+    if case.op in ("dense", "mlp"):
+        assert len(set(calls)) == {"dense": 3, "mlp": 5}[case.op]
     if case.op.endswith("_norm") and case.wrt:
         assert any(call.endswith("_norm_backward") for call in calls)
 

@@ -56,6 +56,8 @@ def test_no_option_of_attention_hides_behind_another(dtype):
         named("rope", "interleaved_part"),
         named("gated_mlp", "gelu"),
         named("ragged_dot", "gradients"),
+        named("mlp", "gelu"),
+        named("conv", "three_axes"),
         named("linear_cross_entropy", "every_option"),
         named("hadamard", "odd_sizes"),
         named("group_norm", "odd_sizes"),

@@ -1,59 +1,72 @@
-"""`conv` and `mlp` on the CPU, in float32."""
+"""`conv`, `dense` and `mlp` on the CPU, in float32."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from portakern._backends.cpu import library, weights
+from portakern._backends.cpu.weights import as_rows
 from portakern._backends.cpu.windows import _Windows
-from portakern.extend import Call, Kernel
-
-
-def _as_rows(array: jax.Array) -> jax.Array:
-    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+from portakern.extend import ACTIVATIONS, Call, Kernel
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def weight_gradient(x: jax.Array, cotangent: jax.Array) -> jax.Array:
-    """`x.T @ cotangent` over all the rows. XLA would first copy one of them, transposed."""
-    out = _floats(x.shape[-1], cotangent.shape[-1])
-    return library.call("weight_gradient", out, _as_rows(x), _as_rows(cotangent))
-
-
 def _convolve(x: jax.Array, w: jax.Array, **options: Any) -> jax.Array:
     windows = _Windows(w.shape[:-2], **options)
     out = _floats(*windows.result(x).shape[:-1], w.shape[-1])
-    return windows.call("conv", out, x, _as_rows(w))
+    return windows.call("conv", out, x, as_rows(w))
 
 
 def _convolve_backward(
     cotangent: jax.Array, saved: Any, x: jax.Array, w: jax.Array, **options: Any
 ) -> tuple[jax.Array, jax.Array]:
-    windows, taps = _Windows(w.shape[:-2], **options), _as_rows(w)
+    windows, taps = _Windows(w.shape[:-2], **options), as_rows(w)
     d_w = windows.call("conv_weight_gradient", taps, x, cotangent)
     return windows.call("conv_input_gradient", x, taps, cotangent), d_w.reshape(w.shape)
 
 
-def _mlp(
+def _forward(
     x: jax.Array,
     up: jax.Array,
     bias: jax.Array,
-    down: jax.Array,
+    *down: jax.Array,
+    return_hidden: bool,
+    **options: Any,
+) -> list[jax.Array]:
+    """Of `mlp` if there is a second weight, and else of `dense`."""
+    rows, keeps = as_rows(x), return_hidden and options["activation"] != "identity"
+    columns = weights.columns(down[0] if down else up, options["transposed"])
+    types = _floats(rows.shape[0], columns), _floats(rows.shape[0] if keeps else 0, len(bias))
+    results = library.call("mlp", types, rows, up, bias, *down, **options)
+    return [each.reshape(*x.shape[:-1], each.shape[1]) for each in results[: 1 + keeps]]
+
+
+def _first_layer_backward(
+    d_hidden: jax.Array, x: jax.Array, up: jax.Array, transposed: bool
+) -> tuple[jax.Array, ...]:
+    """In separate calls, so that XLA drops those that are not needed."""
+    d_x = weights.product(d_hidden, up, None, transposed=not transposed).reshape(x.shape)
+    return d_x, weights.weight_gradient(x, d_hidden, up, None, transposed), d_hidden.sum(0)
+
+
+def _dense_backward(
+    cotangent: jax.Array,
+    saved: tuple[jax.Array, ...],
+    x: jax.Array,
+    up: jax.Array,
+    bias: jax.Array,
     *,
     activation: str,
+    transposed: bool,
     return_hidden: bool,
-) -> Any:
-    rows = _as_rows(x)
-    kept = _floats(rows.shape[0] if return_hidden else 0, len(bias))
-    types = _floats(rows.shape[0], down.shape[1]), kept
-    results = library.call("mlp", types, rows, up, bias, down, activation=activation)
-    out, *hidden = (r.reshape(*x.shape[:-1], r.shape[1]) for r in results[: 1 + return_hidden])
-    return (out, *hidden) if return_hidden else out
+) -> tuple[jax.Array, ...]:
+    if activation != "identity":  # XLA fuses this with what gives the cotangent.
+        (cotangent,) = jax.vjp(ACTIVATIONS[activation], saved[1])[1](cotangent)
+    return _first_layer_backward(as_rows(cotangent), x, up, transposed)
 
 
 def _mlp_backward(
@@ -64,17 +77,16 @@ def _mlp_backward(
     bias: jax.Array,
     down: jax.Array,
     *,
-    activation: str,
     return_hidden: bool,
+    **options: Any,
 ) -> tuple[jax.Array, ...]:
-    """In separate calls, so that XLA drops those that are not needed."""
-    known = hidden, _ = _as_rows(saved[1]), _as_rows(cotangent)
-    d_down = library.call("mlp_down_gradient", _floats(*down.shape), *known, activation=activation)
-    d_hidden = library.call(
-        "mlp_hidden_gradient", _floats(*hidden.shape), *known, down, activation=activation
+    known = hidden, d_out = as_rows(saved[1]), as_rows(cotangent)
+    d_down = library.call(
+        "mlp_down_gradient", _floats(len(bias), d_out.shape[1]), *known, **options
     )
-    d_x = weights.product(d_hidden, up, None, transposed=True).reshape(x.shape)
-    return d_x, weight_gradient(x, d_hidden), d_hidden.sum(0), d_down
+    d_hidden = library.call("mlp_hidden_gradient", _floats(*hidden.shape), *known, down, **options)
+    transposed = options["transposed"]
+    return *_first_layer_backward(d_hidden, x, up, transposed), d_down.T if transposed else d_down
 
 
 def _objection(call: Call) -> str | None:
@@ -96,12 +108,15 @@ KERNELS = [
         options=("strides", "padding", "dilation"),
         supports=_convolution_objection,
     ),
-    Kernel(
-        "mlp",
-        name="native",
-        forward=_mlp,
-        backward=_mlp_backward,
-        options=("activation", "return_hidden"),
-        supports=_objection,
+    *(
+        Kernel(
+            op,
+            name="native",
+            forward=_forward,
+            backward=backward,
+            options=("activation", "transposed", "return_hidden"),
+            supports=_objection,
+        )
+        for op, backward in (("dense", _dense_backward), ("mlp", _mlp_backward))
     ),
 ]

@@ -28,7 +28,14 @@ def _backward(cotangent: Any, saved: Any, *arrays: Any, **options: Any) -> Any:
     # Without `after`, XLA would recompute every layer's hidden values during the forward pass.
     multiply = functools.partial(weights.product, after=[cotangent])
     multiply_back = functools.partial(weights.product, input_format=None, transposed=True)
-    return gated_mlp_backward(multiply, multiply_back, cotangent, *arrays, **options)
+    return gated_mlp_backward(
+        multiply,
+        multiply_back,
+        cotangent,
+        *arrays,
+        multiply_rows=weights.weight_gradient,
+        **options,
+    )
 
 
 KERNEL = Kernel(

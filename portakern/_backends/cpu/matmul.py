@@ -3,9 +3,7 @@
 import math
 from typing import Any
 
-import jax.numpy as jnp
-
-from portakern._backends.cpu import dense, weights
+from portakern._backends.cpu import weights
 from portakern.extend import Call, Kernel, QuantizedArray, Slower
 
 _MANY_ROWS, _TINY_WEIGHT = 4096, 4096
@@ -21,8 +19,6 @@ def _backward(
     d_x = weights.product(cotangent, w, None, dtype=x.dtype, transposed=not transposed)
     if isinstance(w, QuantizedArray):
         return d_x, None
-    if not input_format and x.dtype == w.dtype == jnp.float32:
-        return d_x, dense.weight_gradient(*((cotangent, x) if transposed else (x, cotangent)))
     return d_x, weights.weight_gradient(x, cotangent, w, input_format, transposed)
 
 

@@ -44,6 +44,10 @@ def columns(w: Any, transposed: bool) -> int:
     return w.shape[-2 if transposed else -1]
 
 
+def as_rows(array: jax.Array) -> jax.Array:
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+
 def pack(weights: Sequence[Any], transposed: bool = False) -> tuple[list[Any], np.ndarray]:
     """The operands and the attribute that `OperandReader` in the C++ reads."""
     operands, numbers, invariant = [], [], 8 * extend.is_batch_invariant()
@@ -108,10 +112,13 @@ def product(
 def weight_gradient(
     x: Any, cotangent: Any, w: Any, input_format: str | None, transposed: bool = False
 ) -> jax.Array:
-    """As `extend.weight_gradient`, whose product XLA would widen if it is of bfloat16s."""
-    if input_format or not x.dtype == cotangent.dtype == w.dtype == jnp.bfloat16:
+    """As `extend.weight_gradient`, for which XLA would transpose an operand, or widen both."""
+    if input_format or not x.dtype == cotangent.dtype == w.dtype != jnp.float16:
         return extend.weight_gradient(x, cotangent, w, input_format, transposed)
     left, right = (cotangent, x) if transposed else (x, cotangent)
+    if w.dtype == jnp.float32:
+        out = jax.ShapeDtypeStruct(w.shape, w.dtype)
+        return library.call("weight_gradient", out, as_rows(left), as_rows(right))
     one_group = jnp.full(1, math.prod(x.shape[:-1]), jnp.int32)
     out = jax.ShapeDtypeStruct((1, *w.shape), w.dtype)
     return library.call(

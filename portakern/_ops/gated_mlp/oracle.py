@@ -21,7 +21,7 @@ def activate(name: str, x: np.ndarray) -> np.ndarray:
     return np.maximum(x, 0)
 
 
-def _slope(name: str, x: np.ndarray) -> np.ndarray:
+def slope(name: str, x: np.ndarray) -> np.ndarray:
     if name == "relu":
         return 1.0 * (x > 0)
     # A five-point difference, which is good to about 1e-13.
@@ -44,7 +44,7 @@ def gated_mlp(
 
     def pullback(cotangent: np.ndarray) -> dict[str, Sum]:
         last = pull_down(cotangent)
-        d_gate = pull_gate(last["x"] * ups.value * _slope(activation, gates.value))
+        d_gate = pull_gate(last["x"] * ups.value * slope(activation, gates.value))
         d_up = pull_up(last["x"] * opened)
         return {
             "x": d_gate["x"] + d_up["x"],

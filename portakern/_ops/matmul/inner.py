@@ -42,12 +42,15 @@ class InnerProduct:
     ) -> dict[str, jax.Array]:
         if (found := self.kernel_gradients(cotangent, value, wanted)) is not None:
             return found
-        x, w, found = self.x, self.w, {}
+        found = {}
         if "x" in wanted:
             found["x"] = self.input_gradient(cotangent)
         if "w" in wanted:
-            found["w"] = weight_gradient(x, cotangent, w, self.input_format, self.transposed)
+            found["w"] = self.weight_gradient(cotangent)
         return found
+
+    def weight_gradient(self, cotangent: jax.Array) -> jax.Array:
+        return weight_gradient(self.x, cotangent, self.w, self.input_format, self.transposed)
 
     def input_gradient(self, cotangent: jax.Array) -> jax.Array:
         return input_gradient(cotangent, self.w, self.transposed)

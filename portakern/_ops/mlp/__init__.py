@@ -1,17 +1,42 @@
-"""An MLP that is not gated, for `pk.accelerate`. It is not exported."""
+"""A dense layer, and an MLP that is not gated, for `pk.accelerate`. They are not exported.
+
+The portable forms call `matmul`, so a platform with no kernel for them loses nothing.
+"""
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from portakern._dispatch import dispatch, leading_axes
+from portakern._ops import gated_mlp
 from portakern._ops.define import op
-from portakern._ops.gated_mlp import ACTIVATIONS
+from portakern._ops.matmul import matmul, matmul_transposed
+from portakern._ops.matmul.inner import InnerProduct
+
+ACTIVATIONS = gated_mlp.ACTIVATIONS | {"identity": lambda x: x}
+_jit = functools.partial(
+    jax.jit, static_argnames=("activation", "transposed", "implementation"), inline=True
+)
 
 
-@functools.partial(jax.jit, static_argnames=("activation", "implementation"), inline=True)
+@_jit
+def dense(
+    x: jax.Array,
+    up: jax.Array,
+    bias: jax.Array,
+    *,
+    activation: str = "identity",
+    transposed: bool = False,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`activation(x @ up + bias)`, all of one dtype. A `transposed` weight is [outputs, inputs]."""
+    options = {"activation": activation, "transposed": transposed}
+    return dispatch(DENSE, implementation, x=x, up=up, bias=bias, **options)[0]
+
+
+@_jit
 def mlp(
     x: jax.Array,
     up: jax.Array,
@@ -19,10 +44,27 @@ def mlp(
     down: jax.Array,
     *,
     activation: str = "gelu",
+    transposed: bool = False,
     implementation: str | None = None,
 ) -> jax.Array:
-    """`activation(x @ up + bias) @ down`, all of one dtype. `x` has rows, along any axes."""
-    return dispatch(MLP, implementation, x=x, up=up, bias=bias, down=down, activation=activation)[0]
+    """`dense(x, up, bias) @ down`. `transposed` is said of both weights."""
+    options = {"activation": activation, "transposed": transposed}
+    return dispatch(MLP, implementation, x=x, up=up, bias=bias, down=down, **options)[0]
+
+
+def _dense(
+    x: jax.Array,
+    up: jax.Array,
+    bias: jax.Array,
+    *,
+    activation: str = "identity",
+    transposed: bool = False,
+    return_hidden: bool = False,
+) -> Any:
+    """The residual is the activation's input, from which a kernel gets its value and its slope."""
+    hidden = (matmul_transposed if transposed else matmul)(x, up) + bias
+    out = ACTIVATIONS[activation](hidden)
+    return (out, hidden) if _keeps_hidden(activation, return_hidden) else out
 
 
 def _mlp(
@@ -32,35 +74,67 @@ def _mlp(
     down: jax.Array,
     *,
     activation: str = "gelu",
+    transposed: bool = False,
     return_hidden: bool = False,
 ) -> Any:
-    """The residual is the activation's input, from which a kernel gets its value and its slope."""
-    hidden = x @ up + jnp.broadcast_to(bias, (*x.shape[:-1], len(bias)))
-    out = ACTIVATIONS[activation](hidden) @ down
+    hidden = _dense(x, up, bias, transposed=transposed)
+    out = (matmul_transposed if transposed else matmul)(ACTIVATIONS[activation](hidden), down)
     return (out, hidden) if return_hidden else out
 
 
+def _backward(
+    cotangent: jax.Array,
+    saved: tuple[jax.Array, ...],
+    wanted: Collection[str],
+    x: jax.Array,
+    up: jax.Array,
+    activation: str,
+    transposed: bool,
+    down: jax.Array | None = None,
+    **_: Any,
+) -> dict[str, jax.Array]:
+    """From the residual, where autodiff would compute the first product again."""
+    found, (values, pull_back) = {}, jax.vjp(ACTIVATIONS[activation], saved[-1])
+    if down is not None:
+        second = InnerProduct(values, down, x.dtype, transposed=transposed)
+        last = second.gradients(cotangent, saved[0], ("x", "w"))
+        cotangent, found["down"] = last["x"].astype(x.dtype), last["w"]
+    (d_hidden,) = pull_back(cotangent)
+    first = InnerProduct(x, up, x.dtype, transposed=transposed)
+    both = first.gradients(d_hidden, saved[-1], ("x", "w"))
+    d_bias = d_hidden.sum(tuple(range(x.ndim - 1)))
+    return found | {"x": both["x"].astype(x.dtype), "up": both["w"], "bias": d_bias}
+
+
+def _keeps_hidden(activation: str, return_hidden: bool, **_: Any) -> bool:
+    return return_hidden and activation != "identity"
+
+
 def _result_types(
-    x: jax.Array, down: jax.Array, return_hidden: bool, **_: Any
+    x: jax.Array, bias: jax.Array, transposed: bool, down: jax.Array | None = None, **options: Any
 ) -> list[jax.ShapeDtypeStruct]:
-    widths = down.shape[::-1][: 1 + return_hidden]
+    widths = [len(bias) if down is None else down.shape[not transposed]]
+    widths += [len(bias)] * _keeps_hidden(**options)
     return [jax.ShapeDtypeStruct((*x.shape[:-1], width), x.dtype) for width in widths]
 
 
-def _axes(x: jax.Array, return_hidden: bool, **_: Any) -> Any:
-    leading = leading_axes(x.ndim - 1)
-    weights = {"up": (None, "hidden"), "bias": ("hidden",), "down": ("hidden", None)}
-    results = [(*leading, None), (*leading, "hidden")]
-    return {"x": (*leading, None), **weights}, results[: 1 + return_hidden]
+def _axes(x: jax.Array, transposed: bool, down: jax.Array | None = None, **options: Any) -> Any:
+    leading, order = leading_axes(x.ndim - 1), -1 if transposed else 1
+    weights = {"up": (None, "hidden")[::order], "down": ("hidden", None)[::order]}
+    results = [(*leading, "hidden" if down is None else None)]
+    results += [(*leading, "hidden")] * _keeps_hidden(**options)
+    return {"x": (*leading, None), "bias": ("hidden",), **weights}, results
 
 
-MLP = op(
-    _mlp,
-    name="mlp",
-    interface=mlp,
-    axes=_axes,
-    cases=f"{__name__}.cases:CASES",
-    probes=f"{__name__}.probes:probes",
-    result_types=_result_types,
-    residual_option="return_hidden",
-)
+_FIELDS: dict[str, Any] = {
+    "axes": _axes,
+    "cases": f"{__name__}.cases:CASES",
+    "probes": f"{__name__}.probes:probes",
+    "result_types": _result_types,
+    "residual_option": "return_hidden",
+    "backward": _backward,
+    "composite": True,
+    "saves_products": True,
+}
+DENSE = op(_dense, name="dense", interface=dense, **_FIELDS)
+MLP = op(_mlp, name="mlp", interface=mlp, **_FIELDS)

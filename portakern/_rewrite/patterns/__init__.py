@@ -8,7 +8,7 @@ from portakern._rewrite.patterns.gated_mlp import GATED_MLP
 from portakern._rewrite.patterns.group_norm import GROUP_NORM
 from portakern._rewrite.patterns.linear_scan import LINEAR_SCAN
 from portakern._rewrite.patterns.matmul import MATMUL
-from portakern._rewrite.patterns.mlp import MLP
+from portakern._rewrite.patterns.mlp import DENSE, MLP
 from portakern._rewrite.patterns.norms import NORM
 from portakern._rewrite.patterns.patches import PATCHES
 from portakern._rewrite.patterns.pool import POOL
@@ -27,6 +27,7 @@ PATTERNS = (
     LINEAR_SCAN,
     MLP,
     NORM,
+    DENSE,
     MATMUL,
     PATCHES,
     CONV,
