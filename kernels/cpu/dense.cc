@@ -6,7 +6,7 @@ namespace portakern {
 namespace {
 
 // A panel of kDensePiece rows by this many columns takes a quarter of an L2 cache of 512 KiB.
-constexpr int64_t kPanelColumns = 128;
+constexpr int64_t kStreamedColumns = 128;
 constexpr int64_t kBlockRows = 24 * kGemmRows;
 // The part of a weight's gradient that one task sums, and the rows that it adds at a time.
 constexpr int64_t kSlabDepth = 48 * kGemmRows, kSlabColumns = 256, kSummedRows = 128;
@@ -70,8 +70,8 @@ void Strips::Fill(LeftOperand from, Range depth, Range columns) {
 void Strips::Pack(const Workers& workers, LeftOperand from, int64_t depth, int64_t columns) {
   Reserve(depth, columns);
   workers.Run(
-      workers.ThreadsFor(double(depth * columns)), CeilDiv(columns, kPanelColumns),
-      [&](int64_t i) { Fill(from, {0, depth}, Range{0, columns}.Piece(i, kPanelColumns)); });
+      workers.ThreadsFor(double(depth * columns)), CeilDiv(columns, kStreamedColumns),
+      [&](int64_t i) { Fill(from, {0, depth}, Range{0, columns}.Piece(i, kStreamedColumns)); });
 }
 
 // A tile of rows stays in L1 while a panel of strips streams past it from L2.
@@ -79,7 +79,7 @@ void Strips::Multiply(LeftOperand left, int64_t rows, Range depth, Range columns
                       Into into) const {
   ForEachPiece(depth, EvenStep(depth.size(), kDensePiece, 1), [&](Range down) {
     const float* inputs = left.data + (down.begin - depth.begin) * left.depth_stride;
-    ForEachPiece(columns, kPanelColumns, [&](Range panel) {
+    ForEachPiece(columns, kStreamedColumns, [&](Range panel) {
       const bool is_cold = panel.begin == columns.begin && left.depth_stride == 1;
       ForEachPiece({0, rows}, kGemmRows, [&](Range tile) {
         Range next = Range{tile.end, is_cold ? rows : 0}.Piece(0, kGemmRows);

@@ -54,10 +54,10 @@ def test_native(case):
         assert "portakern_delta_rule_backward" in calls
     if case.op.endswith("_scan") and case.wrt:
         assert f"portakern_{case.op}_backward" in calls
-    if case.op in ("conv", "depthwise_conv"):
+    if case.op in ("dense_conv", "depthwise_conv"):
         assert len(set(calls)) == 3
-    if case.op in ("dense", "mlp"):
-        assert len(set(calls)) == {"dense": 3, "mlp": 5}[case.op]
+    if case.op in ("dense_layer", "ungated_mlp"):
+        assert len(set(calls)) == {"dense_layer": 3, "ungated_mlp": 5}[case.op]
     if case.op.endswith("_norm") and case.wrt:
         assert any(call.endswith("_norm_backward") for call in calls)
 

@@ -23,7 +23,7 @@ def test_an_mlp(activation):
     def mlp(x, up, bias, down):
         return activation(x @ up + bias[None, None]) @ down + x[..., :6]
 
-    check(mlp, X, UP, BIAS, DOWN, ops={"mlp": 1})
+    check(mlp, X, UP, BIAS, DOWN, ops={"ungated_mlp": 1})
 
 
 def test_an_mlp_with_no_bias_and_transposed_weights():
@@ -31,7 +31,7 @@ def test_an_mlp_with_no_bias_and_transposed_weights():
         hidden = jnp.einsum("btd,fd->tfb", x, up)
         return jnp.einsum("tfb,nf->bnt", hidden / (1 + jnp.exp(-hidden)), down)
 
-    check(mlp, X, UP.T, DOWN.T, ops={"mlp": 1})
+    check(mlp, X, UP.T, DOWN.T, ops={"ungated_mlp": 1})
 
 
 def layer(x, w, bias):
@@ -44,7 +44,7 @@ def test_a_product_takes_its_bias_and_its_activation():
         as_in_equinox = jax.vmap(lambda row: jax.nn.relu(w.T @ row + bias))(rows)
         return layer(x, w, bias), jax.nn.silu(x @ w), jnp.tanh(layer(x, w, bias)), as_in_equinox
 
-    check(layers, X, UP, BIAS, ops={"dense": 4})
+    check(layers, X, UP, BIAS, ops={"dense_layer": 4})
     details = [finding.reason for finding in pk.accelerate(layers).report(X, UP, BIAS).changed]
     assert [text.split(", by")[0] for text in details] == ["bias, relu", "bias", "silu", "bias"]
 
@@ -70,7 +70,7 @@ OTHERS = {
 @pytest.mark.parametrize("name", OTHERS)
 def test_what_is_no_such_mlp_keeps_its_values(name):
     rest, layers = OTHERS[name]
-    ops = {"matmul": 1, "dense": 1} if layers else {"matmul": 2}
+    ops = {"matmul": 1, "dense_layer": 1} if layers else {"matmul": 2}
     check(lambda x, up, *others: rest(x @ up, *others), X, UP, BIAS, DOWN, ops=ops)
 
 
@@ -132,7 +132,12 @@ def convolution(layouts, **options):
     ],
 )
 def test_a_convolution(layouts, x, w, options):
-    check(convolution(layouts, padding="SAME", **options), normal(*x), normal(*w), ops={"conv": 1})
+    check(
+        convolution(layouts, padding="SAME", **options),
+        normal(*x),
+        normal(*w),
+        ops={"dense_conv": 1},
+    )
 
 
 @pytest.mark.parametrize(
@@ -150,7 +155,7 @@ def test_other_platforms_keep_their_own_convolutions_and_products(platform):
         return (jax.nn.gelu(y @ up) @ down).sum()
 
     arguments = normal(3, 8, 8), UP, DOWN, X
-    assert changed(loss, *arguments) == {"conv": 1, "mlp": 1}
+    assert changed(loss, *arguments) == {"dense_conv": 1, "ungated_mlp": 1}
     step = jax.jit(jax.grad(pk.accelerate(loss), (0, 1, 2)))
     text = step.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
     assert "stablehlo.convolution" in text

@@ -101,7 +101,7 @@ def _convolution_objection(call: Call) -> str | None:
 
 KERNELS = [
     Kernel(
-        "conv",
+        "dense_conv",
         name="native",
         forward=_convolve,
         backward=_convolve_backward,
@@ -117,6 +117,6 @@ KERNELS = [
             options=("activation", "transposed", "return_hidden"),
             supports=_objection,
         )
-        for op, backward in (("dense", _dense_backward), ("mlp", _mlp_backward))
+        for op, backward in (("dense_layer", _dense_backward), ("ungated_mlp", _mlp_backward))
     ),
 ]

@@ -53,7 +53,7 @@ def _axes(x: jax.Array, **_: Any) -> Any:
 
 CONV = op(
     _conv,
-    name="conv",
+    name="dense_conv",
     interface=conv,
     axes=_axes,
     cases=f"{__name__}.cases:CASES",

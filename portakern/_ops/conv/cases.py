@@ -12,7 +12,7 @@ def case(
     ones, centred = (1,) * len(window), tuple((size // 2, size // 2) for size in window)
     options = {"strides": ones, "padding": centred, "dilation": ones} | given
     arguments = {"x": normal(*x), "w": normal(*window, x[-1], columns), **options}
-    return Case("conv", name, conv, oracle.conv, arguments, ("x", "w"))
+    return Case("dense_conv", name, conv, oracle.conv, arguments, ("x", "w"))
 
 
 CASES = [

@@ -11,4 +11,4 @@ def probes(model: Model, dtype: str) -> Iterator[Probe]:
     """That of a ResNet's second stage."""
     centred = functools.partial(conv, strides=(1, 1), padding=((1, 1), (1, 1)), dilation=(1, 1))
     images = Floats((max(model.rows[-1] // 256, 1), 28, 28, 128), dtype)
-    yield Probe("conv", centred, (images, Floats((3, 3, 128, 128), dtype, 9 * 128)), 2)
+    yield Probe("dense_conv", centred, (images, Floats((3, 3, 128, 128), dtype, 9 * 128)), 2)

@@ -136,5 +136,5 @@ _FIELDS: dict[str, Any] = {
     "composite": True,
     "saves_products": True,
 }
-DENSE = op(_dense, name="dense", interface=dense, **_FIELDS)
-MLP = op(_mlp, name="mlp", interface=mlp, **_FIELDS)
+DENSE = op(_dense, name="dense_layer", interface=dense, **_FIELDS)
+MLP = op(_mlp, name="ungated_mlp", interface=mlp, **_FIELDS)

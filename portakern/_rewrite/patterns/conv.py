@@ -42,4 +42,4 @@ def _find(term: Term) -> Match:
     return Match(term.value, [image, kernel], compute, f"by {type_name('float32', *kernel.shape)}")
 
 
-CONV = Pattern("conv", ("conv_general_dilated",), _find)
+CONV = Pattern("dense_conv", ("conv_general_dilated",), _find)

@@ -178,5 +178,5 @@ def _mlp(term: Term) -> Match:
     return Match(term.value, inputs, compute, layer.detail)
 
 
-MLP = Pattern("mlp", ("dot_general",), _find_mlp)
-DENSE = Pattern("dense", ("dot_general",), _find_dense)
+MLP = Pattern("ungated_mlp", ("dot_general",), _find_mlp)
+DENSE = Pattern("dense_layer", ("dot_general",), _find_dense)
