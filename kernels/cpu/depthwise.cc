@@ -12,7 +12,8 @@ namespace portakern {
 namespace {
 
 constexpr int kChains = 9;  // enough sums at once to hide the latency of a multiply-add
-constexpr int64_t kMostColumns = 64, kMostChannels = 128, kLineFloats = kCacheLine / 4;
+constexpr int64_t kMostColumns = 64, kMostChannels = 256, kLineFloats = kCacheLine / 4;
+constexpr int64_t kPixelsAhead = 4;         // the processor does not foresee pixels that lie apart
 constexpr int64_t kPackedFloats = 1 << 16;  // half of a small L2 cache
 
 struct Tap {
@@ -138,8 +139,12 @@ void Pack(Floats row, Pixels pixels, int64_t channels, int64_t wanted, float* to
         continue;
       }
       const auto* pixel = from + column * channels;
+      const int64_t ahead = kPixelsAhead * pixels.stride * channels * int64_t{sizeof(*from)};
       int64_t c = 0;
-      for (; c + kLanes <= wanted; c += kLanes, place += plane) Store(place, Load(pixel + c));
+      for (; c + kLanes <= wanted; c += kLanes, place += plane) {
+        Prefetch(pixel + c, ahead);
+        Store(place, Load(pixel + c));
+      }
       if (c < wanted) Store(place, LoadFirst(pixel + c, wanted - c));
     }
   });
