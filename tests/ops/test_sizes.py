@@ -72,6 +72,18 @@ def test_empty_products(kernel, m, k, n):
     assert_zeros_with_zero_gradients(products, (m, n), ones(m, k), ones(k, n))
 
 
+@kernels
+@pytest.mark.parametrize("shape", [(0, 3, 9), (2, 3, 0)])
+def test_empty_scans_and_groups(kernel, shape):
+    def chain(x, a, b):
+        with pk.use(kernel):
+            y, _ = pk.selective_scan(x, x, a, b, b)
+            return pk.group_norm(pk.linear_scan(x, y)[0], 3)
+
+    arrays = ones(*shape), ones(shape[2], 2), ones(*shape[:2], 2)
+    assert_zeros_with_zero_gradients(chain, shape, *arrays)
+
+
 @pytest.mark.parametrize("shape", [(0, 3, 2, 4), (2, 0, 2, 4), (2, 3, 2, 0)])
 def test_empty_norms_and_rope(shape):
     def chain(x, scale):

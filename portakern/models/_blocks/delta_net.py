@@ -128,23 +128,21 @@ def _convolve(
     joined = jnp.concatenate([jnp.where(is_own[..., None, None], tail.swapaxes(1, 2), 0), x], 1)
     rows = joined.reshape(batch, reach + tokens, -1).astype(accumulator(x))
     taps = taps.reshape(len(taps), -1).astype(rows.dtype)
-    total = depthwise_conv(rows, taps, padding="VALID")
-    if tokens > 1:
-        # Where a text starts inside the row, its first windows reach into the one before.
+    convolve = functools.partial(depthwise_conv, padding="VALID")
+    if tokens == 1:
+        total = convolve(rows, taps)
+    else:
+        # Where a text starts inside the row, its first windows would reach into the one before.
         index = np.arange(tokens, dtype=np.int32)[None]
         is_cut = (positions < jnp.minimum(earlier + index, reach)) & (index < lengths[:, None])
-
-        @jax.checkpoint
-        def mended(total: jax.Array) -> jax.Array:
-            return jnp.where(is_cut[..., None], _within_texts(rows, taps, positions), total)
-
-        total = jax.lax.cond(is_cut.any(), mended, lambda total: total, total)
+        masked = jax.checkpoint(functools.partial(_within_texts, positions))
+        total = jax.lax.cond(is_cut.any(), masked, convolve, rows, taps)
     out = ACTIVATIONS[activation](total).astype(x.dtype).reshape(batch, tokens, *heads)
     latest = jax.vmap(lambda row, start: jax.lax.dynamic_slice_in_dim(row, start, reach))
     return [out, latest(joined, lengths).swapaxes(1, 2)]
 
 
-def _within_texts(rows: jax.Array, taps: jax.Array, positions: jax.Array) -> jax.Array:
+def _within_texts(positions: jax.Array, rows: jax.Array, taps: jax.Array) -> jax.Array:
     """The convolution, less the taps that lie before position 0."""
     reach, tokens = len(taps) - 1, positions.shape[1]
     seen = (
