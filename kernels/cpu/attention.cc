@@ -155,13 +155,9 @@ void Attention::Adjust(Query q, Range range, float* logits) const {
 
 void Attention::CopyKeys(Floats tensor, int64_t size, int64_t b, int64_t key_head, Range range,
                          Rows<float> to) const {
-  constexpr int64_t kKeysAhead = 8;
-  const int64_t bytes = size * tensor.ElementBytes();
   for (int64_t k = range.begin; k < range.end; ++k) {
     const int64_t index = KeyIndex(b, k, key_head);
-    for (int64_t line = 0; line < bytes; line += kCacheLine) {
-      Prefetch(tensor.data, (index + kKeysAhead * key_heads) * bytes + line);
-    }
+    PrefetchVector(tensor, index + kTokensAhead * key_heads, size);
     tensor.Read(index * size, size, to[k - range.begin]);
   }
 }

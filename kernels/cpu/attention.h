@@ -111,6 +111,15 @@ struct Attention {
     return is_narrow(query) && is_narrow(key) && is_narrow(value) && HasPairDot();
   }
 
+  // A head's vectors lie apart, in runs that are too short for the processor to follow.
+  static void PrefetchVector(Floats tensor, int64_t index, int64_t size) {
+    const int64_t bytes = size * tensor.ElementBytes();
+    for (int64_t line = 0; line < bytes; line += kCacheLine) {
+      Prefetch(tensor.data, index * bytes + line);
+    }
+  }
+  static constexpr int64_t kTokensAhead = 8;
+
   // Copies keys or values to float32 rows, padded with zeros to whole vectors.
   void CopyKeys(Floats tensor, int64_t size, int64_t b, int64_t key_head, Range range,
                 Rows<float> to) const;

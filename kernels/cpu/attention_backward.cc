@@ -164,6 +164,9 @@ class KeySums {
   void Write(int64_t b, int64_t key_head, const AttentionGradients& gradients) const {
     for (int64_t k = 0; k < call_.keys; ++k) {
       const int64_t index = call_.KeyIndex(b, k, key_head);
+      const int64_t ahead = index + Attention::kTokensAhead * call_.key_heads;
+      Attention::PrefetchVector(gradients.key, ahead, call_.key_size);
+      Attention::PrefetchVector(gradients.value, ahead, call_.value_size);
       gradients.key.Write(index * call_.key_size, call_.key_size, rows_[k]);
       gradients.value.Write(index * call_.value_size, call_.value_size, rows_[k] + ValueColumn());
     }

@@ -60,7 +60,9 @@ Range QueryPanel::VisibleIn(Range block) const {
 
 void QueryPanel::Gather(Floats tensor, int64_t size, Rows<float> to) const {
   for (int64_t lane = 0; lane < size_; ++lane) {
-    tensor.Read(call_->IndexOf(queries_[lane]) * size, size, to[lane]);
+    const int64_t index = call_->IndexOf(queries_[lane]);
+    Attention::PrefetchVector(tensor, index + Attention::kTokensAhead * call_->heads, size);
+    tensor.Read(index * size, size, to[lane]);
   }
   std::fill(to[size_], to[lanes()], 0.0F);
 }
@@ -70,7 +72,9 @@ void QueryPanel::Scatter(Rows<const float> from, int64_t size, Floats tensor) co
   const Rows<float> vectors = ReserveQueries(scratch, size);
   TransposeBlock(from, vectors, size, size_);
   for (int64_t lane = 0; lane < size_; ++lane) {
-    tensor.Write(call_->IndexOf(queries_[lane]) * size, size, vectors[lane]);
+    const int64_t index = call_->IndexOf(queries_[lane]);
+    Attention::PrefetchVector(tensor, index + Attention::kTokensAhead * call_->heads, size);
+    tensor.Write(index * size, size, vectors[lane]);
   }
 }
 
