@@ -144,7 +144,7 @@ class Call:
             return out, self._doubts(named(arrays), residual)
 
         def repair(arrays: Sequence[Any], out: jax.Array, doubts: jax.Array) -> jax.Array:
-            if not self._has_empty_rows or self._is_mean or self.zeroing:
+            if not self._has_empty_rows or self._is_mean or self.zeroing or self._masks_only_keys:
                 return self._as_written(named(arrays), None)  # Rare, so it need only be lean.
             rows = doubts.swapaxes(1, 2)[..., None]
             return jnp.where(doubts[..., None], self._as_written(named(arrays), rows), out)
@@ -296,6 +296,13 @@ class Call:
         band = self.masking.band
         is_narrow = band != Band() and not band.counts(*self.labels.lengths).all()
         return bool(self.masking.conditions) or is_narrow or self._floor == -math.inf
+
+    @property
+    def _masks_only_keys(self) -> bool:
+        """Then a row is empty only if its whole sequence is."""
+        terms = [condition.term for condition in self.masking.conditions]
+        by_query = any(axes.among(term.source.axes, self.labels.queries) for term in terms)
+        return self.masking.band == Band() and not by_query
 
     @property
     def _is_mean(self) -> bool:

@@ -191,6 +191,13 @@ def test_only_a_fill_that_a_product_can_reach_is_checked(fill, count):
     assert repairs(pk.accelerate(function), Q, K, V, PADDING) == count
 
 
+def test_many_sequences_of_very_few_tokens_are_left_to_xla():
+    function, shorter, longer = attend(lambda x: x), normal(32, 7, 4, 8), normal(32, 8, 4, 8)
+    assert "XLA is faster" in reasons(function, shorter, shorter[:, :, :2], shorter[:, :, 2:])
+    assert changed(function, shorter, shorter[:, :, :2], shorter[:, :, 2:]) == {}
+    assert changed(function, longer, longer[:, :, :2], longer[:, :, 2:]) == ONE
+
+
 @pytest.mark.parametrize("dtype", ["float16"])
 def test_an_additive_mask_rounds_as_in_the_codes_dtype(dtype):
     function = attend(lambda x, seen: x + (1 - seen.astype(dtype)) * -3e4)

@@ -134,6 +134,15 @@ def test_equinox():
     check(jax.vmap(apply, (None, 0, 0)), filled(types), X, jax.random.split(KEY, 4), ops=LAYER)
 
 
+def test_as_in_transformers_flax_models():
+    def block(q, k, v, seen, key):
+        bias = jnp.where(seen[:, None, None], 0.0, jnp.finfo(q.dtype).min)
+        weights = linen.dot_product_attention_weights(q, k, bias, dropout_rng=key, dropout_rate=0.3)
+        return jnp.einsum("...hqk,...khd->...qhd", weights, v)
+
+    check(block, Q, K, V, SEEN, KEY, ops=ONE)
+
+
 def test_haiku():
     @hk.transform
     def block(q, k, v):

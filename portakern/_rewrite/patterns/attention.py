@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from portakern._ops.random_bits import is_shared
@@ -43,8 +42,8 @@ from portakern._rewrite.terms import Term, attempt
 
 _AFTER_SOFTMAX = ("custom_jvp_call", "custom_vjp_call", "div", "mul", "select_n", "stop_gradient")
 _FEW_QUERIES = 32
-# On the CPU, XLA keeps a call with no more keys than this and at least this many logits.
-_SHORT_KEYS, _MANY_LOGITS = 0, 1 << 16
+# Fewer queries and keys leave most of a vector empty. A call of few rows takes no time either way.
+_SHORTEST, _MANY_ROWS = 8, 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,10 +169,10 @@ def _match(result: Term, reading: _Reading) -> Match:
 
 
 def _check_is_faster(labels: Labels) -> None:
-    keys, logits = axes.size_of(labels.keys), axes.size_of(axes.flat(*labels.logits))
-    is_short = at_most(keys, _SHORT_KEYS) and at_most(_MANY_LOGITS, logits)
-    if is_short and jax.default_backend() == "cpu":
-        raise Leave(f"on the CPU, XLA is faster for many sequences of only {keys} keys")
+    is_short = all(at_most(length, _SHORTEST - 1) for length in labels.lengths)
+    is_many = at_most(_MANY_ROWS, axes.size_of(axes.flat(*labels.rows)))
+    if is_short and is_many and jax.default_backend() == "cpu":
+        raise Leave(f"on the CPU, XLA is faster for many sequences of under {_SHORTEST} tokens")
 
 
 def _reader(labels: Labels) -> Reader:
