@@ -118,7 +118,7 @@ class Example {
     PK_INLINE F32 Passed(F32 cotangent, F32 distance, int64_t c) const {
       if (ceiling <= 0) return cotangent;
       const F32 y = At(distance, c);
-      return (y > 0) & (y < ceiling) ? cotangent : F32{};
+      return ((y > 0) & (y < ceiling)) ? cotangent : F32{};
     }
   };
 

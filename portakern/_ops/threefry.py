@@ -49,5 +49,6 @@ def bits_at(
     half, word = np.uint32((words + 1) // 2), index // per_word
     first = jnp.where(word < half, word, word - half)
     second = jnp.where(first + half < np.uint32(words), first + half, np.uint32(0))
-    whole = jnp.where(word < half, *generator(key0, key1, first, second))
+    early, late = generator(key0, key1, first, second)
+    whole = jnp.where(word < half, early, late)
     return (whole >> index % per_word * width).astype(dtype)

@@ -113,8 +113,13 @@ NWC = ("NWC", "WIO", "NWC")
 MIXED_SHAPES = {
     **dict.fromkeys(("shifted", "kernel", "with_gains", "unused"), (D, D)),
     **dict.fromkeys(("convolution", "flipped"), (3, D, D)),
-    **{"table": (48, D), "types": (2, D), "bias": (1, 3, D), "gains": (D,)},
-    **{"depthwise": (9, 1, D), "grouped": (4, 16, D), "narrow": (3, D, 3)},
+    "table": (48, D),
+    "types": (2, D),
+    "bias": (1, 3, D),
+    "gains": (D,),
+    "depthwise": (9, 1, D),
+    "grouped": (4, 16, D),
+    "narrow": (3, D, 3),
 }
 MIXED = {name: normal(*shape) / 8 for name, shape in MIXED_SHAPES.items()}
 MIXED |= {"steps": np.arange(3), "name": "words"}

@@ -83,8 +83,9 @@ def test_each_device_sorts_its_own_rows():
     x = jax.device_put(normal(8, 1000), NamedSharding(mesh, P("rows")))
     assert_same(jnp.sort, x, ops={"sort": 1})
     assert "all-" not in jit(pk.accelerate(jnp.sort)).lower(x).compile().as_text()
-    per_shard = jax.shard_map(jnp.argsort, mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
-    assert_same(per_shard, jnp.tile(x, 4), ops={"sort": 1})
+    per_shard = jax.shard_map(mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
+    assert_same(per_shard(jnp.sort), x, ops={"sort": 1})
+    np.testing.assert_array_equal(jit(pk.accelerate(per_shard(jnp.argsort)))(x), np.argsort(x))
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._backends.cpu import library
-from portakern._ops.group_norm import TOO_THIN, is_too_thin
 from portakern.extend import Call, Kernel, Slower
 
+_FEW_ROWS, _FEW_CHANNELS, _MANY_VALUES = 16, 4, 1 << 12
 _CEILINGS = {None: 0, "relu": math.inf, "relu6": 6}
 
 
@@ -75,10 +75,15 @@ def _objection(call: Call) -> str | None:
     (x,), weights = call.arrays, (call.options[name] for name in ("scale", "bias"))
     if reason := library.objection(call, [x, *(w for w in weights if w is not None)]):
         return reason
-    examples, *space, channels = x.shape if call.op == "group_norm" else (1, *x.shape)
+    *space, channels = x.shape[1:] if call.op == "group_norm" else x.shape
     if not isinstance(channels, int):
         return "its channels must not be symbolic"
-    return Slower(TOO_THIN) if is_too_thin(examples, math.prod(space), channels) else None
+    # A tiny call costs the same either way.
+    rows, size = math.prod(space), math.prod(x.shape)
+    is_large = isinstance(size, int) and size >= _MANY_VALUES
+    if is_large and (rows < _FEW_ROWS or channels < _FEW_CHANNELS):
+        return Slower("XLA is faster for few channels, or few values in each")
+    return None
 
 
 KERNELS = [

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._backends.cpu import library
-from portakern._ops.pool import POOL, Padding, Steps, pooled_axes
 from portakern.extend import Call, Kernel, Slower
 
+Steps = tuple[int, ...]
+Padding = tuple[tuple[int, int], ...]
 _AXES = 3
 _FEW_CHANNELS = 4
 
@@ -76,7 +77,8 @@ class _Pooling:
     """Sees an array of any layout as [B, *space, C]."""
 
     def __init__(self, x: Any, window: Steps, strides: Steps, padding: Padding) -> None:
-        pooled = pooled_axes(window, strides, padding) or [0]
+        each = enumerate(zip(window, strides, padding, strict=True))
+        pooled = [axis for axis, entries in each if entries != (1, 1, (0, 0))] or [0]
         self.space = space = slice(pooled[0], pooled[-1] + 1)
         self.windows = _Windows(
             window[space], strides[space], padding[space], (1,) * len(window[space])
@@ -113,7 +115,9 @@ def _pool(x: jax.Array, *, reduction: str, **geometry: Any) -> jax.Array:
     pooling = _Pooling(x, **geometry)
     if pooling.is_channels_first or pooling.has_few_channels:
         # Only the gradient is slow enough in XLA to repay a transpose, or idle lanes.
-        return POOL.portable(x, reduction=reduction, **geometry)
+        start, combine = (-np.inf, jax.lax.max) if reduction == "max" else (0, jax.lax.add)
+        sizes = geometry["window"], geometry["strides"], geometry["padding"]
+        return jax.lax.reduce_window(x, np.array(start, x.dtype), combine, *sizes)
     windows, images = pooling.windows, pooling.arranged(x)
     if reduction == "sum":
         out = windows.call("depthwise_conv", windows.result(images), images, pooling.ones())

@@ -119,7 +119,7 @@ def _checked(
 
     defaults = {"strides": ones, "padding": pairs("SAME"), "dilation": ones}
     options = {"strides": strides, "padding": pairs(padding), "dilation": dilation}
-    for size, (before, after) in zip(x.shape[1:-1], options["padding"], strict=True):  # type: ignore[misc]
+    for size, (before, after) in zip(x.shape[1:-1], pairs(padding), strict=True):
         if isinstance(padded := size + before + after, int) and padded < 0:
             raise ValueError(f"padding must not crop more than x {x.shape} has; got {padding}.")
     return dispatch(DEPTHWISE_CONV, implementation, defaults, x=x, w=w, **options)[0]

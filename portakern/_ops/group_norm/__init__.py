@@ -13,8 +13,6 @@ from portakern._ops import arguments as check
 from portakern._ops.define import op
 
 _EPSILON = 1e-6
-_FEW_ROWS, _FEW_CHANNELS, _MANY_VALUES = 16, 4, 1 << 12
-TOO_THIN = "XLA is faster for few channels, or few values in each"
 _ACTIVATIONS = {None: lambda y: y, "relu": jax.nn.relu, "relu6": jax.nn.relu6}
 
 
@@ -89,13 +87,6 @@ def batch_norm(
     options = {"scale": scale, "bias": bias, "epsilon": epsilon, "activation": activation}
     y, statistics = dispatch(BATCH_NORM, implementation, x=x, **options)
     return y, statistics
-
-
-def is_too_thin(examples: int, rows: int, channels: int) -> bool:
-    """Whether work on whole channels cannot repay its cost. A tiny call costs the same anyway."""
-    size = examples * rows * channels
-    is_large = isinstance(size, int) and size >= _MANY_VALUES
-    return is_large and (rows < _FEW_ROWS or channels < _FEW_CHANNELS)
 
 
 def _group_norm(

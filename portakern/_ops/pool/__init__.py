@@ -38,11 +38,6 @@ def pool(
     return dispatch(POOL, implementation, x=x, **options)[0]
 
 
-def pooled_axes(window: Steps, strides: Steps, padding: Padding) -> list[int]:
-    each = zip(window, strides, padding, strict=True)
-    return [axis for axis, entries in enumerate(each) if entries != (1, 1, (0, 0))]
-
-
 def _pool(
     x: jax.Array,
     *,
@@ -60,9 +55,9 @@ def _result_types(x: jax.Array, *, reduction: str, **geometry: Any) -> list[jax.
     return [jax.ShapeDtypeStruct(jax.lax.reduce_window_shape_tuple(x.shape, *sizes), x.dtype)]
 
 
-def _axes(x: jax.Array, *, reduction: str, **geometry: Any) -> Any:
-    pooled = pooled_axes(**geometry)
-    names = tuple(None if axis in pooled else f"{BATCH}{axis or ''}" for axis in range(x.ndim))
+def _axes(x: jax.Array, *, reduction: str, window: Steps, strides: Steps, padding: Padding) -> Any:
+    are_kept = (each == (1, 1, (0, 0)) for each in zip(window, strides, padding, strict=True))
+    names = tuple(f"{BATCH}{axis or ''}" if kept else None for axis, kept in enumerate(are_kept))
     return {"x": names}, [names]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from portakern._ops.group_norm import TOO_THIN, batch_norm, group_norm, is_too_thin
+from portakern._ops.group_norm import batch_norm, group_norm
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Layout, Mismatch
 from portakern._rewrite.graph import Value
@@ -49,7 +49,7 @@ class _Reading:
         wide = jnp.promote_types(self.x.dtype, jnp.float32)
         vectors = [operands.arranged(term, self.channels) for term in self.norm.scales]
         scale = functools.reduce(lambda a, b: a.astype(wide) * b, vectors) if vectors else None
-        return scale, self.norm.bias and operands.arranged(self.norm.bias, self.channels)
+        return scale, operands.arranged(self.norm.bias, self.channels) if self.norm.bias else None
 
 
 def _match(norm: Norm) -> Match:
@@ -70,8 +70,6 @@ def _match(norm: Norm) -> Match:
         raise Mismatch
     if norm.flaw or isinstance(epsilon, Term):
         raise Leave(norm.flaw or "its epsilon is an array, and the op takes a number")
-    if is_too_thin(*map(axes.size_of, (batch, spatial, channels))):
-        raise Leave(TOO_THIN)
     float_type(x, norm.result, *weights)
     reading = _Reading(norm, x, epsilon, batch, space, groups, within)
     if not reading.batch and len(channels) == 1 and axes.among(x.layout[0], spatial):

@@ -155,7 +155,7 @@ def _after_the_scan(scan: _Scan, y: Term, h: Term, user: Node) -> Match:
         raise Mismatch
 
     def compute(operands: Operands) -> Any:
-        states = (scan.groups + scan.batch + scan.channels + scan.over,)
+        states = ((*scan.groups, *scan.batch, *scan.channels, *scan.over),)
         every, state = scan.run(operands, {}, y.layout, last.layout if last else states)
         return [every if term is y else state for term in terms] if last else every
 

@@ -35,6 +35,9 @@ def _find(term: Term) -> Match:
         raise Mismatch
     if any(entry is not None for entry in first.aval.sharding.spec):
         raise Mismatch
+    # Under `shard_map`, jax 0.10 takes an argsort's indices to be the same on every device.
+    if len({value.aval.mat.varying for value in node.outputs}) > 1:
+        raise Mismatch
     has_own = node.name == "top_k" and (first.dtype == "float32" or first.dtype not in FLOATS)
     if has_own and not at_most(length // _SMALL_PART, params["k"]):
         raise Mismatch
