@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "dense.h"
+#include "winograd.h"
 
 namespace portakern {
 namespace {
@@ -33,16 +34,18 @@ struct Grid {
     return ((example * image[0] + at[0]) * image[1] + at[1]) * image[2] + at[2];
   }
 
-  // Calls function(i, example, place) for the i-th of `pixels`.
+  // Calls function(some, example, place) for each line's share of `pixels`. `some` counts from the
+  // first of those, and `place` is where it begins.
   template <class Function>
-  PK_INLINE void ForEach(Range pixels, Function function) const {
+  PK_INLINE void ForEachLine(Range pixels, Function function) const {
     for (int64_t i = 0; i < pixels.size();) {
       const int64_t line = (pixels.begin + i) / counts[2], plane = line / counts[1];
-      const int64_t z = origin[0] + plane % counts[0] * steps[0], example = plane / counts[0];
-      const int64_t y = origin[1] + line % counts[1] * steps[1];
-      for (int64_t x = (pixels.begin + i) % counts[2]; x < counts[2] && i < pixels.size(); ++x) {
-        function(i++, example, Point{z, y, origin[2] + x * steps[2]});
-      }
+      const Point at{plane % counts[0], line % counts[1], (pixels.begin + i) % counts[2]};
+      const Range some{i, std::min(i + counts[2] - at[2], pixels.size())};
+      Point place;
+      for (size_t a = 0; a < 3; ++a) place[a] = origin[a] + at[a] * steps[a];
+      function(some, plane / counts[0], place);
+      i = some.end;
     }
   }
 };
@@ -69,19 +72,27 @@ class Patches {
     for (const Run& run : runs_) {
       const Range wanted = columns.Within({run.column, run.column + run.taps * channels_});
       if (wanted.empty()) continue;
-      grid_.ForEach(rows, [&](int64_t row, int64_t example, Point at) {
-        for (size_t a = 0; a < 3; ++a) at[a] += run.offset[a];
-        const auto is_inside = [&](size_t a) { return at[a] >= 0 && at[a] < grid_.image[a]; };
-        const int64_t line = run.column - at[2] * channels_;  // the column where the image begins
-        const Range seen = is_inside(0) && is_inside(1)
-                               ? wanted.Within({line, line + grid_.image[2] * channels_})
-                               : Range{};
-        if (seen.size() != wanted.size()) {
-          std::fill_n(to[row] + (wanted.begin - columns.begin), wanted.size(), 0.0F);
+      const int64_t count = wanted.size(), skipped = wanted.begin - columns.begin;
+      // Whole vectors may be copied where there is room, since later runs overwrite the excess.
+      const int64_t rounded = RoundUp(count, kLanes);
+      const bool has_room = skipped + rounded <= to.stride;
+      grid_.ForEachLine(rows, [&](Range some, int64_t example, Point at) {
+        const Point start{at[0] + run.offset[0], at[1] + run.offset[1], 0};
+        const auto is_inside = [&](size_t a) { return start[a] >= 0 && start[a] < grid_.image[a]; };
+        const int64_t length = is_inside(0) && is_inside(1) ? grid_.image[2] * channels_ : 0;
+        const float* line = images_ + (length ? grid_.Index(example, start) * channels_ : 0);
+        int64_t first = (at[2] + run.offset[2]) * channels_ + wanted.begin - run.column;
+        for (int64_t r = some.begin; r < some.end; ++r, first += grid_.steps[2] * channels_) {
+          float* row = to[r] + skipped;
+          if (has_room && first >= 0 && first + rounded <= length) {
+            for (int64_t i = 0; i < count; i += kLanes) Store(row + i, Load(line + first + i));
+            continue;
+          }
+          const Range seen = Range{first, first + count}.Within({0, length});
+          if (seen.size() != count) std::fill_n(row, count, 0.0F);
+          if (!seen.empty())
+            std::copy_n(line + seen.begin, seen.size(), row + (seen.begin - first));
         }
-        if (seen.empty()) return;
-        const int64_t first = grid_.Index(example, at) * channels_ + seen.begin - run.column;
-        std::copy_n(images_ + first, seen.size(), to[row] + (seen.begin - columns.begin));
       });
     }
   }
@@ -122,15 +133,20 @@ void MultiplyPatches(const Workers& workers, const Patches& patches, const Strip
   ForEachBlock(workers, batch * places.Pixels(), (depth + 1) * columns, [&](Range rows) {
     thread_local Scratch<float> left_scratch, sum_scratch;
     const Rows<float> left = ReserveRows(left_scratch, rows.size(), std::min(depth, kMostGathered));
-    const Rows<float> sums = ReserveRows(sum_scratch, rows.size(), columns);
+    const bool is_in_place = places.counts == places.image && columns % kLanes == 0;
+    const Rows<float> sums = is_in_place ? Rows<float>{out, columns}.From(rows.begin, 0)
+                                         : ReserveRows(sum_scratch, rows.size(), columns);
     if (depth == 0) std::fill_n(sums.data, rows.size() * sums.stride, 0.0F);
     ForEachPiece({0, depth}, kMostGathered, [&](Range down) {
       patches(rows, down, left);
       weight.Multiply({left.data, left.stride}, rows.size(), down, {0, columns}, sums,
                       down.begin ? Into::kAdd : Into::kOverwrite);
     });
-    places.ForEach(rows, [&](int64_t row, int64_t example, Point at) {
-      std::copy_n(sums[row], columns, out + places.Index(example, at) * columns);
+    if (is_in_place) return;
+    places.ForEachLine(rows, [&](Range some, int64_t example, Point at) {
+      for (int64_t r = some.begin; r < some.end; ++r, at[2] += places.steps[2]) {
+        std::copy_n(sums[r], columns, out + places.Index(example, at) * columns);
+      }
     });
   });
 }
@@ -139,6 +155,7 @@ void MultiplyPatches(const Workers& workers, const Patches& patches, const Strip
 
 void Conv(const Workers& workers, const Windows& windows, int64_t outputs, const float* x,
           const float* w, float* out) {
+  if (TakesWinograd(windows, outputs)) return WinogradConv(workers, windows, outputs, x, w, out);
   const Patches patches = PatchesOf(windows, x);
   const Point sizes = Each(windows, &WindowAxis::out);
   Strips weight;
@@ -151,6 +168,9 @@ void Conv(const Workers& workers, const Windows& windows, int64_t outputs, const
 // convolution of the cotangent with those taps alone, and no product is spent on inserted zeros.
 void ConvInputGradient(const Workers& workers, const Windows& windows, int64_t outputs,
                        const float* d_out, const float* w, float* d_x) {
+  if (TakesWinograd(windows, outputs)) {
+    return WinogradInputGradient(workers, windows, outputs, d_out, w, d_x);
+  }
   const Point inputs = Each(windows, &WindowAxis::in), strides = Each(windows, &WindowAxis::stride);
   const int64_t channels = windows.channels;
   Point phases;
@@ -187,6 +207,9 @@ void ConvInputGradient(const Workers& workers, const Windows& windows, int64_t o
 
 void ConvWeightGradient(const Workers& workers, const Windows& windows, int64_t outputs,
                         const float* x, const float* d_out, float* d_w) {
+  if (TakesWinograd(windows, outputs)) {
+    return WinogradWeightGradient(workers, windows, outputs, x, d_out, d_w);
+  }
   const Patches patches = PatchesOf(windows, x);
   WeightGradient(workers, std::cref(patches), d_out, windows.batch * windows.ResultPixels(),
                  patches.Depth(), outputs, d_w);

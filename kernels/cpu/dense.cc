@@ -1,6 +1,7 @@
 #include "dense.h"
 
 #include "long_sums.h"
+#include "pages.h"
 
 namespace portakern {
 namespace {
@@ -10,6 +11,7 @@ constexpr int64_t kStreamedColumns = 128;
 constexpr int64_t kBlockRows = 24 * kGemmRows;
 // The part of a weight's gradient that one task sums, and the rows that it adds at a time.
 constexpr int64_t kSlabDepth = 48 * kGemmRows, kSlabColumns = 256, kSummedRows = 128;
+constexpr int64_t kAddedAtOnce = 4096;
 
 // The step that cuts `size` into equal pieces of at most `most`, a multiple of `unit`.
 int64_t EvenStep(int64_t size, int64_t most, int64_t unit) {
@@ -34,7 +36,8 @@ template <int kRows, int kVectors>
 
 void Strips::Reserve(int64_t depth, int64_t columns) {
   depth_ = depth;
-  scratch_.Reserve(depth * RoundUp(columns, kGemmColumns));
+  const int64_t size = depth * RoundUp(columns, kGemmColumns);
+  PreferHugePages(scratch_.Reserve(size), size * sizeof(float));
 }
 
 void Strips::Fill(LeftOperand from, Range depth, Range columns) {
@@ -110,29 +113,44 @@ void ForEachBlock(const Workers& workers, int64_t rows, int64_t weights,
                         [&](int64_t i) { task(Range{0, rows}.Piece(i, step)); });
 }
 
-void WeightGradient(const Workers& workers, const BlockReader& x, const float* d_out, int64_t rows,
-                    int64_t depth, int64_t columns, float* out) {
-  const int64_t size = depth * columns;
+void SumBySlabs(const Workers& workers, int64_t rows, Slabs slabs, float* out, const SlabSum& sum) {
+  const int64_t depth = slabs.depth, columns = slabs.columns, size = slabs.planes * depth * columns;
   if (rows == 0 || size == 0) return void(std::fill_n(out, size, 0.0F));
   const int64_t threads = workers.ThreadsFor(double(rows) * double(size) / 16);
-  const int64_t height = EvenStep(depth, kSlabDepth, kGemmRows), down = CeilDiv(depth, height);
-  const int64_t width = EvenStep(columns, kSlabColumns, kGemmColumns);
-  const int64_t slabs = down * CeilDiv(columns, width);
+  const int64_t height = EvenStep(depth, slabs.most_depth, kLanes), down = CeilDiv(depth, height);
+  const int64_t width = EvenStep(columns, slabs.most_columns, kGemmColumns);
+  const int64_t count = down * CeilDiv(columns, width);
   // Where the slabs are too few for the threads, the rows are cut too, and their sums added after.
-  const int64_t wanted = threads == 1 ? 1 : CeilDiv(4 * threads, slabs);
+  const int64_t wanted = threads == 1 ? 1 : CeilDiv(4 * threads, count);
   const int64_t length = RoundUp(CeilDiv(rows, wanted), kSummedRows), runs = CeilDiv(rows, length);
   Scratch<float> later_runs;
   later_runs.Reserve((runs - 1) * size);
   const auto sums_of = [&](int64_t run) {
     return run ? later_runs.data() + (run - 1) * size : out;
   };
+  workers.Run(threads, runs * count, [&](int64_t index) {
+    const Range inputs = Range{0, depth}.Piece(index % count % down, height);
+    const Range outputs = Range{0, columns}.Piece(index % count / down, width);
+    sum(Range{0, rows}.Piece(index / count, length), inputs, outputs,
+        sums_of(index / count) + inputs.begin * columns + outputs.begin);
+  });
+  if (runs == 1) return;
+  workers.Run(threads, CeilDiv(size, kAddedAtOnce), [&](int64_t index) {
+    const Range part = Range{0, size}.Piece(index, kAddedAtOnce);
+    float* total = out + part.begin;
+    for (int64_t run = 1; run < runs; ++run) {
+      const float* more = sums_of(run) + part.begin;
+      MapRow(total, part.size(), [=](auto load) { return load(total) + load(more); });
+    }
+  });
+}
 
-  workers.Run(threads, runs * slabs, [&](int64_t index) {
+void WeightGradient(const Workers& workers, const BlockReader& x, const float* d_out, int64_t rows,
+                    int64_t depth, int64_t columns, float* out) {
+  const Slabs slabs{depth, columns, kSlabDepth, kSlabColumns};
+  SumBySlabs(workers, rows, slabs, out, [&](Range run, Range inputs, Range outputs, float* to) {
     thread_local Scratch<float> left_scratch, sum_scratch;
     thread_local Strips right;
-    const Range run = Range{0, rows}.Piece(index / slabs, length);
-    const Range inputs = Range{0, depth}.Piece(index % slabs % down, height);
-    const Range outputs = Range{0, columns}.Piece(index % slabs / down, width);
     const Rows<float> left = ReserveRows(left_scratch, kSummedRows, inputs.size());
     const Rows<float> sums = ReserveRows(sum_scratch, inputs.size(), outputs.size());
     std::fill_n(sums.data, inputs.size() * sums.stride, 0.0F);
@@ -146,13 +164,10 @@ void WeightGradient(const Workers& workers, const BlockReader& x, const float* d
       right.Multiply({left.data, 1, left.stride}, inputs.size(), summed, across, sums, Into::kAdd);
     });
     long_sums.Finish();
-    float* to = sums_of(index / slabs) + inputs.begin * columns + outputs.begin;
-    for (int64_t k = 0; k < inputs.size(); ++k)
+    for (int64_t k = 0; k < inputs.size(); ++k) {
       std::copy_n(sums[k], outputs.size(), to + k * columns);
+    }
   });
-  for (int64_t run = 1; run < runs; ++run) {
-    MapRow(out, size, [&, more = sums_of(run)](auto load) { return load(out) + load(more); });
-  }
 }
 
 }  // namespace portakern

@@ -24,11 +24,11 @@ class Strips {
   void Multiply(LeftOperand left, int64_t rows, Range depth, Range columns, Rows<float> out,
                 Into into = Into::kOverwrite) const;
 
- private:
   float* At(int64_t row, int64_t strip_start) const {
     return scratch_.data() + strip_start * depth_ + row * kGemmColumns;
   }
 
+ private:
   Scratch<float> scratch_;
   int64_t depth_ = 0;
 };
@@ -69,6 +69,17 @@ PK_INLINE void PrefetchRow(const float* row, int64_t stride, int64_t count) {
 // Shares out blocks of rows, each row of which meets `weights` values.
 void ForEachBlock(const Workers& workers, int64_t rows, int64_t weights,
                   const std::function<void(Range)>& task);
+
+// A weight's gradient [planes, depth, columns], and the largest part of a plane for one task.
+struct Slabs {
+  int64_t depth, columns, most_depth, most_columns, planes = 1;
+};
+
+// Writes the sum over some rows for one slab, whose first element is at `to`.
+using SlabSum = std::function<void(Range rows, Range depth, Range columns, float* to)>;
+
+// Shares out a sum over `rows` in slabs that start at whole vectors.
+void SumBySlabs(const Workers& workers, int64_t rows, Slabs slabs, float* out, const SlabSum& sum);
 
 // Writes some rows and columns of a matrix to `to`.
 using BlockReader = std::function<void(Range rows, Range columns, Rows<float> to)>;

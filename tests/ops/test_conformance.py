@@ -55,7 +55,8 @@ def test_native(case):
     if case.op.endswith("_scan") and case.wrt:
         assert f"portakern_{case.op}_backward" in calls
     if case.op in ("dense_conv", "depthwise_conv"):
-        assert len(set(calls)) == 3
+        has_few_channels = (case.op, case.name) == ("dense_conv", "long_sums")
+        assert len(set(calls)) == 3 - has_few_channels
     if case.op in ("dense_layer", "ungated_mlp"):
         assert len(set(calls)) == {"dense_layer": 3, "ungated_mlp": 5}[case.op]
     if case.op.endswith("_norm") and case.wrt:

@@ -126,7 +126,7 @@ def convolution(layouts, **options):
         (
             ("NCH", "IOH", "NHC"),
             (2, 3, 9),
-            (3, 4, 2),
+            (3, 6, 2),
             {"window_strides": (1,), "rhs_dilation": (3,)},
         ),
     ],
@@ -138,6 +138,12 @@ def test_a_convolution(layouts, x, w, options):
         normal(*w),
         ops={"dense_conv": 1},
     )
+
+
+def test_many_patches_are_not_copied_for_a_product():
+    function = convolution(("NHC", "HIO", "NHC"), window_strides=(4,), padding="VALID")
+    check(function, normal(2, 257, 3), normal(4, 3, 8), ops={"dense_conv": 1})
+    assert changed(function, normal(2, 9, 3), normal(4, 3, 8)) == {"matmul": 1}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,10 @@ import jax.numpy as jnp
 from portakern._backends.cpu import library, weights
 from portakern._backends.cpu.weights import as_rows
 from portakern._backends.cpu.windows import _Windows
-from portakern.extend import ACTIVATIONS, Call, Kernel
+from portakern.extend import ACTIVATIONS, Call, Kernel, Slower
+
+# As the columns of a product, this many would leave most of a vector idle.
+_FEW_CHANNELS = 4
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -23,9 +26,11 @@ def _convolve(x: jax.Array, w: jax.Array, **options: Any) -> jax.Array:
 
 def _convolve_backward(
     cotangent: jax.Array, saved: Any, x: jax.Array, w: jax.Array, **options: Any
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array | None, jax.Array]:
     windows, taps = _Windows(w.shape[:-2], **options), as_rows(w)
     d_w = windows.call("conv_weight_gradient", taps, x, cotangent)
+    if x.shape[-1] <= _FEW_CHANNELS and max(windows.strides) == 1:
+        return None, d_w.reshape(w.shape)
     return windows.call("conv_input_gradient", x, taps, cotangent), d_w.reshape(w.shape)
 
 
@@ -96,7 +101,10 @@ def _objection(call: Call) -> str | None:
 
 
 def _convolution_objection(call: Call) -> str | None:
-    return _objection(call) or _Windows(call.arrays[1].shape[:-2], **call.options).objection()
+    w = call.arrays[1]
+    if reason := _objection(call) or _Windows(w.shape[:-2], **call.options).objection():
+        return reason
+    return Slower("XLA is faster for a few outputs") if w.shape[-1] <= _FEW_CHANNELS else None
 
 
 KERNELS = [

@@ -6,7 +6,7 @@ from typing import Any
 from portakern._backends.cpu import weights
 from portakern.extend import Call, Kernel, QuantizedArray, Slower
 
-_MANY_ROWS, _TINY_WEIGHT = 4096, 4096
+_MANY_ROWS, _TINY_WEIGHT, _WIDE = 4096, 4096, 16
 
 
 def _forward(x: Any, w: Any, *, input_format: str | None, transposed: bool) -> Any:
@@ -27,7 +27,9 @@ def _objection(call: Call) -> str | None:
     if reason := weights.objection(call, x, [w]):
         return reason
     rows = math.prod(x.shape[:-1])
-    # The kernel passes each row through a scratch buffer, which is then most of the work.
+    if not isinstance(w, QuantizedArray) and x.dtype == "float32" and min(w.shape) >= _WIDE:
+        return None
+    # The kernel passes other rows through a scratch buffer, which is then most of the work.
     many = isinstance(rows, int) and rows >= _MANY_ROWS
     if many and math.prod(w.shape) <= _TINY_WEIGHT and call.options["input_format"] is None:
         return Slower("XLA is faster for thousands of rows by a tiny weight")

@@ -26,7 +26,7 @@ from portakern._rewrite.terms import MOVES, Term, either_order
 
 # The kernels lay each weight out whole, which pays only for many rows and modest weights. Few rows
 # stay in the cache anyway, and beside a larger product, a pass over its result costs little.
-_FEW_ROWS, _LARGEST_WEIGHT, _WEIGHTS_PER_ROW = 127, 1 << 22, 1 << 12
+_FEW_ROWS, _LARGEST_WEIGHT, _WEIGHTS_PER_ROW = 127, 1 << 21, 512
 _LAST_STEPS = ("add", "custom_jvp_call", "div", "mul")
 _MOST_STEPS = 24
 

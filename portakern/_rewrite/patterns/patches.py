@@ -1,5 +1,6 @@
 """A convolution whose windows tile its input, as a vision transformer's first layer does."""
 
+import math
 from typing import Any
 
 import jax
@@ -8,8 +9,19 @@ from portakern._ops.matmul import matmul, matmul_transposed
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.graph import Role
-from portakern._rewrite.match import Match, Operands, Pattern, float_type, precision_of, type_name
-from portakern._rewrite.terms import Term
+from portakern._rewrite.match import (
+    Match,
+    Operands,
+    Pattern,
+    at_most,
+    float_type,
+    precision_of,
+    type_name,
+)
+from portakern._rewrite.patterns.conv import CONV
+from portakern._rewrite.terms import Term, attempt
+
+_FEW_PATCHES = 127
 
 
 def _find(term: Term) -> Match:
@@ -24,6 +36,10 @@ def _find(term: Term) -> Match:
         or any(size != 1 for size in (*ones, *params["lhs_dilation"], *params["rhs_dilation"]))
         or any(size != 0 for sides in params["padding"] for size in sides)
     ):
+        raise Mismatch
+    # The patches would be copied whole, where the convolution gathers a few at a time.
+    are_many = not at_most(math.prod(term.value.shape) // term.value.shape[result[1]], _FEW_PATCHES)
+    if are_many and math.prod(window) > 1 and attempt(CONV.find, term):
         raise Mismatch
     float_type(kernel)
     dtype, precision = float_type(image, term), precision_of(node)
