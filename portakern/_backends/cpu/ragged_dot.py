@@ -3,24 +3,13 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from portakern._backends.cpu import library, weights
 from portakern.extend import Kernel, QuantizedArray, rounded_for
 
 
 def _forward(lhs: Any, rhs: Any, group_sizes: Any, *, input_format: str | None) -> Any:
-    sizes = _after(lhs, group_sizes)
-    return weights.product(lhs, rhs, input_format, dtype=lhs.dtype, group_sizes=sizes)
-
-
-def _after(lhs: Any, sizes: Any) -> Any:
-    """The same sizes, which XLA cannot compute before `lhs`.
-
-    Constant ones would be one more step that is ready when the program starts. With ten such steps
-    XLA wakes a thread, which costs a very short program a fifth of its time.
-    """
-    return sizes + (lhs[:1, :1] > jnp.inf).sum(dtype=sizes.dtype)
+    return weights.product(lhs, rhs, input_format, dtype=lhs.dtype, group_sizes=group_sizes)
 
 
 def _backward(

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from portakern._dispatch import BlockSize, dispatch
@@ -26,7 +25,6 @@ _USUAL_TILE_ROWS = BlockSize(cpu=64, accelerator=256)
 _MOST_TILE_ROWS = BlockSize(cpu=256, accelerator=512)
 _ROWS = Name(f"{BATCH} rows", placed=True)
 _EXPERTS = Name(groups.EXPERTS, placed=True, stays=True)
-_FEW_ROWS = 256
 
 
 def ragged_dot(
@@ -95,7 +93,7 @@ def _checked(
         [group_sizes],
         lambda: ([(None,)], [(None,)]),
     )
-    row_numbers = _row_numbers(lhs.shape[0])
+    row_numbers = jnp.arange(lhs.shape[0], dtype=jnp.int32)
     if is_mixed(rhs):
         experts = (jnp.cumsum(sizes)[:-1] <= row_numbers[:, None]).sum(-1)
         lhs, rhs = as_stored(lhs, rhs, experts) if sizes.size else (lhs, rhs._as_stored())
@@ -109,13 +107,6 @@ def _checked(
         row_numbers=row_numbers,
         group_numbers=jnp.arange(rhs.shape[0], dtype=jnp.int32),
     )[0]
-
-
-def _row_numbers(rows: Any) -> jax.Array:
-    # XLA folds no iota, so even constant sizes would be cut to the rows at every call.
-    if isinstance(rows, int) and rows <= _FEW_ROWS:
-        return jnp.asarray(np.arange(rows, dtype=np.int32))
-    return jnp.arange(rows, dtype=jnp.int32)
 
 
 def _axes(rhs: Any, input_format: str | None, **_: Any) -> Any:
