@@ -5,12 +5,12 @@
 Each OTHER is the `portakern` command of another install, such as an earlier release.
 """
 
+import functools
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Mapping
 
 import timing
@@ -19,21 +19,24 @@ import timing
 def first_token(
     commands: Mapping[str, str], rounds: int, *options: str
 ) -> dict[str, timing.Timing]:
-    seconds: dict[str, list[float]] = {name: [] for name in commands}
+    started: list[tuple[subprocess.Popen[bytes], bytes]] = []
+
+    def start(command: str) -> None:
+        arguments = [command, "generate", "What is the capital of France?", *options]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        process = subprocess.Popen(arguments, env=environment, bufsize=0, **pipes)
+        started.append((process, process.stdout.read(1)))
+
+    def finish() -> None:
+        process, first = started.pop()
+        if b"Paris" not in first + process.communicate()[0]:
+            raise RuntimeError(f"{process.args[0]} did not answer.")
+
     with tempfile.TemporaryDirectory() as programs:
         hub = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
         environment = os.environ | {"XDG_CACHE_HOME": programs, "HF_HOME": hub}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        for _ in range(1 + rounds):
-            for name, command in commands.items():
-                arguments = [command, "generate", "What is the capital of France?", *options]
-                start = time.perf_counter()
-                with subprocess.Popen(arguments, env=environment, **pipes) as process:
-                    answer = process.stdout.read(1)
-                    seconds[name].append(time.perf_counter() - start)
-                    if b"Paris" not in answer + process.stdout.read():
-                        raise RuntimeError(f"{command} did not answer.")
-    return {name: timing.Timing(times[1:]) for name, times in seconds.items()}
+        rivals = {name: functools.partial(start, command) for name, command in commands.items()}
+        return timing.in_turns(rivals, rounds, settle=finish)
 
 
 def own_command() -> str:

@@ -42,11 +42,18 @@ class Timing:
 
 
 def in_turns(
-    rivals: Mapping[str, Callable[[], object]], rounds: int, warm_up: bool = True
+    rivals: Mapping[str, Callable[[], object]],
+    rounds: int,
+    warm_up: bool = True,
+    settle: Callable[[], object] = lambda: None,
 ) -> dict[str, Timing]:
-    """Seconds a call, after an untimed one. A quick rival makes many calls in a turn."""
+    """Seconds a call, after an untimed one. A quick rival makes many calls in a turn.
+
+    `settle` runs after each call, and is not timed.
+    """
     for run in rivals.values() if warm_up else ():
         run()
+        settle()
     seconds: dict[str, list[float]] = {name: [] for name in rivals}
     for _ in range(rounds):
         for name, run in rivals.items():
@@ -55,6 +62,7 @@ def in_turns(
             while (start := time.perf_counter()) < turn_ends:
                 run()
                 seconds[name].append(time.perf_counter() - start)
+                settle()
     return {name: Timing(times) for name, times in seconds.items()}
 
 
