@@ -146,12 +146,16 @@ def test_many_patches_are_not_copied_for_a_product():
     assert changed(function, normal(2, 9, 3), normal(4, 3, 8)) == {"matmul": 1}
 
 
-@pytest.mark.parametrize(
-    ("inputs", "options"), [(4, {"lhs_dilation": (2,)}), (2, {"feature_group_count": 2})]
-)
-def test_transposed_and_grouped_convolutions_are_left(inputs, options):
-    function = convolution(("NHC", "HIO", "NHC"), window_strides=(1,), padding=[(1, 1)], **options)
-    assert changed(function, normal(2, 9, 4), normal(3, inputs, 6)) == {}
+def test_a_transposed_convolution():
+    function = functools.partial(jax.lax.conv_transpose, strides=(2, 3), padding="SAME")
+    check(function, normal(2, 5, 4, 6), normal(4, 3, 6, 3), ops={"dense_conv": 1})
+
+
+def test_a_grouped_convolution_is_left():
+    function = convolution(
+        ("NHC", "HIO", "NHC"), window_strides=(1,), padding="SAME", feature_group_count=2
+    )
+    assert changed(function, normal(2, 9, 4), normal(3, 2, 6)) == {}
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

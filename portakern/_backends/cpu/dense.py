@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from portakern._backends.cpu import library, weights
 from portakern._backends.cpu.weights import as_rows
 from portakern._backends.cpu.windows import _Windows
+from portakern._ops.conv import CONV
+from portakern._ops.depthwise_conv import Steps
 from portakern.extend import ACTIVATIONS, Call, Kernel, Slower
 
 # As the columns of a product, this many would leave most of a vector idle.
@@ -18,20 +20,39 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def _windows(w: Any, input_dilation: Steps | None, **options: Any) -> _Windows:
+    """For a transposed convolution, those of the one whose input's gradient it is."""
+    window, dilation = w.shape[:-2], options["dilation"]
+    if input_dilation is None:
+        return _Windows(window, **options)
+    axes = zip(window, dilation, options["padding"], strict=True)
+    padding = tuple(((n - 1) * d - before, (n - 1) * d - after) for n, d, (before, after) in axes)
+    return _Windows(window, input_dilation, padding, dilation)
+
+
+def _reversed(w: jax.Array) -> jax.Array:
+    return jnp.flip(w, range(w.ndim - 2)).swapaxes(-1, -2)
+
+
 def _convolve(x: jax.Array, w: jax.Array, **options: Any) -> jax.Array:
-    windows = _Windows(w.shape[:-2], **options)
-    out = _floats(*windows.result(x).shape[:-1], w.shape[-1])
+    windows, (out,) = _windows(w, **options), CONV.result_types(x=x, w=w, **options)
+    if options["input_dilation"]:
+        return windows.call("conv_input_gradient", out, as_rows(_reversed(w)), x)
     return windows.call("conv", out, x, as_rows(w))
 
 
 def _convolve_backward(
     cotangent: jax.Array, saved: Any, x: jax.Array, w: jax.Array, **options: Any
 ) -> tuple[jax.Array | None, jax.Array]:
-    windows, taps = _Windows(w.shape[:-2], **options), as_rows(w)
-    d_w = windows.call("conv_weight_gradient", taps, x, cotangent)
+    windows = _windows(w, **options)
+    if options["input_dilation"]:
+        taps = as_rows(other := _reversed(w))
+        d_other = windows.call("conv_weight_gradient", taps, cotangent, x).reshape(other.shape)
+        return windows.call("conv", x, cotangent, taps), _reversed(d_other)
+    d_w = windows.call("conv_weight_gradient", as_rows(w), x, cotangent).reshape(w.shape)
     if x.shape[-1] <= _FEW_CHANNELS and max(windows.strides) == 1:
-        return None, d_w.reshape(w.shape)
-    return windows.call("conv_input_gradient", x, taps, cotangent), d_w.reshape(w.shape)
+        return None, d_w
+    return windows.call("conv_input_gradient", x, as_rows(w), cotangent), d_w
 
 
 def _forward(
@@ -101,10 +122,14 @@ def _objection(call: Call) -> str | None:
 
 
 def _convolution_objection(call: Call) -> str | None:
-    w = call.arrays[1]
-    if reason := _objection(call) or _Windows(w.shape[:-2], **call.options).objection():
+    w, is_transposed = call.arrays[1], call.options["input_dilation"] is not None
+    if reason := _objection(call) or _windows(w, **call.options).objection():
         return reason
-    return Slower("XLA is faster for a few outputs") if w.shape[-1] <= _FEW_CHANNELS else None
+    if is_transposed and max(call.options["strides"]) > 1:
+        return "it takes strides or a dilated input, but not both"
+    if w.shape[-1] <= (1 if is_transposed else _FEW_CHANNELS):  # XLA multiplies the zeros too.
+        return Slower("XLA is faster for a few outputs")
+    return None
 
 
 KERNELS = [
@@ -113,7 +138,7 @@ KERNELS = [
         name="native",
         forward=_convolve,
         backward=_convolve_backward,
-        options=("strides", "padding", "dilation"),
+        options=("strides", "padding", "dilation", "input_dilation"),
         supports=_convolution_objection,
     ),
     *(

@@ -26,6 +26,10 @@ CASES = [
     case("many_channels", (2, 20, 300), (3,), 270),
     case("winograd", (3, 13, 15, 32), (3, 3), 48),
     case("winograd_in_slabs", (1, 22, 27, 112), (3, 3), 80, padding=((2, 0), (-1, 3))),
+    case("transposed", (2, 5, 6, 7), (4, 3), 9, input_dilation=(2, 3), padding=((2, 2), (-1, 4))),
+    *case("transposed", (2, 9, 16), (3,), 16, input_dilation=(2,), dilation=(3,)).showing(
+        "input_dilation"
+    ),
     case("long_sums", (3, 50_000, 2), (2,), 2),
     *case("steps", (2, 12, 12, 16), (3, 3), 16, strides=(2, 1), dilation=(1, 2)).showing(
         "strides", "padding", "dilation"

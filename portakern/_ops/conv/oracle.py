@@ -8,7 +8,21 @@ from portakern._ops.depthwise_conv.oracle import depthwise_conv
 from portakern._trials.sums import Sum
 
 
-def conv(x: np.ndarray, w: np.ndarray, **options: Any) -> Any:
+def conv(x: np.ndarray, w: np.ndarray, input_dilation: Any = None, **options: Any) -> Any:
+    steps = (1, *(input_dilation or [1] * (x.ndim - 2)), 1)
+    places = tuple(slice(None, None, step) for step in steps)
+    spread = np.zeros([(size - 1) * step + 1 for size, step in zip(x.shape, steps, strict=True)])
+    spread[places] = x
+    out, pull_spread = _conv(spread, w, **options)
+
+    def pullback(cotangent: np.ndarray) -> dict[str, Sum]:
+        found = pull_spread(cotangent)
+        return found | {"x": Sum(found["x"].value[places], found["x"].terms[places])}
+
+    return out, pullback
+
+
+def _conv(x: np.ndarray, w: np.ndarray, **options: Any) -> Any:
     """Each output is the sum over the channels of a depthwise convolution."""
     outputs = [depthwise_conv(x, taps, **options) for taps in np.moveaxis(w, -1, 0)]
 

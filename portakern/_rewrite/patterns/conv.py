@@ -1,4 +1,6 @@
-"""A dense convolution in float32, in any layout."""
+"""A dense convolution in float32, transposed or not, in any layout."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +20,7 @@ def _find(term: Term) -> Match:
     image, kernel = node.inputs
     # Each of these lists the batch or the outputs, then the channels, then the spatial axes.
     ours, theirs, result = params["dimension_numbers"]
-    ones = params["feature_group_count"], params["batch_group_count"], *params["lhs_dilation"]
+    ones = params["feature_group_count"], params["batch_group_count"]
     if (
         any(count != 1 for count in ones)
         or not 1 <= len(ours) - 2 <= MOST_AXES
@@ -29,14 +31,16 @@ def _find(term: Term) -> Match:
     ):
         raise Mismatch
     padding = tuple((int(before), int(after)) for before, after in params["padding"])
-    strides, dilation = (tuple(map(int, params[n])) for n in ("window_strides", "rhs_dilation"))
+    names = "window_strides", "rhs_dilation", "lhs_dilation"
+    strides, dilation, spread = (tuple(map(int, params[name])) for name in names)
+    options: dict[str, Any] = {"strides": strides, "padding": padding, "dilation": dilation}
     precision = precision_of(node)
 
     def compute(operands: Operands) -> jax.Array:
         x = jnp.transpose(operands[image], _channels_last(ours))
         w = jnp.transpose(operands[kernel], (*theirs[2:], theirs[1], theirs[0]))
         with precision():
-            y = conv(x, w, strides=strides, padding=padding, dilation=dilation)
+            y = conv(x, w, input_dilation=spread if max(spread) > 1 else None, **options)
         return y.transpose(np.argsort(_channels_last(result)).tolist())
 
     return Match(term.value, [image, kernel], compute, f"by {type_name('float32', *kernel.shape)}")
