@@ -122,7 +122,8 @@ void SumBySlabs(const Workers& workers, int64_t rows, Slabs slabs, float* out, c
   const int64_t count = down * CeilDiv(columns, width);
   // Where the slabs are too few for the threads, the rows are cut too, and their sums added after.
   const int64_t wanted = threads == 1 ? 1 : CeilDiv(4 * threads, count);
-  const int64_t length = RoundUp(CeilDiv(rows, wanted), kSummedRows), runs = CeilDiv(rows, length);
+  const int64_t length = CeilDiv(rows, std::min(wanted, CeilDiv(rows, kSummedRows)));
+  const int64_t runs = CeilDiv(rows, length);
   Scratch<float> later_runs;
   later_runs.Reserve((runs - 1) * size);
   const auto sums_of = [&](int64_t run) {
@@ -156,7 +157,7 @@ void WeightGradient(const Workers& workers, const BlockReader& x, const float* d
     std::fill_n(sums.data, inputs.size() * sums.stride, 0.0F);
     LongSums long_sums(sums.data, inputs.size() * sums.stride);
     right.Reserve(kSummedRows, outputs.size());
-    ForEachPiece(run, kSummedRows, [&](Range block) {
+    ForEachPiece(run, EvenStep(run.size(), kSummedRows, 1), [&](Range block) {
       const Range summed{0, block.size()}, across{0, outputs.size()};
       long_sums.Step();
       x(block, inputs, left);
