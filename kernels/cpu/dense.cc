@@ -8,9 +8,9 @@ namespace {
 
 // A panel of kDensePiece rows by this many columns takes a quarter of an L2 cache of 512 KiB.
 constexpr int64_t kStreamedColumns = 128;
-constexpr int64_t kBlockRows = 24 * kGemmRows;
+constexpr int64_t kBlockRows = int64_t{24} * kGemmRows;
 // The part of a weight's gradient that one task sums, and the rows that it adds at a time.
-constexpr int64_t kSlabDepth = 48 * kGemmRows, kSlabColumns = 256, kSummedRows = 128;
+constexpr int64_t kSlabDepth = int64_t{48} * kGemmRows, kSlabColumns = 256, kSummedRows = 128;
 constexpr int64_t kAddedAtOnce = 4096;
 
 // The step that cuts `size` into equal pieces of at most `most`, a multiple of `unit`.

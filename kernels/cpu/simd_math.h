@@ -32,7 +32,7 @@ PK_INLINE F32 Log(F32 x) {
   series = series * square + 2.0F / 3;
   const F32 log = ToFloat(n) * 0.693147181F + (s + s + s * square * series);
   const F32 special = Abs(x) < 0x1p-126F ? Splat(-kInfinity) : x < 0.0F ? Splat(kNan) : x;
-  return (x >= 0x1p-126F) & (x < kInfinity) ? log : special;
+  return ((x >= 0x1p-126F) & (x < kInfinity)) ? log : special;
 }
 
 PK_INLINE F32 Sigmoid(F32 x) {

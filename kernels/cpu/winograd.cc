@@ -14,8 +14,8 @@ namespace {
 
 constexpr int64_t kPoints = 16, kTaps = 9;
 // The tiles that are multiplied at a time, and those that are added to a weight's gradient.
-constexpr int64_t kBlockTiles = 6 * kGemmRows, kSummedTiles = 64;
-constexpr int64_t kSlabChannels = 16 * kGemmRows, kSlabOutputs = 64;
+constexpr int64_t kBlockTiles = int64_t{6} * kGemmRows, kSummedTiles = 64;
+constexpr int64_t kSlabChannels = int64_t{16} * kGemmRows, kSlabOutputs = 64;
 // With fewer, the transforms cost what the products save.
 constexpr int64_t kLeastChannels = 32, kLeastTiles = 128, kLeastSide = 4;
 

@@ -7,9 +7,7 @@ import jax.numpy as jnp
 
 from portakern._backends.cpu import library, weights
 from portakern._backends.cpu.weights import as_rows
-from portakern._backends.cpu.windows import _Windows
-from portakern._ops.conv import CONV
-from portakern._ops.depthwise_conv import Steps
+from portakern._backends.cpu.windows import Steps, Windows
 from portakern.extend import ACTIVATIONS, Call, Kernel, Slower
 
 # As the columns of a product, this many would leave most of a vector idle.
@@ -20,14 +18,14 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _windows(w: Any, input_dilation: Steps | None, **options: Any) -> _Windows:
+def _windows(w: Any, input_dilation: Steps | None, **options: Any) -> Windows:
     """For a transposed convolution, those of the one whose input's gradient it is."""
     window, dilation = w.shape[:-2], options["dilation"]
     if input_dilation is None:
-        return _Windows(window, **options)
+        return Windows(window, **options)
     axes = zip(window, dilation, options["padding"], strict=True)
     padding = tuple(((n - 1) * d - before, (n - 1) * d - after) for n, d, (before, after) in axes)
-    return _Windows(window, input_dilation, padding, dilation)
+    return Windows(window, input_dilation, padding, dilation)
 
 
 def _reversed(w: jax.Array) -> jax.Array:
@@ -35,7 +33,9 @@ def _reversed(w: jax.Array) -> jax.Array:
 
 
 def _convolve(x: jax.Array, w: jax.Array, **options: Any) -> jax.Array:
-    windows, (out,) = _windows(w, **options), CONV.result_types(x=x, w=w, **options)
+    steps = (options[name] for name in ("strides", "padding", "input_dilation", "dilation"))
+    space = jax.lax.reduce_window_shape_tuple(x.shape[1:-1], w.shape[:-2], *steps)
+    windows, out = _windows(w, **options), _floats(x.shape[0], *space, w.shape[-1])
     if options["input_dilation"]:
         return windows.call("conv_input_gradient", out, as_rows(_reversed(w)), x)
     return windows.call("conv", out, x, as_rows(w))

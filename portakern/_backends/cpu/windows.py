@@ -18,7 +18,7 @@ _FEW_CHANNELS = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class _Windows:
+class Windows:
     """Each field has an entry for each spatial axis of arrays [B, *space, C]."""
 
     window: Steps
@@ -53,7 +53,7 @@ def _as_taps(w: jax.Array) -> jax.Array:
 
 
 def _convolve(x: jax.Array, w: jax.Array, **options: Any) -> jax.Array:
-    windows = _Windows(w.shape[:-1], **options)
+    windows = Windows(w.shape[:-1], **options)
     return windows.call("depthwise_conv", windows.result(x), x, _as_taps(w))
 
 
@@ -61,7 +61,7 @@ def _convolve_backward(
     cotangent: jax.Array, saved: Any, x: jax.Array, w: jax.Array, **options: Any
 ) -> tuple[jax.Array, jax.Array]:
     """In two calls, so that XLA drops the one that is not needed."""
-    windows, taps = _Windows(w.shape[:-1], **options), _as_taps(w)
+    windows, taps = Windows(w.shape[:-1], **options), _as_taps(w)
     sums = jax.ShapeDtypeStruct(taps.shape, jnp.float32)
     d_w = windows.call("depthwise_weight_gradient", sums, x, cotangent)
     d_x = windows.call("depthwise_input_gradient", x, cotangent, taps)
@@ -69,7 +69,7 @@ def _convolve_backward(
 
 
 def _convolution_objection(call: Call) -> str | None:
-    windows = _Windows(call.arrays[1].shape[:-1], **call.options)
+    windows = Windows(call.arrays[1].shape[:-1], **call.options)
     return library.objection(call, call.arrays) or windows.objection()
 
 
@@ -80,7 +80,7 @@ class _Pooling:
         each = enumerate(zip(window, strides, padding, strict=True))
         pooled = [axis for axis, entries in each if entries != (1, 1, (0, 0))] or [0]
         self.space = space = slice(pooled[0], pooled[-1] + 1)
-        self.windows = _Windows(
+        self.windows = Windows(
             window[space], strides[space], padding[space], (1,) * len(window[space])
         )
         self._leading, self._trailing = x.shape[: space.start], x.shape[space.stop :]

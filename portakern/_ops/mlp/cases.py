@@ -15,11 +15,10 @@ def case(
     arrays = {"x": normal(*x, std=std), "bias": normal(widths[0])}
     for weight, rows, columns in zip(("up", "down"), (x[-1], *widths), widths, strict=False):
         arrays[weight] = normal(*(rows, columns)[::order], std=rows**-0.5)
-    op, *functions = (
-        ("ungated_mlp", mlp, oracle.mlp) if widths[1:] else ("dense_layer", dense, oracle.dense)
-    )
     arguments = arrays | options | {"activation": activation}
-    return Case(op, name, functions[0], functions[1], arguments, tuple(arrays), roundings=6)
+    if widths[1:]:
+        return Case("ungated_mlp", name, mlp, oracle.mlp, arguments, tuple(arrays), roundings=6)
+    return Case("dense_layer", name, dense, oracle.dense, arguments, tuple(arrays), roundings=6)
 
 
 CASES = [

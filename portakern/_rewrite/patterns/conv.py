@@ -11,7 +11,7 @@ from portakern._ops.depthwise_conv import MOST_AXES
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.graph import Role
 from portakern._rewrite.match import Match, Operands, Pattern, is_on_mesh, precision_of, type_name
-from portakern._rewrite.patterns.depthwise_conv import _channels_last
+from portakern._rewrite.patterns.depthwise_conv import channels_last
 from portakern._rewrite.terms import Term
 
 
@@ -37,11 +37,11 @@ def _find(term: Term) -> Match:
     precision = precision_of(node)
 
     def compute(operands: Operands) -> jax.Array:
-        x = jnp.transpose(operands[image], _channels_last(ours))
+        x = jnp.transpose(operands[image], channels_last(ours))
         w = jnp.transpose(operands[kernel], (*theirs[2:], theirs[1], theirs[0]))
         with precision():
             y = conv(x, w, input_dilation=spread if max(spread) > 1 else None, **options)
-        return y.transpose(np.argsort(_channels_last(result)).tolist())
+        return y.transpose(np.argsort(channels_last(result)).tolist())
 
     return Match(term.value, [image, kernel], compute, f"by {type_name('float32', *kernel.shape)}")
 

@@ -61,16 +61,16 @@ def _convolve(image: jax.Array, kernel: jax.Array, **params: Any) -> jax.Array:
     """With a channel multiplier, each channel of the image is repeated for its results."""
     ours, theirs, result = params["dimension_numbers"]
     dtype = params["preferred_element_type"] or image.dtype
-    x = jnp.transpose(image, _channels_last(ours)).astype(jnp.result_type(image, kernel, dtype))
+    x = jnp.transpose(image, channels_last(ours)).astype(jnp.result_type(image, kernel, dtype))
     w = jnp.transpose(kernel, (*theirs[2:], theirs[0], theirs[1])).squeeze(-1)
     if w.shape[-1] != x.shape[-1]:
         x = jnp.repeat(x, w.shape[-1] // x.shape[-1], -1)
     strides, padding, dilation = (params[n] for n in ("window_strides", "padding", "rhs_dilation"))
     y = depthwise_conv(x, w, strides=strides, padding=padding, dilation=dilation)
-    return y.astype(dtype).transpose(np.argsort(_channels_last(result)).tolist())
+    return y.astype(dtype).transpose(np.argsort(channels_last(result)).tolist())
 
 
-def _channels_last(order: tuple[int, ...]) -> tuple[int, ...]:
+def channels_last(order: tuple[int, ...]) -> tuple[int, ...]:
     return order[0], *order[2:], order[1]
 
 

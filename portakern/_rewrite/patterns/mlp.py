@@ -102,7 +102,7 @@ def _is_taken(product: Product) -> bool:
         bool(product.columns)
         and not product.batch
         and product.weight.value.role == Role.STORED
-        and all(v.dtype == jnp.float32 for v in (product.x, product.weight, *product.node.outputs))
+        and product.x.dtype == product.weight.dtype == product.node.outputs[0].dtype == jnp.float32
         and not at_most(rows, _FEW_ROWS)
         and at_most(size, _LARGEST_WEIGHT)
         and not at_most(rows, (size - 1) // _WEIGHTS_PER_ROW)
