@@ -81,8 +81,8 @@ class Op(Generic[Parameters, Returned]):
     on_shard: Callable[..., Any] | None = None
     auto_sharding_objection: str | None = None
     composite: bool = False
-    saves_products: bool = False
     kind: "Callable[[Call], Mapping[str, Any]] | None" = None
+    saves_products: bool = False
 
     def __post_init__(self) -> None:
         # So that `help`, `inspect` and `jax.jit` see the function. A frozen class refuses setattr.

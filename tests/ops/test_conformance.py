@@ -47,6 +47,7 @@ def test_native(case):
     if case.op == "matmul":
         has_native_weight_gradient = "w" in case.wrt and case.dtype != "float16"
         has_native_weight_gradient &= "wide_weight" not in case.name
+        has_native_weight_gradient &= not case.arguments.get("input_format")
         assert len(calls) == 1 + ("x" in case.wrt) + has_native_weight_gradient
     if case.op == "dot_product_attention" and case.wrt:
         assert "portakern_attention_backward" in calls

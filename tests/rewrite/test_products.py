@@ -61,7 +61,7 @@ def test_only_a_convolution_over_patches_is_a_product(layout, image, kernel):
         return lambda x, w: jax.lax.conv_general_dilated(x, w, strides, "VALID", None, None, layout)
 
     check(convolve((2, 3)), normal(*image), normal(*kernel), ops={"matmul": 1})
-    assert not changed(convolve((1, 3)), normal(*image), normal(*kernel))
+    assert changed(convolve((1, 3)), normal(*image), normal(*kernel)) == {"dense_conv": 1}
 
 
 def test_a_large_weight_is_not_copied_for_a_few_rows():
