@@ -50,5 +50,5 @@ def bits_at(
     first = jnp.where(word < half, word, word - half)
     second = jnp.where(first + half < np.uint32(words), first + half, np.uint32(0))
     early, late = generator(key0, key1, first, second)
-    whole = jnp.where(word < half, early, late)
+    whole: jax.Array = jnp.where(word < half, early, late)
     return (whole >> index % per_word * width).astype(dtype)

@@ -41,9 +41,11 @@ def test_even_16_bit_tolerances_tell_rounded_inputs_from_float_ones():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_no_option_of_attention_hides_behind_another(dtype):
-    case = named("dot_product_attention", "every_option", dtype)
-    defaults = registry._ops[case.op].options
+    defaults = registry._ops["dot_product_attention"].options
     for name in defaults.keys() - {"return_residual", "dropout_key"}:
+        # Two cases, since the GPU's kernels take every option but the mods.
+        which = "every_mod" if name.endswith("_mod") else "every_option"
+        case = named("dot_product_attention", which, dtype)
         assert error_without(case, **{name: defaults[name]}) > case.tolerance, name
 
 

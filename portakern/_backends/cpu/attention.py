@@ -79,10 +79,11 @@ def _backward(cotangent: Any, saved: Any, *arrays: Any, **options: Any) -> Any:
     pairs = list(zip(operands, wanted, strict=True))
     types += [jax.ShapeDtypeStruct(a.shape if flag else (0,), jnp.float32) for a, flag in pairs]
     found = _call("attention_backward", types, arrays, (*saved, cotangent), options, wanted)
-    d_bias, d_mod = tree.unflatten(
+    d_operands = [
         gradient.astype(array.dtype) if flag else jnp.zeros_like(array)
         for gradient, (array, flag) in zip(found[3:], pairs, strict=True)
-    )
+    ]
+    d_bias, d_mod = jax.tree.unflatten(tree, d_operands)
     return *found[:3], d_bias, _sinks_gradient(options["sinks"], cotangent, *saved), d_mod
 
 

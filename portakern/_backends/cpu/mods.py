@@ -36,7 +36,7 @@ def operands(options: Mapping[str, Any]) -> list[jax.Array]:
     return bias + list(map(in_lanes, jax.tree.leaves([options.get(name) for name in NAMES[1:]])))
 
 
-def programs(options: Mapping[str, Any], wanted: Sequence[bool] | None = None) -> dict[str, str]:
+def programs(options: Mapping[str, Any], wanted: Sequence[bool] | None = None) -> dict[str, Any]:
     """In a backward pass, `wanted` flags which operands of the bias and score_mod get gradients."""
     bias, mods, first = options.get("bias"), {}, int(options.get("bias") is not None)
     for name in NAMES[1:]:

@@ -170,7 +170,7 @@ def _axes(**arguments: Any) -> Any:
     queries, keys = Name(ring.QUERIES, placed=is_placed), None if length == 0 else ring.KEYS
     per_head = (BATCH, queries, "heads", None)
     per_key_head = (BATCH, keys, None if key_heads == 1 else Name("heads", grouped=True), None)
-    operands = {
+    operands: dict[str, Any] = {
         "query": per_head,
         "key": per_key_head,
         "value": per_key_head,

@@ -299,6 +299,15 @@ CASES = [
         query_offset=_ints(200, 0),
         **_cache(2, 300, 2, 8, _ints(260, 50)),
     ),
+    *case(
+        "every_mod",
+        (2, 20, 40, 2, 1, 8),
+        bias=normal(1, 2, 20, 40, dtype="float32"),
+        logits_soft_cap=2.0,
+        score_mod=variants.gated(2, 20, 40, 2),
+        mask_mod=variants.GLOBAL_AND_LOCAL,
+        dropout_mod=variants.bernoulli(2, 2, 20, 40),
+    ).in_dtypes(("float32", "bfloat16")),
     case(
         "mods_with_no_keys",
         (2, 3, 0, 2, 1, 8),

@@ -45,8 +45,8 @@ def unnamed(arrays: Named, arguments: Mapping[str, Any]) -> Named:
     for name in _TREES:
         if any(each.startswith(f"{name}/") for each in arrays):
             leaves, tree = jax.tree.flatten(arguments[name])
-            changes[name] = tree.unflatten(
-                arrays.get(f"{name}/{i}", leaf) for i, leaf in enumerate(leaves)
+            changes[name] = jax.tree.unflatten(
+                tree, [arrays.get(f"{name}/{i}", leaf) for i, leaf in enumerate(leaves)]
             )
     return changes
 

@@ -39,7 +39,7 @@ def with_variants(case: Case) -> Case:
         return case
 
     def capturing(call: Any, form: str, **arguments: Any) -> Any:
-        for name in variants.keys() & arguments.keys():
+        for name in (name for name in variants if arguments.get(name) is not None):
             arguments[name] = functools.partial(getattr(variants[name], form), arguments[name])
             if (name, form) == ("dropout_mod", "function"):
                 arguments[name] = mods.Elementwise(arguments[name], *mods.Index)

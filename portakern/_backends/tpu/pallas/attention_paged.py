@@ -101,9 +101,8 @@ def attend(
         visits,
         start,
         stop,
+        shift=_shifts(mods, tiles) * key_heads if mods else None,
     )
-    if mods:
-        schedule = schedule._replace(shift=_shifts(mods, tiles) * key_heads)
     if MASK in mods:
         sizes = width * page_size, step_pages * page_size
         shown = block_mask.shown_to_tiles(mods[MASK], tiles, height, *sizes)

@@ -113,8 +113,8 @@ def _traced(name: str, given: Any, others: Mapping[str, Any]) -> Traced:
     dtypes = (jnp.int32 if isinstance(each, Index) else each.dtype for each in given.arrays)
     arrays = [each for each in given.arrays if not isinstance(each, Index)]
     # Under `shard_map`, any of the scalars may differ between the shards.
-    scalars = [np.zeros((), each) for each in (dtype, *dtypes)]
-    scalars = vary_alike([*scalars, *jax.tree.leaves([arrays, others])])[: len(scalars)]
+    zeros = [np.zeros((), each) for each in (dtype, *dtypes)]
+    scalars = vary_alike([*zeros, *jax.tree.leaves([arrays, others])])[: len(zeros)]
     function, captured = Function.trace(checked, *scalars)
     found = Traced(captured, arrays, function, sources)
     return found if is_score else jax.lax.stop_gradient(found)

@@ -173,8 +173,8 @@ def _follow_indexing(node: Node, name: str, params: Any, inputs: Sequence[Node])
     elif name == "dynamic_slice":
         _slice(node, first, dict(enumerate(inputs[1:])), params["slice_sizes"])
     elif name == "slice" and params["strides"] is None:
-        starts = (captured(np.asarray(i, np.int32)) for i in params["start_indices"])
-        _slice(node, first, dict(enumerate(starts)), node.shape)
+        corner = (captured(np.asarray(i, np.int32)) for i in params["start_indices"])
+        _slice(node, first, dict(enumerate(corner)), node.shape)
     elif name == "gather" and len(inputs[1].parts) == inputs[1].shape[-1]:
         numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
         fills = params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP

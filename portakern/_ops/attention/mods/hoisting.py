@@ -73,7 +73,8 @@ def hoisted(result: Node, score: Node, positions: Positions, indices: Sequence[N
     takes.sort(key=lambda node: _step(node).number)
 
     distant = {query: positions.origin, key: positions.nearest + counting(positions.distances, KEY)}
-    operands, reads = [], []
+    operands: list[jax.Array] = []
+    reads = []
     for node in (*ready, *takes):
         reads.append(Read("element", len(operands)))
         if node in takes:

@@ -49,6 +49,9 @@ class Mod:
     def __repr__(self) -> str:
         return f"Mod(reads={[read.kind for read in self.reads]})"
 
+    def with_operands(self, operands: Sequence[Any]) -> "Mod":
+        return dataclasses.replace(self, operands=tuple(operands))
+
     def pull_back(self) -> Function:
         """Takes `function`'s arguments and its result's cotangent, and gives each one's gradient.
 
