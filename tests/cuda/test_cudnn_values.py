@@ -11,6 +11,7 @@ from cuda.chips import A100
 from cuda.on_cpu import on_cpu, outcome_of
 
 import portakern as pk
+from portakern._ops.attention import mods
 from portakern._ops.attention.cases import CASES, case
 from portakern._trials.case import edited, normal
 
@@ -57,7 +58,8 @@ def narrowed(shared):
 
 def is_taken(shared):
     made = shared.draw().made
-    return min(made["query"].shape[-3], made["key"].shape[-3]) > 1
+    has_mods = any(name in made for name in mods.NAMES)
+    return min(made["query"].shape[-3], made["key"].shape[-3]) > 1 and not has_mods
 
 
 SHARED = [narrowed(c) for c in CASES if c.dtype == "float32" and is_taken(c)]

@@ -16,6 +16,7 @@ from cuda import interpreter
 DECLINES = (
     "it takes bfloat16, not float",
     "it does not take (bias|mask|transposed)",
+    "it does not take (score|mask|dropout)_mod",
     "it takes only quantized weights",
     "it takes formats of 4 or 8 bits",
     "it takes float weights of the rows' dtype",
