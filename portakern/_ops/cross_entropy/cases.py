@@ -68,7 +68,7 @@ def _extended(implementation: str | None, **arrays: Any) -> Any:
     """The entropy, and a term that shows the largest logit's index."""
     options = {"return_statistics": True, "extended": True}
     (statistics,) = dispatch(CROSS_ENTROPY, implementation, **arrays, **options)
-    return statistics[..., 3] + statistics[..., 4] % 4
+    return (statistics[..., 3] + statistics[..., 4] % 4).astype(arrays["x"].dtype)
 
 
 def _small() -> Iterator[Case]:
