@@ -280,7 +280,7 @@ ROWS = [
         (floats(BATCH, 6, 8), floats(3, 8)), (0, N), (2, 1), (1, N), native=3),
     Row("dense_conv", functools.partial(conv, strides=(1,), padding=((0, 0),), dilation=(1,)),
         lambda x, w: x[:, :-1] @ w[0] + x[:, 1:] @ w[1],
-        (floats(BATCH, 6, 8), weight(2, 8, 6)), (0, N), (N, 2), (2, 1), native=3, gathers=()),
+        (floats(BATCH, 6, 12), weight(2, 12, 6)), (0, N), (N, 2), (2, 1), native=3, gathers=()),
     Row("dense_layer", functools.partial(DENSE, activation="silu", transposed=True),
         lambda x, w, bias: jax.nn.silu(x @ w.T + bias[None, None]),
         (X, weight(16, 32), floats(16)), (0, N, N), (N, 0, 0), (N, N, N), native=3, gathers=()),
