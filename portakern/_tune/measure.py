@@ -66,7 +66,7 @@ class Tuner:
     ) -> list[Result]:
         """The candidates with their times, fastest first, and then those with a problem."""
         args = [self._made(maker, seed) for seed, maker in enumerate(probe.makers)]
-        result = jax.eval_shape(probe.function, *args)
+        result = jax.eval_shape(probe.function, *args) if probe.trained else None
         cotangent = jax.tree.map(lambda r: self._made(Floats(r.shape, r.dtype.name), -1), result)
         expected = reference(program_of(probe), cotangent, *args)
         is_wide = (self._platform, kind["dtype"]) == ("cpu", "float32")
