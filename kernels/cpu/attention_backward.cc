@@ -20,18 +20,14 @@ class GradientPanel : public QueryPanel {
  public:
   void Load(const Attention& call, const Saved& saved, int64_t b, int64_t key_head, Range rows) {
     QueryPanel::Load(call, b, key_head, rows);
-    queries = ReserveQueries(scratch_[0], call.key_size);
-    d_outs = ReserveQueries(scratch_[1], call.value_size);
-    d_queries = ReserveSums(scratch_[2], call.key_size, *this);
+    d_outs = Gather(saved.d_out, call.value_size, scratch_[0]);
+    d_queries = ReserveSums(scratch_[1], call.key_size, *this);
     query_sums = LongSums(d_queries.data, call.key_size * kPanelQueries);
-    d_out_lanes_ = ReserveLanes(scratch_[3], call.value_size);
-    Gather(call.query, call.key_size, queries);
-    Gather(saved.d_out, call.value_size, d_outs);
+    d_out_lanes_ = ReserveLanes(scratch_[2], call.value_size);
     TransposeBlock(d_outs, d_out_lanes_, size(), call.value_size);
 
     thread_local Scratch<float> scratch;
-    const Rows<float> outs = ReserveQueries(scratch, call.value_size);
-    Gather(saved.results.out, call.value_size, outs);
+    const Rows<const float> outs = Gather(saved.results.out, call.value_size, scratch);
     for (int64_t lane = 0; lane < lanes(); ++lane) {
       F32 sum = {};
       for (int64_t i = 0; i < call.value_size; i += kLanes) {
@@ -103,14 +99,14 @@ class GradientPanel : public QueryPanel {
            });
   }
 
-  Rows<float> queries{}, d_outs{};  // a query to a row
-  Rows<float> d_queries{};          // a query to a lane
+  Rows<const float> d_outs{};  // a query to a row
+  Rows<float> d_queries{};     // a query to a lane
   LongSums query_sums;
 
  private:
   Rows<float> d_out_lanes_{};
   float expected_[kPanelQueries];
-  Scratch<float> scratch_[4];
+  Scratch<float> scratch_[3];
 };
 
 // The gradients of one head's keys and values, side by side in each row.
@@ -148,7 +144,7 @@ class KeySums {
       const Rows<const float> vectors = block.KeysFrom(keys.begin);
       call_.Multiply({vectors.data, 1, vectors.stride}, d_logits, panel.d_queries, call_.key_size,
                      keys.size(), panel.size(), Into::kAdd);
-      call_.Multiply({d_logits.data, d_logits.stride}, panel.queries, rows_.From(keys.begin, 0),
+      call_.Multiply({d_logits.data, d_logits.stride}, panel.vectors, rows_.From(keys.begin, 0),
                      keys.size(), panel.size(), call_.key_size, Into::kAdd);
       call_.Multiply({weights.data, weights.stride}, panel.d_outs,
                      rows_.From(keys.begin, ValueColumn()), keys.size(), panel.size(),

@@ -3,15 +3,33 @@
 #include <cmath>
 
 namespace portakern {
+namespace {
+
+// One head's vectors from number `first` on, or null if they need a copy. Those that span no more
+// than L1 cannot evict each other from it.
+Rows<float> VectorsOf(Floats tensor, int64_t first, int64_t count, int64_t heads, int64_t size) {
+  constexpr int64_t kL1Floats = 8192;
+  if (tensor.type != FloatType::kFloat32 || count * heads * size > kL1Floats) return {};
+  // Each head fetches its share of the vectors that come next, as one run.
+  const int64_t head = first % heads;
+  Attention::PrefetchVector(tensor.From((first - head) * size), heads + head, count * size);
+  return {static_cast<float*>(tensor.data) + first * size, heads * size};
+}
+
+}  // namespace
 
 void KeyBlock::Load(const Attention& call, int64_t b, int64_t key_head, Range range) {
-  const int64_t key_stride = PaddedStride(call.key_size),
-                value_stride = PaddedStride(call.value_size);
+  const auto read = [&](Floats tensor, int64_t size, Scratch<float>& scratch) {
+    const int64_t first = call.KeyIndex(b, range.begin, key_head);
+    Rows<float> rows = VectorsOf(tensor, first, range.size(), call.key_heads, size);
+    if (rows.data) return rows;
+    rows = {scratch.Reserve(kPanelKeys * PaddedStride(size)), PaddedStride(size)};
+    call.CopyKeys(tensor, size, b, key_head, range, rows);
+    return rows;
+  };
   first_ = range.begin;
-  keys_ = {scratch_.Reserve(kPanelKeys * (key_stride + value_stride)), key_stride};
-  values_ = {keys_[kPanelKeys], value_stride};
-  call.CopyKeys(call.key, call.key_size, b, key_head, range, keys_);
-  call.CopyKeys(call.value, call.value_size, b, key_head, range, values_);
+  keys_ = read(call.key, call.key_size, key_scratch_);
+  values_ = read(call.value, call.value_size, value_scratch_);
 }
 
 void QueryPanel::Load(const Attention& call, int64_t b, int64_t key_head, Range rows) {
@@ -21,10 +39,11 @@ void QueryPanel::Load(const Attention& call, int64_t b, int64_t key_head, Range 
   moved_ = {};
   any_sees_ = {};
   all_see_ = {0, call.keys};
+  const int64_t group = call.GroupSize();
+  Query q = call.QueryAt(b, key_head, rows.begin);
   for (int64_t lane = 0; lane < lanes(); ++lane) {
     // Spare lanes repeat the last query's limits, with a vector of zeros.
-    const Query q = queries_[lane] =
-        call.QueryAt(b, key_head, rows.begin + std::min(lane, size_ - 1));
+    queries_[lane] = q;
     const Range keys = call.KeysOf(q);
     any_sees_ = any_sees_.Joined(keys);
     all_see_ = all_see_.Within(keys);
@@ -36,17 +55,15 @@ void QueryPanel::Load(const Attention& call, int64_t b, int64_t key_head, Range 
       seeds_[lane] = Combine(call.dropout_seeds[b * call.heads + q.head],
                              static_cast<uint32_t>(call.PositionOf(q)));
     }
+    if (lane + 1 < size_ && ++q.head == (key_head + 1) * group) q.head -= group, ++q.index;
   }
-  thread_local Scratch<float> scratch;
-  const Rows<float> vectors = ReserveQueries(scratch, call.key_size);
-  Gather(call.query, call.key_size, vectors);
+  vectors = Gather(call.query, call.key_size, vector_scratch_);
+  const Rows<float> scaled = ReserveLanes(scaled_queries_, call.key_size);
+  TransposeBlock(vectors, scaled, size_, call.key_size);
   // Scaled, a query would no longer be a bfloat16, so in pairs it is the logits that are scaled.
-  for (int64_t lane = 0; lane < size_ && !call.InPairs(); ++lane) {
-    for (int64_t i = 0; i < call.key_size; i += kLanes) {
-      Store(vectors[lane] + i, portakern::Load(vectors[lane] + i) * call.scale);
-    }
-  }
-  TransposeBlock(vectors, ReserveLanes(scaled_queries_, call.key_size), size_, call.key_size);
+  if (call.InPairs() || call.scale == 1) return;
+  Update(scaled, {call.key_size, lanes()}, {scaled.data, scaled.stride},
+         [scale = call.scale](F32 query, F32) { return query * scale; });
 }
 
 Range QueryPanel::VisibleIn(Range block) const {
@@ -58,29 +75,40 @@ Range QueryPanel::VisibleIn(Range block) const {
   return {};
 }
 
-void QueryPanel::Gather(Floats tensor, int64_t size, Rows<float> to) const {
+Rows<float> QueryPanel::InPlace(Floats tensor, int64_t size) const {
+  if (size_ % kLanes != 0 || size % kLanes != 0 || call_->heads != call_->key_heads) return {};
+  return VectorsOf(tensor, call_->IndexOf(queries_[0]), size_, call_->heads, size);
+}
+
+Rows<const float> QueryPanel::Gather(Floats tensor, int64_t size, Scratch<float>& scratch) const {
+  if (const Rows<float> own = InPlace(tensor, size); own.data) return own;
+  const Rows<float> to = ReserveQueries(scratch, size);
   for (int64_t lane = 0; lane < size_; ++lane) {
     const int64_t index = call_->IndexOf(queries_[lane]);
     Attention::PrefetchVector(tensor, index + Attention::kTokensAhead * call_->heads, size);
     tensor.Read(index * size, size, to[lane]);
   }
   std::fill(to[size_], to[lanes()], 0.0F);
+  return to;
 }
 
 void QueryPanel::Scatter(Rows<const float> from, int64_t size, Floats tensor) const {
+  if (const Rows<float> own = InPlace(tensor, size); own.data) {
+    return TransposeBlock(from, own, size, size_);
+  }
   thread_local Scratch<float> scratch;
-  const Rows<float> vectors = ReserveQueries(scratch, size);
-  TransposeBlock(from, vectors, size, size_);
+  const Rows<float> rows = ReserveQueries(scratch, size);
+  TransposeBlock(from, rows, size, size_);
   for (int64_t lane = 0; lane < size_; ++lane) {
     const int64_t index = call_->IndexOf(queries_[lane]);
     Attention::PrefetchVector(tensor, index + Attention::kTokensAhead * call_->heads, size);
-    tensor.Write(index * size, size, vectors[lane]);
+    tensor.Write(index * size, size, rows[lane]);
   }
 }
 
 void QueryPanel::CappedLogits(const KeyBlock& block, Range keys, Rows<float> logits) const {
-  const Rows<const float> vectors = block.KeysFrom(keys.begin);
-  call_->Multiply({vectors.data, vectors.stride}, {scaled_queries_.data(), kPanelQueries}, logits,
+  const Rows<const float> rows = block.KeysFrom(keys.begin);
+  call_->Multiply({rows.data, rows.stride}, {scaled_queries_.data(), kPanelQueries}, logits,
                   keys.size(), call_->key_size, size_, Into::kOverwrite);
   const float cap = call_->soft_cap, scale = call_->InPairs() ? call_->scale : 1;
   if (cap == 0 && scale == 1) return;

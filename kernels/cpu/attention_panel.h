@@ -30,8 +30,8 @@ class KeyBlock {
 
  private:
   int64_t first_ = 0;
-  Rows<float> keys_{}, values_{};
-  Scratch<float> scratch_;
+  Rows<const float> keys_{}, values_{};
+  Scratch<float> key_scratch_, value_scratch_;
 };
 
 class QueryPanel {
@@ -47,8 +47,8 @@ class QueryPanel {
   // The part of `block` that is worth computing; it is empty if the masks hide all of it.
   Range VisibleIn(Range block) const;
 
-  // Reads each query's vector of a [batch, queries, heads, size] tensor into rows, then zeros.
-  void Gather(Floats tensor, int64_t size, Rows<float> to) const;
+  // Each query's vector of a [batch, queries, heads, size] tensor, then rows of zeros.
+  Rows<const float> Gather(Floats tensor, int64_t size, Scratch<float>& scratch) const;
   // Writes [size][queries] to such a tensor.
   void Scatter(Rows<const float> from, int64_t size, Floats tensor) const;
 
@@ -73,11 +73,15 @@ class QueryPanel {
     });
   }
 
+  Rows<const float> vectors{};  // the queries, one to a row and not scaled
   // Each query's largest logit so far, and its sum of exp(logit - peak).
   alignas(kCacheLine) float peaks[kPanelQueries];
   alignas(kCacheLine) float totals[kPanelQueries];
 
  private:
+  // The queries' vectors where they lie, or null if they need a copy.
+  Rows<float> InPlace(Floats tensor, int64_t size) const;
+
   void HideGaps(Range keys, Rows<float> logits) const;
 
   // As LongSums does, but what was moved must also be brought to the new peak.
@@ -98,6 +102,7 @@ class QueryPanel {
   Query queries_[kPanelQueries];
   int32_t first_keys_[kPanelQueries], end_keys_[kPanelQueries];
   uint32_t seeds_[kPanelQueries];
+  Scratch<float> vector_scratch_;
   Scratch<float> scaled_queries_;  // [key_size][queries]
   int64_t blocks_ = 0;
   Rows<float> moved_{};  // the sums, then the totals, then the peaks that they were moved at

@@ -229,6 +229,7 @@ CASES = [
     ).in_dtypes(),
     *_for_few_and_many("few_queries", 3),
     *_for_few_and_many("many_queries", 150),
+    case("short_sequences", (3, 16, 21, 2, 2, 32), value_size=16, bias=normal(1, 2, 16, 21)),
     case("one_token", (1, 1, 1, 1, 1, 1)),
     case("length_1025", (1, 1025, 1025, 1, 1, 24), is_causal=True),
     case("length_4092", (1, 9, 4092, 1, 1, 24)),
