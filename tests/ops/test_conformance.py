@@ -12,6 +12,7 @@ from dispatch.helpers import QUICK, native_calls
 from portakern._backends import cpu
 from portakern._backends.cpu import library
 from portakern._dispatch import registry
+from portakern._ops.conv.cases import case as conv_case
 from portakern._trials.run import run_case
 from portakern.testing._cases import CASES
 
@@ -56,12 +57,18 @@ def test_native(case):
     if case.op.endswith("_scan") and case.wrt:
         assert f"portakern_{case.op}_backward" in calls
     if case.op in ("dense_conv", "depthwise_conv"):
-        has_few_channels = (case.op, case.name) == ("dense_conv", "long_sums")
-        assert len(set(calls)) == 3 - has_few_channels
+        assert len(set(calls)) == 3
     if case.op in ("dense_layer", "ungated_mlp"):
         assert len(set(calls)) == {"dense_layer": 3, "ungated_mlp": 5}[case.op]
     if case.op.endswith("_norm") and case.wrt:
         assert any(call.endswith("_norm_backward") for call in calls)
+
+
+def test_the_native_convolution_keeps_long_sums_accurate():
+    """It is not in the table, since the portable form is XLA's own, whose sums drift."""
+    outcome = run_case(conv_case("long_sums", (3, 50_000, 2), (2,), 2), "native", "cpu", QUICK)
+    assert outcome.passed, outcome
+    assert "portakern_conv_weight_gradient" in native_calls(outcome.compiled.as_text())
 
 
 def test_every_op_has_cases():

@@ -88,6 +88,14 @@ def convolved(layout, *geometry):
     return function
 
 
+def along_tokens(w, x):
+    """Its channels are the features, so every window sees the correlations among them."""
+    layouts = "NHC", "OIH", "NCH"
+    return jax.lax.conv_general_dilated(
+        jnp.tile(x, (1, 8, 1)), w, (1,), "SAME", None, None, layouts
+    )
+
+
 def with_loss(w, x):
     labels = jnp.zeros(x.shape[:-1], jnp.int32)
     return pk.linear_cross_entropy(x, w.T, labels, reduction="none")
@@ -131,12 +139,10 @@ CASES = {
     "few windows": Case(
         convolved("HWIO", (2, 2), "SAME", None, None), (3, 3, 4, 24), (0, 1, 2), MATMUL
     ),
-    "many windows": Case(
-        convolved("OIHW", (1, 1), "SAME", None, None), (16, 4, 3, 3), (1, 2, 3), {}
-    ),
+    "many windows": Case(along_tokens, (16, D, 3), (1, 2), {}),
     "dilated windows": Case(
         convolved("OWHI", (3, 2), ((2, 1), (-1, 3)), (2, 1), (1, 2)),
-        (48, 2, 4, 4),
+        (48, 4, 2, 4),
         (1, 2, 3),
         MATMUL,
     ),

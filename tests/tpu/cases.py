@@ -108,6 +108,8 @@ def dense(heads, queries, keys):
 
 
 _OWN = (
+    _without_bias("segments_sinks_and_cap_alone", 150),
+    _without_bias("decoding_segments_sinks_and_cap_alone", 3),
     attention.case(
         "dense_mask", (1, 20, 260, 2, 2, 8), mask_mod=dense(2, 20, 260), gradients=False
     ),

@@ -30,7 +30,6 @@ CASES = [
     *case("transposed", (2, 9, 16), (3,), 16, input_dilation=(2,), dilation=(3,)).showing(
         "input_dilation"
     ),
-    case("long_sums", (3, 50_000, 2), (2,), 2),
     *case("steps", (2, 12, 12, 16), (3, 3), 16, strides=(2, 1), dilation=(1, 2)).showing(
         "strides", "padding", "dilation"
     ),
