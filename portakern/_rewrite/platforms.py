@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
-from jax.extend.core import Primitive
 
 from portakern._rewrite.graph import Node
 from portakern._rewrite.match import Operands
+
+if TYPE_CHECKING:  # Importing jax.extend imports Pallas, which is slow.
+    from jax.extend.core import Primitive
 
 
 def only_on_the_cpu(form: Callable[..., Any], node: Node, operands: Operands) -> Any:
@@ -21,7 +23,7 @@ def only_on_the_cpu(form: Callable[..., Any], node: Node, operands: Operands) ->
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _either(
     form: Callable[..., Any],
-    primitive: Primitive,
+    primitive: "Primitive",
     items: tuple[tuple[str, Any], ...],
     *arrays: jax.Array,
 ) -> Any:

@@ -25,7 +25,7 @@ CASES = [
     *(case(name, (3, 23, 19), 45, 21, activation=name) for name in ACTIVATIONS),
     *(
         case(f"{name}_far_from_zero", (40, 16), 32, 8, activation=name, std=std)
-        for name, std in (("silu", 50), ("gelu", 10), ("gelu_exact", 10))  # past the range of exp
+        for name, std in (("silu", 50), ("gelu", 50), ("gelu_exact", 10))  # past the range of exp
     ),
     case("several_pieces", (310, 270), 600, 290, activation="gelu", transposed=True),
     case("whole_vectors", (310, 40), 528, 272, activation="gelu"),
