@@ -5,15 +5,16 @@
 namespace portakern {
 namespace {
 
-// One head's vectors from number `first` on, or null if they need a copy. Those that span no more
+// One head's vectors from number `first` on, unless they need a copy. Those that span no more
 // than L1 cannot evict each other from it.
-Rows<float> VectorsOf(Floats tensor, int64_t first, int64_t count, int64_t heads, int64_t size) {
+std::optional<Rows<float>> VectorsOf(Floats tensor, int64_t first, int64_t count, int64_t heads,
+                                     int64_t size) {
   constexpr int64_t kL1Floats = 8192;
   if (tensor.type != FloatType::kFloat32 || count * heads * size > kL1Floats) return {};
   // Each head fetches its share of the vectors that come next, as one run.
   const int64_t head = first % heads;
   Attention::PrefetchVector(tensor.From((first - head) * size), heads + head, count * size);
-  return {static_cast<float*>(tensor.data) + first * size, heads * size};
+  return Rows<float>{static_cast<float*>(tensor.data) + first * size, heads * size};
 }
 
 }  // namespace
@@ -21,9 +22,8 @@ Rows<float> VectorsOf(Floats tensor, int64_t first, int64_t count, int64_t heads
 void KeyBlock::Load(const Attention& call, int64_t b, int64_t key_head, Range range) {
   const auto read = [&](Floats tensor, int64_t size, Scratch<float>& scratch) {
     const int64_t first = call.KeyIndex(b, range.begin, key_head);
-    Rows<float> rows = VectorsOf(tensor, first, range.size(), call.key_heads, size);
-    if (rows.data) return rows;
-    rows = {scratch.Reserve(kPanelKeys * PaddedStride(size)), PaddedStride(size)};
+    if (const auto own = VectorsOf(tensor, first, range.size(), call.key_heads, size)) return *own;
+    const Rows<float> rows{scratch.Reserve(kPanelKeys * PaddedStride(size)), PaddedStride(size)};
     call.CopyKeys(tensor, size, b, key_head, range, rows);
     return rows;
   };
@@ -75,13 +75,13 @@ Range QueryPanel::VisibleIn(Range block) const {
   return {};
 }
 
-Rows<float> QueryPanel::InPlace(Floats tensor, int64_t size) const {
+std::optional<Rows<float>> QueryPanel::InPlace(Floats tensor, int64_t size) const {
   if (size_ % kLanes != 0 || size % kLanes != 0 || call_->heads != call_->key_heads) return {};
   return VectorsOf(tensor, call_->IndexOf(queries_[0]), size_, call_->heads, size);
 }
 
 Rows<const float> QueryPanel::Gather(Floats tensor, int64_t size, Scratch<float>& scratch) const {
-  if (const Rows<float> own = InPlace(tensor, size); own.data) return own;
+  if (const auto own = InPlace(tensor, size)) return *own;
   const Rows<float> to = ReserveQueries(scratch, size);
   for (int64_t lane = 0; lane < size_; ++lane) {
     const int64_t index = call_->IndexOf(queries_[lane]);
@@ -93,9 +93,7 @@ Rows<const float> QueryPanel::Gather(Floats tensor, int64_t size, Scratch<float>
 }
 
 void QueryPanel::Scatter(Rows<const float> from, int64_t size, Floats tensor) const {
-  if (const Rows<float> own = InPlace(tensor, size); own.data) {
-    return TransposeBlock(from, own, size, size_);
-  }
+  if (const auto own = InPlace(tensor, size)) return TransposeBlock(from, *own, size, size_);
   thread_local Scratch<float> scratch;
   const Rows<float> rows = ReserveQueries(scratch, size);
   TransposeBlock(from, rows, size, size_);

@@ -4,6 +4,8 @@
 // softmax needs no sums across lanes, keys and values need no transposing, and any head size fits.
 #pragma once
 
+#include <optional>
+
 #include "attention.h"
 #include "long_sums.h"
 #include "simd_math.h"
@@ -73,14 +75,14 @@ class QueryPanel {
     });
   }
 
-  Rows<const float> vectors{};  // the queries, one to a row and not scaled
   // Each query's largest logit so far, and its sum of exp(logit - peak).
   alignas(kCacheLine) float peaks[kPanelQueries];
   alignas(kCacheLine) float totals[kPanelQueries];
+  Rows<const float> vectors{};  // the queries, one to a row and not scaled
 
  private:
-  // The queries' vectors where they lie, or null if they need a copy.
-  Rows<float> InPlace(Floats tensor, int64_t size) const;
+  // The queries' vectors where they lie, unless they need a copy.
+  std::optional<Rows<float>> InPlace(Floats tensor, int64_t size) const;
 
   void HideGaps(Range keys, Rows<float> logits) const;
 
