@@ -56,6 +56,8 @@ class Backend:
       properties: a device's `DeviceInfo` fields, by name.
       memory_stats: a device's figures, under the keys of `portakern.device.memory_stats`.
       empty_cache: releases a device's cached memory and returns the bytes released.
+      compute_formats: takes an op's name and a device kind, and gives each `compute_format` in
+        which that op is faster there than in floats. Without it, none is.
     """
 
     platform: str
@@ -65,6 +67,7 @@ class Backend:
     properties: Callable[[jax.Device], Mapping[str, Any]] | None = None
     memory_stats: Callable[[jax.Device], Mapping[str, Any] | None] | None = None
     empty_cache: Callable[[jax.Device], int] | None = None
+    compute_formats: Callable[[str, str], Sequence[str]] | None = None
 
 
 # Re-entrant, because a plugin may call into portakern while it is being imported.

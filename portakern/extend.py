@@ -22,6 +22,7 @@ from portakern._ops.cross_entropy import loss
 from portakern._ops.gated_mlp import ACTIVATIONS
 from portakern._ops.matmul import rounded_for, weight_gradient
 from portakern._ops.matmul.inner import InnerProduct
+from portakern._ops.matmul.rounding import Rounding
 from portakern._ops.paged.batch import Tiles, attend_in_tiles
 from portakern._ops.rope_scaling import frequencies as rope_frequencies
 from portakern._plugins import Backend, Kernel
@@ -40,6 +41,7 @@ __all__ = [
     "Minifloats",
     "Mod",
     "QuantizedArray",
+    "Rounding",
     "Slower",
     "Table",
     "Tiles",
@@ -142,6 +144,7 @@ def cross_entropy_forward(sweep: loss.Sweep, x: Any, w: Any, labels: Any, **opti
 
     If the kernel has the option `extended`, `sweep` may get `extended=True`. It then adds the
     entropy and the largest logit's index to the statistics. A fifth coefficient is the entropy's.
+    If it has the option `compute_format`, `sweep` gets that as a keyword whenever it is set.
     """
     return loss.forward(sweep, x, w, labels, **options)
 

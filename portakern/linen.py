@@ -3,6 +3,7 @@
 They compute what those of `portakern.nnx` do, and have the same limits.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -58,6 +59,7 @@ def attention_fn(
     *,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
+    compute_format: str | None = None,
 ) -> jax.Array:
     """`flax.linen.dot_product_attention` on `pk.dot_product_attention`.
 
@@ -70,7 +72,10 @@ def attention_fn(
     """
     # Linen silently drops what the signature does not name, so it names even what is refused.
     function: Any = functools.partial(
-        attend, is_causal=is_causal, **given_mods(score_mod, mask_mod)
+        attend,
+        is_causal=is_causal,
+        compute_format=compute_format,
+        **given_mods(score_mod, mask_mod),
     )
     if _qwix.rounds_attention():
         function = functools.partial(
@@ -147,7 +152,9 @@ def _normalise(layer: Any, x: Any, mask: Any, *, centred: bool) -> jax.Array:
 
 
 class Dense(_Checked, nn.Dense):
-    """`flax.linen.Dense` on `pk.matmul`, with its `input_format`. `kernel` may be quantized.
+    """`flax.linen.Dense` on `pk.matmul`, with the formats of `pk.nnx.Linear`.
+
+    `kernel` may be quantized.
 
     >>> layer, x = pk.linen.Dense(3), jnp.ones((2, 8))
     >>> layer.apply(layer.init(jax.random.key(0), x), x).shape
@@ -155,6 +162,7 @@ class Dense(_Checked, nn.Dense):
     """
 
     input_format: str | None = None
+    compute_format: str | None = None
 
     @nn.compact
     def __call__(self, inputs: Any) -> jax.Array:
@@ -168,6 +176,7 @@ class Embed(_Checked, nn.Embed):
     """`flax.linen.Embed`. `embedding` may be the `QuantizedArray` of the transposed table."""
 
     input_format: str | None = None
+    compute_format: str | None = None
 
     def setup(self) -> None:
         shape = (self.num_embeddings, self.features)
@@ -200,7 +209,7 @@ class LayerNorm(_Checked, nn.LayerNorm):
         return _normalise(self, x, mask, centred=True)
 
 
-def _project_heads(layer: Any, x: Any) -> jax.Array:
+def _project_heads(compute_format: str | None, layer: Any, x: Any) -> jax.Array:
     """Stands in for the call of a `DenseGeneral` over the last axes."""
     in_shape = x.shape[-len(_arguments.as_tuple(layer.axis)) :]
     out_shape = _arguments.as_tuple(layer.features)
@@ -211,18 +220,21 @@ def _project_heads(layer: Any, x: Any) -> jax.Array:
             f"{layer.name}'s kernel must have shape {(*in_shape, *out_shape)}, got {kernel.shape}."
         )
     bias = bias if layer.use_bias else None
-    return _functional.project(Numerics.of(layer), x, kernel, bias, in_shape, out_shape)
+    numerics = dataclasses.replace(Numerics.of(layer), compute_format=compute_format)
+    return _functional.project(numerics, x, kernel, bias, in_shape, out_shape)
 
 
 class MultiHeadDotProductAttention(_Checked, nn.MultiHeadDotProductAttention):
     """`flax.linen.MultiHeadDotProductAttention` on `pk.matmul` and `pk.linen.attention_fn`.
 
     `score_mod` and `mask_mod` are those of `pk.dot_product_attention`. A call may give its own.
+    `compute_format` is as in `pk.accelerate`.
     """
 
     attention_fn: Callable[..., jax.Array] = attention_fn
     score_mod: Callable[..., Any] | None = None
     mask_mod: Callable[..., Any] | None = None
+    compute_format: str | None = None
 
     @nn.nowrap
     def _intercept(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
@@ -231,7 +243,7 @@ class MultiHeadDotProductAttention(_Checked, nn.MultiHeadDotProductAttention):
             # Until the parameters exist, Flax's own layer runs, and makes them in its own way.
             is_made = type(child) is nn.DenseGeneral and child.has_variable("params", "kernel")
             if is_made and not _left_to_flax(child):
-                return _project_heads(child, *args)
+                return _project_heads(self.compute_format, child, *args)
             if type(child) is nn.LayerNorm:
                 return _normalise(child, args[0], None, centred=True)
         return method(*args, **kwargs)
@@ -244,10 +256,9 @@ class MultiHeadDotProductAttention(_Checked, nn.MultiHeadDotProductAttention):
         **options: Any,
     ) -> jax.Array:
         position = self.get_variable("cache", "cache_index") if self.decode else None
-        function, given = (
-            self.attention_fn,
-            given_mods(score_mod or self.score_mod, mask_mod or self.mask_mod, position),
-        )
+        function, mods = self.attention_fn, (score_mod or self.score_mod, mask_mod or self.mask_mod)
+        given: dict[str, Any] = given_mods(*mods, position)
+        given |= {"compute_format": self.compute_format} if function is attention_fn else {}
         # Flax passes on no other arguments, and names its projections' class inside the call.
         vars(self)["attention_fn"] = functools.partial(function, **given)
         try:
@@ -285,6 +296,7 @@ class GatedMLP(_Checked):
     kernel_init: Initializer = nn.initializers.lecun_normal()
     bias_init: Initializer = nn.initializers.zeros_init()
     input_format: str | None = None
+    compute_format: str | None = None
 
     def __post_init__(self) -> None:
         _arguments.check_sizes(hidden_features=self.hidden_features)
@@ -295,8 +307,8 @@ class GatedMLP(_Checked):
     def __call__(self, x: Any) -> jax.Array:
         features, hidden = x.shape[-1], self.hidden_features
         widths = {"gate": hidden, "up": hidden, "down": features}
-        shared = ("dtype", "param_dtype", "precision", "kernel_init", "bias_init", "input_format")
-        options = {name: getattr(self, name) for name in ("use_bias", *shared)}
+        shared = ("dtype", "param_dtype", "precision", "kernel_init", "bias_init", "use_bias")
+        options = {n: getattr(self, n) for n in (*shared, "input_format", "compute_format")}
         gate, up, down = (_Part(n, name=name, **options) for name, n in widths.items())
         if all(part.is_plain() for part in (gate, up, down)):
             kernels = gate.weight(features), up.weight(features), down.weight(hidden)
@@ -323,6 +335,7 @@ class MoE(_Checked):
     router_init: Initializer = nn.initializers.lecun_normal()
     expert_init: Initializer = _experts.default_expert_init
     input_format: str | None = None
+    compute_format: str | None = None
 
     def __post_init__(self) -> None:
         _arguments.check_sizes(hidden_features=self.hidden_features)

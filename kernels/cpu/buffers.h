@@ -8,7 +8,8 @@
 
 namespace portakern {
 
-enum class FloatType { kFloat32, kBFloat16, kFloat16 };
+// kLevels are int8s that were rounded already. Only RoundLines reads them.
+enum class FloatType { kFloat32, kBFloat16, kFloat16, kLevels };
 
 // A buffer of float32, bfloat16 or float16. Offsets count elements.
 struct Floats {
@@ -25,10 +26,14 @@ struct Floats {
         return function(static_cast<BFloat16*>(data));
       case FloatType::kFloat16:
         return function(static_cast<Float16*>(data));
+      case FloatType::kLevels:
+        __builtin_unreachable();
     }
   }
 
-  int64_t ElementBytes() const { return type == FloatType::kFloat32 ? 4 : 2; }
+  int64_t ElementBytes() const {
+    return type == FloatType::kFloat32 ? 4 : type == FloatType::kLevels ? 1 : 2;
+  }
 
   Floats From(int64_t offset) const {
     return {static_cast<char*>(data) + offset * ElementBytes(), type};

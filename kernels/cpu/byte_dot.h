@@ -97,4 +97,42 @@ class ByteDot {
   I32 sum_;
 };
 
+// The form of a product of two operands in int8 levels, as in pairs.h. Its sums are integers.
+struct Levels {
+#if defined(__AVX512VNNI__)
+  static constexpr int64_t kDepth = 4;
+  static constexpr uint32_t kBias = 128;  // of the left operand, whose bytes must be unsigned
+#elif defined(__ARM_FEATURE_DOTPROD)
+  static constexpr int64_t kDepth = 4;
+  static constexpr uint32_t kBias = 0;
+#else
+  static constexpr int64_t kDepth = 2;
+  static constexpr uint32_t kBias = 0;
+#endif
+
+  // A word for each lane, of level(0) to level(kDepth - 1).
+  template <class Level>
+  PK_INLINE static U32 Word(Level level) {
+    constexpr int kWidth = 32 / kDepth;
+    U32 word = {};
+    PK_UNROLL for (int i = 0; i < kDepth; ++i) {
+      word |= (BitCast<U32>(level(i)) & ((1U << kWidth) - 1)) << i * kWidth;
+    }
+    return word;
+  }
+
+  PK_INLINE static void AddProduct(F32& sum, const float* word, F32 words) {
+    const I32 left = Splat(Read<int32_t>(word));
+    if constexpr (kDepth == 4) {
+      ByteDot<7> dot;  // It hands both operands to the instruction as they are.
+      dot.Start(BitCast<I32>(sum));
+      dot.Add(BitCast<U32>(left), BitCast<I32>(words));
+      sum = BitCast<F32>(dot.Sum());
+    } else {
+      const I32 products = PairProducts(BitCast<I16>(left), BitCast<I16>(words));
+      sum = InOrder(BitCast<F32>(BitCast<I32>(sum) + products));
+    }
+  }
+};
+
 }  // namespace portakern

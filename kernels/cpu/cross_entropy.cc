@@ -98,7 +98,8 @@ void SweepLogits(const Workers& workers, const LogitSweep& sweep) {
   Scratch<float> scratch;
   const Matrix logits{{scratch.Reserve(step * stride)}, stride};
   // A row's gradient takes the place of its logits, or as bfloat16s that of their first half.
-  const bool narrow = sweep.coefficients && MultipliesPairs(sweep.x.floats.type, step, weight);
+  const bool narrow = sweep.coefficients &&
+                      (sweep.in_bfloat16 || MultipliesPairs(sweep.x.floats.type, step, weight));
   const Matrix d_logits =
       narrow ? Matrix{{scratch.data(), FloatType::kBFloat16}, 2 * stride} : logits;
   LongSums weight_sums(sweep.d_weight, depth * vocabulary);
@@ -114,15 +115,18 @@ void SweepLogits(const Workers& workers, const LogitSweep& sweep) {
     });
     if (sweep.d_x) {
       const Matrix d_x = Matrix{{sweep.d_x}, depth}.FromRow(chunk.begin);
-      Matmul(workers, d_logits, count, weight.Transposed(), false, d_x);
+      Weight back = weight.Transposed();
+      back.rounding = sweep.x_rounding;
+      Matmul(workers, d_logits, count, back, false, d_x);
     }
     if (sweep.d_weight) {
       weight_sums.Step();
       const Matrix left = weight.transposed ? d_logits : x,
                    right = weight.transposed ? x : d_logits;
       const int64_t columns = weight.StoredColumns();
-      Matmul(workers, left.Transposed(), weight.StoredRows(), Weight::Of(right, count, columns),
-             false, {{sweep.d_weight}, columns}, chunk.begin == 0 ? Into::kOverwrite : Into::kAdd);
+      Matmul(workers, left.Transposed(), weight.StoredRows(),
+             Weight::Of(right, count, columns, sweep.weight_rounding), false,
+             {{sweep.d_weight}, columns}, chunk.begin == 0 ? Into::kOverwrite : Into::kAdd);
     }
   });
   weight_sums.Finish();

@@ -10,9 +10,11 @@ struct LogitSweep {
   int64_t tokens = 0;
   Weight weight;
   const int32_t* labels = nullptr;
-  float soft_cap = 0;                   // 0 is none
-  bool extended = false;                // adds two statistics and one coefficient
-  const float* coefficients = nullptr;  // [tokens, 4 or 5]; null if no gradient is wanted
+  float soft_cap = 0;                        // 0 is none
+  bool extended = false;                     // adds two statistics and one coefficient
+  const float* coefficients = nullptr;       // [tokens, 4 or 5]; null if no gradient is wanted
+  Rounding x_rounding{}, weight_rounding{};  // of the two gradients' products
+  bool in_bfloat16 = false;                  // whether the logits' gradient must be rounded to that
 
   float* statistics = nullptr;  // [tokens, 3 or 5]
   float* d_x = nullptr;         // null if it is not wanted

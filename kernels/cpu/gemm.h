@@ -44,6 +44,14 @@ class GemmSums {
     }
   }
 
+  // Sets each sum to function(row, vector, sum).
+  template <class Function>
+  PK_INLINE void Replace(Function function) {
+    PK_UNROLL for (int r = 0; r < kRows; ++r) {
+      PK_UNROLL for (int v = 0; v < kVectors; ++v) sums_[r][v] = function(r, v, sums_[r][v]);
+    }
+  }
+
   PK_INLINE void Leave(Rows<float> out, Into into) const {
     PK_UNROLL for (int r = 0; r < kRows; ++r) {
       PK_UNROLL for (int v = 0; v < kVectors; ++v) {

@@ -4,6 +4,7 @@
 #include "decoding.h"
 #include "handlers.h"
 #include "matmul.h"
+#include "products.h"
 #include "ragged_dot.h"
 
 namespace portakern {
@@ -26,6 +27,30 @@ class OperandReader {
   int64_t Rows() const { return rows_; }
   int64_t Depth() const { return x_.dimensions().back(); }
   Matrix X() const { return {FloatsOf(x_), Depth()}; }
+
+  // As X, but it may hold levels that were rounded already.
+  Matrix XOrLevels(Rounding rounding) const {
+    if (!rounding || rounding.rotates || x_.element_type() != ffi::S8) return X();
+    return {{x_.untyped_data(), FloatType::kLevels}, Depth()};
+  }
+
+  // The attribute holds the terms in a group, or 0 for floats, and the block of the rotation.
+  Rounding RoundingOf(std::string_view name) const {
+    const auto numbers = AttributeOf<ffi::Span<const int64_t>>(attributes_, name);
+    Require(numbers.size() == 2 && (numbers[1] == 0 || numbers[1] == kRotationBlock),
+            "unknown rotation");
+    const int64_t group = numbers[0];
+    Require(group == 0 || (group >= kLevelPiece && kMostDepth % group == 0), "unknown group size");
+    return {group, numbers[1] != 0};
+  }
+
+  // The next weight, with the attribute `rounding`.
+  Weight NextRoundedWeight(int64_t experts = 1) {
+    Weight weight = NextWeight(Depth(), experts);
+    weight.rounding = RoundingOf("rounding");
+    Require(!weight.rounding || !weight.IsQuantized(), "a quantized weight is not rounded again");
+    return weight;
+  }
 
   // A buffer with a row for each of x's.
   Matrix PerRow(const ffi::AnyBuffer& buffer, int64_t columns) const {
@@ -150,7 +175,7 @@ ffi::Error MatmulHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                          ffi::Dictionary attributes, Result out) {
   return RunKernel(pool, [&](const Workers& workers) {
     OperandReader reader(operands, attributes);
-    const Weight weight = reader.NextWeight(reader.Depth());
+    const Weight weight = reader.NextRoundedWeight();
     Matmul(workers, reader.X(), reader.Rows(), weight, reader.WantsInt8({weight}),
            reader.PerRow(*out, weight.columns));
   });
@@ -212,7 +237,7 @@ ffi::Error RaggedDotHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
   return RunKernel(pool, [&](const Workers& workers) {
     OperandReader reader(operands, attributes);
     const std::vector<Range> groups = reader.NextGroups();
-    const Weight weights = reader.NextWeight(reader.Depth(), static_cast<int64_t>(groups.size()));
+    const Weight weights = reader.NextRoundedWeight(static_cast<int64_t>(groups.size()));
     RaggedDot(workers, reader.X(), reader.Rows(), groups, weights, reader.WantsInt8({weights}),
               reader.PerRow(*out, weights.columns));
   });
@@ -227,8 +252,9 @@ ffi::Error RaggedWeightGradientHandler(ffi::ThreadPool pool, ffi::RemainingArgs 
     const int64_t columns = out->dimensions().size() == 3 ? out->dimensions().back() : 0;
     Require(HasShape(*out, {static_cast<int64_t>(groups.size()), reader.Depth(), columns}),
             "the gradient must have the weights' shape");
-    RaggedWeightGradient(workers, reader.X(), reader.PerRow(reader.Next(), columns), groups,
-                         FloatsOf(*out));
+    const Rounding rounding = reader.RoundingOf("rounding");
+    RaggedWeightGradient(workers, reader.XOrLevels(rounding), reader.PerRow(reader.Next(), columns),
+                         groups, rounding, FloatsOf(*out));
   });
 }
 
@@ -242,7 +268,12 @@ ffi::Error CrossEntropyHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands
       return OperandReader::DataOf<float>(buffer, ffi::F32, count);
     };
     const int64_t tokens = reader.Rows(), depth = reader.Depth();
-    LogitSweep sweep{reader.X(), tokens, reader.NextWeight(depth)};
+    LogitSweep sweep{reader.X(), tokens, reader.NextRoundedWeight()};
+    sweep.x_rounding = reader.RoundingOf("x_rounding");
+    sweep.weight_rounding = reader.RoundingOf("weight_rounding");
+    Require(!sweep.x_rounding || sweep.weight.rounding,
+            "a gradient is rounded only with its product");
+    sweep.in_bfloat16 = AttributeOf<bool>(attributes, "in_bfloat16");
     sweep.labels = OperandReader::DataOf<int32_t>(reader.Next(), ffi::S32, tokens);
     sweep.soft_cap = AttributeOf<float>(attributes, "soft_cap");
     sweep.extended = AttributeOf<bool>(attributes, "extended");

@@ -1,5 +1,7 @@
 #include "inputs.h"
 
+#include "pages.h"
+
 namespace portakern {
 namespace {
 
@@ -88,12 +90,50 @@ void SumSpans(const float* row, const Weight& weight, float* sums) {
 
 }  // namespace
 
+Rounding LevelRoundingOf(int64_t rows, const Weight& weight, bool as_int8) {
+  // From here on, laying a weight out costs less than it saves. It sums in another order.
+  constexpr int64_t kManyRows = 96;
+  if (!as_int8) return weight.rounding;
+  const bool is_plain = weight.format == Format::kInt8 && !weight.HasShifts();
+  const Rounding rounding{weight.Groups() > 1 ? weight.group_size
+                                              : RoundUp(weight.rows + 1, kLevelPiece)};
+  const bool gains = is_plain && rows >= kManyRows && !weight.batch_invariant;
+  return gains && rounding.FitsPieces() ? rounding : Rounding{};
+}
+
+void Inputs::PrepareLevels(const Workers& workers, Matrix x, int64_t rows, int64_t depth) {
+  const int64_t terms = rounding_.Terms(depth), span = rounding_.Span();
+  const int64_t stride = PaddedStride(terms / Levels::kDepth), height = RoundUp(rows, kLanes);
+  const int64_t size = (stride + CeilDiv(terms, span)) * height;
+  const Rows<float> copy{copy_.Reserve(size), stride};
+  PreferHugePages(copy.data, size * sizeof(float));
+  values_ = copy;
+  scales_ = {copy[height], height};
+  const int64_t threads = workers.ThreadsFor(double(rows * depth));
+  workers.RunNeighbours(threads, CeilDiv(rows, kLinesAtOnce), [&](int64_t index) {
+    ForEachPiece({0, depth}, rounding_.Segment(), [&](Range segment) {
+      const int64_t count = rounding_.Terms(segment.size());
+      const auto write = [&](int64_t row, Rows<const float> words, Rows<const float> scales) {
+        TransposeBlock(words, copy.From(row, segment.begin / Levels::kDepth),
+                       count / Levels::kDepth, kLanes);
+        for (int64_t i = 0; i * span < count; ++i) {
+          Store(scales_[segment.begin / span + i] + row, Load(scales[i]));
+        }
+      };
+      RoundLines(x, Range{0, rows}.Piece(index, kLinesAtOnce), segment, rounding_, Levels::kBias,
+                 write);
+    });
+  });
+}
+
 void Inputs::Prepare(const Workers& workers, Matrix x, int64_t rows, const Weight& weight,
                      bool as_int8) {
   const int64_t depth = weight.rows;
-  as_int8_ = as_int8;
+  rounding_ = LevelRoundingOf(rows, weight, as_int8);
+  as_int8_ = as_int8 && !rounding_;
   blocks_ = CeilDiv(depth, kRowBlock);
   are_pairs_ = MultipliesPairs(x.floats.type, rows, weight);
+  if (rounding_) return PrepareLevels(workers, x, rows, depth);
   const int64_t stride = PaddedStride(blocks_ * kRowBlock / (are_pairs_ ? Pairs::kDepth : 1));
   const int64_t threads = workers.ThreadsFor(double(rows * depth) / 2);
   const auto for_each_piece = [&](int64_t step, auto task) {

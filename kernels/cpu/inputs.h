@@ -36,6 +36,9 @@ inline bool MultipliesPairs(FloatType inputs, int64_t rows, const Weight& weight
   return inputs == FloatType::kBFloat16 && !AreFew(rows, weight) && weight.TakesPairs();
 }
 
+// How the inputs are rounded, if the product is one of levels that LevelProduct computes.
+Rounding LevelRoundingOf(int64_t rows, const Weight& weight, bool as_int8);
+
 // Int8 rows are interleaved in panels of this many, which one pass over the weight serves.
 constexpr int kPanelRows = ByteDot<4>::kAccumulators >= 12 ? 6 : 4;
 
@@ -61,7 +64,11 @@ class Inputs {
   bool IsInt8() const { return as_int8_; }
   bool ArePairs() const { return are_pairs_; }
 
-  // Floats or pairs. For a quantized weight, they are padded with zeros to whole blocks.
+  Rounding LevelRounding() const { return rounding_; }
+  // [spans][rows].
+  Rows<const float> LevelScales() const { return scales_; }
+
+  // Floats, pairs or levels. For a quantized weight, they are padded with zeros to whole blocks.
   Rows<const float> Values() const { return values_; }
 
   // [blocks][rows], for the whole of a panel.
@@ -73,10 +80,13 @@ class Inputs {
   Rows<const float> SpanSums() const { return sums_; }
 
  private:
+  void PrepareLevels(const Workers& workers, Matrix x, int64_t rows, int64_t depth);
+
+  Rounding rounding_;
   bool as_int8_ = false, are_pairs_ = false;
   int64_t blocks_ = 0;
   Rows<const float> values_{};
-  Rows<float> sums_{};
+  Rows<float> sums_{}, scales_{};
   Scratch<float> copy_, sum_scratch_;
   Scratch<Int8Block> int8_;
 };

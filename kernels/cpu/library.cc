@@ -1,4 +1,7 @@
-// What the loader asks the baseline library before it picks one to register.
+// What the loader asks of the libraries. It asks the baseline one which to register.
+
+#include "byte_dot.h"
+#include "pairs.h"
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -22,6 +25,12 @@ extern "C" {
   return "neon baseline";
 #endif
   return "baseline";
+}
+
+// Those that this library multiplies faster than float32, on this processor.
+[[gnu::visibility("default")]] const char* portakern_fast_formats() {
+  if (portakern::Levels::kDepth < 4) return "";
+  return portakern::HasPairDot() ? "bfloat16 int8" : "int8";
 }
 
 [[gnu::visibility("default")]] const char* portakern_jaxlib_version() {

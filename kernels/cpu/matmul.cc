@@ -9,7 +9,8 @@ namespace {
 // Rows go through in batches, which bounds the scratch memory and keeps int8 inputs in the cache.
 // Each batch of floats lays the weight out anew, so those are larger.
 constexpr int64_t kBatchRows = 264, kFloatBatchRows = 528;
-// Rows that are read in place need no scratch, so a batch may be as many as L3 holds.
+// Rows that are read in place need no scratch, and levels little, so a batch may be as many as L3
+// holds.
 constexpr int64_t kMostBatchRows = 4 * kFloatBatchRows, kBatchValues = 5 << 20;
 constexpr int64_t kRowUnit = 12;  // whole panels and whole Gemm tiles
 static_assert(kRowUnit % kPanelRows == 0 && kRowUnit % kGemmRows == 0);
@@ -29,8 +30,13 @@ double CyclesFor(int64_t rows, const Weight& weight) {
 
 int64_t BatchRows(bool as_int8) { return as_int8 ? kBatchRows : kFloatBatchRows; }
 
-int64_t BatchRows(Matrix x, const Weight& weight, bool as_int8) {
-  if (as_int8 || !Inputs::AreReadInPlace(x, weight)) return BatchRows(as_int8);
+int64_t BatchRows(int64_t rows, const Weight& weight, bool as_int8) {
+  return BatchRows(as_int8 && !LevelRoundingOf(rows, weight, as_int8));
+}
+
+int64_t BatchRows(Matrix x, int64_t rows, const Weight& weight, bool as_int8) {
+  const bool are_small = bool(LevelRoundingOf(rows, weight, as_int8));
+  if (!are_small && (as_int8 || !Inputs::AreReadInPlace(x, weight))) return BatchRows(as_int8);
   return std::clamp(kBatchValues / (weight.rows + 1), kFloatBatchRows, kMostBatchRows);
 }
 
@@ -69,7 +75,7 @@ void ForEachShare(const Workers& workers, int64_t rows, const Weight& weight, bo
 }
 
 bool TakesPanels(const Inputs& inputs, int64_t rows, const Weight& weight) {
-  return !inputs.IsInt8() && !AreFew(rows, weight);
+  return inputs.LevelRounding() || (!inputs.IsInt8() && !AreFew(rows, weight));
 }
 
 Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Range columns,
@@ -81,7 +87,9 @@ Rows<float> Multiply(const Inputs& inputs, Range rows, const Weight& weight, Ran
   LongSums sums(out.data, rows.size() * stride, 1);
   ForEachPiece({0, weight.rows}, kMostDepth, [&](Range depth) {
     sums.Step();
-    if (inputs.IsInt8() && rows.size() == 1 && TakesRowProduct(weight, columns)) {
+    if (inputs.LevelRounding()) {
+      LevelProduct(inputs, rows, weight, depth, columns, out, Into::kAdd);
+    } else if (inputs.IsInt8() && rows.size() == 1 && TakesRowProduct(weight, columns)) {
       AddRowProduct(inputs.Panel(rows)[0], weight, depth, columns, out[0]);
     } else if (inputs.IsInt8() || (few && weight.IsQuantized() && !weight.transposed)) {
       AddPackedProduct(inputs, rows, weight, depth, columns, out);
@@ -102,8 +110,9 @@ void MultiplyShare(const Inputs& inputs, Range rows, const Weight& weight, Range
   if (TakesPanels(inputs, rows.size(), weight) && out.floats.type == FloatType::kFloat32 &&
       weight.columns % kLanes == 0 && weight.rows > 0 && weight.rows <= kMostDepth) {
     const Rows<float> whole{static_cast<float*>(out.floats.data), out.stride};
-    return PanelProduct(inputs, rows, weight, {0, weight.rows}, columns,
-                        whole.From(rows.begin, columns.begin), into);
+    const auto product = inputs.LevelRounding() ? LevelProduct : PanelProduct;
+    return product(inputs, rows, weight, {0, weight.rows}, columns,
+                   whole.From(rows.begin, columns.begin), into);
   }
   thread_local Scratch<float> scratch;
   const Rows<float> share = Multiply(inputs, rows, weight, columns, scratch);
@@ -133,7 +142,7 @@ void Matmul(const Workers& workers, Matrix x, int64_t rows, const Weight& weight
     inputs.Prepare(crew, x.FromRow(batch.begin), batch.size(), weight, as_int8);
     MultiplyBatch(crew, inputs, batch.size(), weight, out.FromRow(batch.begin), into);
   };
-  if (rows > kBatchRows && weight.rows * weight.columns <= kSmallWeight) {
+  if (rows > kBatchRows && !weight.rounding && weight.rows * weight.columns <= kSmallWeight) {
     const int64_t threads = workers.ThreadsFor(CyclesFor(rows, weight));
     return workers.RunNeighbours(threads, CeilDiv(rows, kOwnBatchRows), [&](int64_t index) {
       const Range batch = Range{0, rows}.Piece(index, kOwnBatchRows);
@@ -146,7 +155,7 @@ void Matmul(const Workers& workers, Matrix x, int64_t rows, const Weight& weight
     });
   }
   Inputs inputs;
-  ForEachBatch(rows, BatchRows(x, weight, as_int8),
+  ForEachBatch(rows, BatchRows(x, rows, weight, as_int8),
                [&](Range batch) { multiply(workers, inputs, batch); });
 }
 
@@ -163,12 +172,12 @@ void Project(const Workers& workers, Matrix x, int64_t rows, const Projections& 
   const auto inputs_of = [&](size_t i) -> Inputs& {
     return inputs[Inputs::Serves(parts[0].weight, parts[i].weight, as_int8) ? 0 : i];
   };
-  ForEachBatch(rows, BatchRows(as_int8), [&](Range batch) {
+  ForEachBatch(rows, BatchRows(rows, all, as_int8), [&](Range batch) {
     for (size_t i = 0; i < parts.size(); ++i) {
       if (&inputs_of(i) != &inputs[i]) continue;
       inputs[i].Prepare(workers, x.FromRow(batch.begin), batch.size(), parts[i].weight, as_int8);
     }
-    ForEachShare(workers, batch.size(), all, as_int8, [&](Range some, Range columns) {
+    ForEachShare(workers, batch.size(), all, inputs[0].IsInt8(), [&](Range some, Range columns) {
       for (size_t i = 0; i < parts.size(); ++i) {
         const auto& [weight, out] = parts[i];
         if (const Range own = columns.Within({0, weight.columns}); !own.empty()) {
@@ -188,7 +197,7 @@ void GatedMlp(const Workers& workers, Matrix x, int64_t rows, const GatedWeights
   const int64_t stride = PaddedStride(gate.columns);
   Inputs inputs, up_inputs;
   Scratch<float> scratch;
-  ForEachBatch(rows, BatchRows(as_int8), [&](Range batch) {
+  ForEachBatch(rows, BatchRows(rows, gate, as_int8), [&](Range batch) {
     inputs.Prepare(workers, x.FromRow(batch.begin), batch.size(), gate, as_int8);
     if (!shared_inputs)
       up_inputs.Prepare(workers, x.FromRow(batch.begin), batch.size(), up, as_int8);
@@ -196,7 +205,7 @@ void GatedMlp(const Workers& workers, Matrix x, int64_t rows, const GatedWeights
     const Matrix hidden{{scratch.Reserve(batch.size() * stride),
                          narrow ? FloatType::kBFloat16 : FloatType::kFloat32},
                         stride};
-    ForEachShare(workers, batch.size(), gate, as_int8, [&](Range part, Range columns) {
+    ForEachShare(workers, batch.size(), gate, inputs.IsInt8(), [&](Range part, Range columns) {
       thread_local Scratch<float> gate_scratch, up_scratch;
       const Rows<float> gates = Multiply(inputs, part, gate, columns, gate_scratch);
       const Rows<float> ups =

@@ -2,8 +2,8 @@
 // columns].
 //
 // `out` starts at the share's first row and column. The columns begin at a multiple of
-// ColumnUnitOf(weight), and `out` has room for a whole number of those. For PanelProduct,
-// whole vectors are enough. The depth begins at a multiple of kMostDepth.
+// ColumnUnitOf(weight), and `out` has room for a whole number of those. For the two that use
+// panels, whole vectors are enough. The depth begins at a multiple of kMostDepth.
 #pragma once
 
 #include "inputs.h"
@@ -43,6 +43,10 @@ void AddStreamedProduct(Rows<const float> x, int64_t rows, const Weight& weight,
 // Many rows of floats, by any weight, which is expanded a cache-sized panel at a time.
 constexpr int64_t kPanelColumns = 128;
 void PanelProduct(const Inputs& inputs, Range rows, const Weight& weight, Range depth,
+                  Range columns, Rows<float> out, Into into);
+
+// The same for inputs in levels, by a weight that has a rounding or is in int8.
+void LevelProduct(const Inputs& inputs, Range rows, const Weight& weight, Range depth,
                   Range columns, Rows<float> out, Into into);
 
 }  // namespace portakern

@@ -54,10 +54,11 @@ void RaggedDot(const Workers& workers, Matrix x, int64_t rows, const std::vector
 }
 
 void RaggedWeightGradient(const Workers& workers, Matrix x, Matrix d_out,
-                          const std::vector<Range>& groups, Floats out) {
+                          const std::vector<Range>& groups, Rounding rounding, Floats out) {
   const int64_t depth = x.stride, columns = d_out.stride;
   ForEachGroup(workers, groups, true, depth * columns, [&](const Workers& own, int64_t e) {
-    const Weight right = Weight::Of(d_out.FromRow(groups[e].begin), groups[e].size(), columns);
+    const Weight right =
+        Weight::Of(d_out.FromRow(groups[e].begin), groups[e].size(), columns, rounding);
     Matmul(own, x.FromRow(groups[e].begin).Transposed(), depth, right, false,
            {out.From(e * depth * columns), columns});
   });

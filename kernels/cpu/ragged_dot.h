@@ -16,6 +16,6 @@ void RaggedDot(const Workers& workers, Matrix x, int64_t rows, const std::vector
 
 // out[e] = x[group e]^T * d_out[group e], for contiguous x and d_out.
 void RaggedWeightGradient(const Workers& workers, Matrix x, Matrix d_out,
-                          const std::vector<Range>& groups, Floats out);
+                          const std::vector<Range>& groups, Rounding rounding, Floats out);
 
 }  // namespace portakern

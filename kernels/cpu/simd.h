@@ -191,6 +191,7 @@ PK_INLINE F32 LookUp(const float* table, U32 index) {
 }
 
 PK_INLINE F32 Load(const float* from) { return Read<F32>(from); }
+PK_INLINE F32 Load(const int8_t* from) { return ToFloat(LoadBytes(from)); }
 PK_INLINE F32 Load(const BFloat16* from) { return BitCast<F32>(LoadHalves(from) << 16); }
 
 PK_INLINE F32 Load(const Float16* from) {
@@ -260,16 +261,15 @@ template <bool kWhole, class T>
 PK_INLINE void CopyFew(T* to, const T* from, int64_t count) {
 #if PK_MASKED_COPIES && defined(__AVX512VL__) && defined(__AVX512BW__)
   // A call of memcpy, and the stall of loading what it stored, would dominate short rows.
-  const auto few = static_cast<__mmask16>((1U << count) - 1);
+  [[maybe_unused]] const auto few = static_cast<__mmask16>((1U << count) - 1);
   if constexpr (sizeof(T) == 4) {
     const __m512i values = _mm512_maskz_loadu_epi32(few, from);
-    kWhole ? Write(to, values) : _mm512_mask_storeu_epi32(to, few, values);
-  } else {
+    return kWhole ? Write(to, values) : _mm512_mask_storeu_epi32(to, few, values);
+  } else if constexpr (sizeof(T) == 2) {
     const __m256i values = _mm256_maskz_loadu_epi16(few, from);
-    kWhole ? Write(to, values) : _mm256_mask_storeu_epi16(to, few, values);
+    return kWhole ? Write(to, values) : _mm256_mask_storeu_epi16(to, few, values);
   }
-#else
-#if PK_MASKED_COPIES && defined(__AVX2__) && !defined(__AVX512F__)
+#elif PK_MASKED_COPIES && defined(__AVX2__) && !defined(__AVX512F__)
   if constexpr (std::is_same_v<T, float>) {
     const auto few = BitCast<__m256i>(LaneNumbers() < static_cast<int32_t>(count));
     const __m256 values = _mm256_maskload_ps(from, few);
@@ -278,7 +278,6 @@ PK_INLINE void CopyFew(T* to, const T* from, int64_t count) {
 #endif
   if constexpr (kWhole) std::memset(to, 0, kLanes * sizeof(T));
   std::memcpy(to, from, count * sizeof(T));
-#endif
 }
 
 // The first `count` elements, then zeros. It reads nothing beyond them.

@@ -6,7 +6,6 @@ namespace {
 enum class E8M0 : uint8_t {};
 enum class E4M3 : uint8_t {};
 
-PK_INLINE F32 Load(const int8_t* from) { return ToFloat(LoadBytes(from)); }
 PK_INLINE F32 Load(const E4M3* from) {
   return FloatCodes<4, 3>::FromTop(BitCast<U32>(LoadBytes(from)) << 24);
 }

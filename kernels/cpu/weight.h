@@ -4,6 +4,7 @@
 #include "buffers.h"
 #include "codes.h"
 #include "gemm.h"
+#include "levels.h"
 
 namespace portakern {
 
@@ -40,9 +41,12 @@ struct Weight {
   const Float16 *scale_units = nullptr, *offset_units = nullptr;
   bool batch_invariant = false;  // a row's result must not depend on how many rows come with it
   int64_t first_column = 0;      // in a stack of weights, which share the arrays above
+  Rounding rounding{};           // of a float weight and of its inputs, for a product in int8
 
-  static Weight Of(Matrix matrix, int64_t rows, int64_t columns) {
-    return {rows, columns, matrix.transposed, matrix.floats, matrix.stride};
+  static Weight Of(Matrix matrix, int64_t rows, int64_t columns, Rounding rounding = {}) {
+    Weight weight{rows, columns, matrix.transposed, matrix.floats, matrix.stride};
+    weight.rounding = rounding;
+    return weight;
   }
 
   void SetFormat(Format value) {
@@ -56,7 +60,7 @@ struct Weight {
     return IsQuantized() && format <= Format::kInt8 && !transposed && group_size % kRowBlock == 0;
   }
   bool TakesPairs() const {
-    return !IsQuantized() && floats.type == FloatType::kBFloat16 && HasPairDot();
+    return !IsQuantized() && !rounding && floats.type == FloatType::kBFloat16 && HasPairDot();
   }
   int64_t StoredRows() const { return transposed ? columns : rows; }
   int64_t StoredColumns() const { return transposed ? rows : columns; }

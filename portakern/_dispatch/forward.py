@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -134,8 +134,12 @@ class Forward(Computation):
         self._check_types(kernel, "forward", results, self.result_types(args))
         return results
 
+    @property
+    def backward(self) -> Callable[..., Mapping[str, Any]] | None:
+        return self.op.backward if self.op.backward_option in (None, *self.set_options) else None
+
     def saving(self) -> Computation | None:
-        if self.op.backward or any(kernel.backward for _, kernel in registry.kernels(self.op)):
+        if self.backward or any(kernel.backward for _, kernel in registry.kernels(self.op)):
             return dataclasses.replace(self, with_residual=self.op.residual_option is not None)
         return None
 
@@ -181,10 +185,10 @@ class Forward(Computation):
                 found = self._kernel_gradients(
                     kernel, choice.settings, args, tuple(saved), cotangent
                 )
-        if self.op.backward and (rest := wanted - found.keys()):
+        if self.backward and (rest := wanted - found.keys()):
             with self._context(site):
                 arguments = self._values(args)
-                found = {**self.op.backward(cotangent, tuple(saved), rest, **arguments), **found}
+                found = {**self.backward(cotangent, tuple(saved), rest, **arguments), **found}
         gradients: dict[int, Any] = {}
         for name in wanted & found.keys():
             leaves = jax.tree.leaves(found[name])

@@ -257,7 +257,7 @@ class Mapped(Computation):
 def _is_plain(computation: Any) -> bool:
     """Whether JAX's own `vmap` and autodiff do well by the portable form."""
     if isinstance(computation, Tangent | Forward):
-        return isinstance(computation, Tangent) or call_of(computation).op.backward is None
+        return isinstance(computation, Tangent) or call_of(computation).backward is None
     return _is_plain(computation.of)
 
 

@@ -40,6 +40,7 @@ class Op(Generic[Parameters, Returned]):
         gives each of an argument's leaves its own.
       backward: a leaner gradient than autodiff finds. It takes the cotangent, `saved` and the
         names of the arguments to differentiate in, and gives their gradients by name.
+      backward_option: an option without which a call does not use `backward`.
       differentiable_options: the options that can have a gradient.
       residual_option: an option which, when True, makes the op return a flat tuple of the result
         and then its residuals. `result_types` and `axes` then cover those too.
@@ -74,6 +75,7 @@ class Op(Generic[Parameters, Returned]):
     probes: Callable[..., Iterable[Any]] | None
     prove: Callable[..., Any]
     backward: Callable[..., Mapping[str, Any]] | None = None
+    backward_option: str | None = None
     differentiable_options: tuple[str, ...] = ()
     residual_option: str | None = None
     localise: Callable[..., dict[str, Any]] = dict

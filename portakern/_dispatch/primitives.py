@@ -174,20 +174,22 @@ def _jvp(
 
 def _transpose(cotangents: Arrays, *args: Any, computation: Computation) -> Arrays:
     unknown = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
+    types = computation.result_types([bare(getattr(a, "aval", a)) for a in args])
+    cotangents = [
+        ad.zeros_like_aval(c.aval.update(dtype=t.dtype)) if type(c) is ad.Zero else c
+        for c, t in zip(cotangents, types, strict=True)
+    ]
     if isinstance(computation, Tangent):
         primals, saved, _ = computation.split(args)
         known = [*primals, *saved]
         wrt = tuple(computation.wrt[i - len(known)] for i in unknown)
         backward = Backward(computation.of, wrt, len(primals), len(saved))
     else:
-        # A vmapped tangent is linear, so its gradient at zero is its transpose.
+        # A vmapped tangent is linear, as is a product. Its gradient at zero is its transpose.
         known = [ad.zeros_like_aval(a.aval) if i in unknown else a for i, a in enumerate(args)]
-        backward = Backward(computation, tuple(unknown), len(known), 0)
-    types = computation.result_types([bare(getattr(a, "aval", a)) for a in args])
-    cotangents = [
-        ad.zeros_like_aval(c.aval.update(dtype=t.dtype)) if type(c) is ad.Zero else c
-        for c, t in zip(cotangents, types, strict=True)
-    ]
+        saved = [ad.zeros_like_aval(jax.typeof(c)) for c in cotangents if computation.saving()]
+        backward = Backward(computation, tuple(unknown), len(known), len(saved))
+        known += saved
     gradients = iter(call_p.bind(*known, *cotangents, computation=backward))
     return [next(gradients) if i in unknown else None for i in range(len(args))]
 
@@ -222,4 +224,4 @@ for _primitive in (call_p, tangent_p):
     mlir.register_lowering(_primitive, _lower)
     ad.primitive_jvps[_primitive] = functools.partial(_jvp, _primitive)
     batching.fancy_primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
-ad.primitive_transposes[tangent_p] = _transpose
+    ad.primitive_transposes[_primitive] = _transpose

@@ -1,7 +1,7 @@
 """Works out the platform, the chip and the partitioning that a program is lowered for."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax
 from portakern import _compat
 from portakern._dispatch.op import Site
 from portakern._dispatch.registry import members
+from portakern.device._detection import platform_of, resolve
 
 # Part of jit's cache key, so that a program lowered for one chip is not reused for another.
 _assumed = jax.make_user_context(())
@@ -19,7 +20,8 @@ batch_invariant = jax.make_user_context(False)
 def assume_chips(**chips: str) -> contextlib.AbstractContextManager[Any]:
     """Chooses kernels for these chips, in programs that are lowered inside the block.
 
-    One exported module can then hold kernels for several platforms that this machine lacks.
+    One exported module can then hold kernels for several platforms that this machine lacks. Code
+    that is traced inside the block takes only a `compute_format` that is fast on all these chips.
 
     >>> with pk.assume_chips(cuda="NVIDIA A100-SXM4-80GB", tpu="TPU v6 lite"):
     ...     pk.explain(pk.rms_norm, jnp.ones((2, 8)), platform="cuda")[0].kernel
@@ -35,6 +37,16 @@ def assume_chips(**chips: str) -> contextlib.AbstractContextManager[Any]:
             )
     named = {member: chip for platform, chip in chips.items() for member in members(platform)}
     return _assumed(tuple(sorted((dict(_assumed.value) | named).items())))
+
+
+def traced_for() -> Sequence[tuple[str, str]]:
+    """The platforms and chips that the code being traced will most likely run on."""
+    if _assumed.value:
+        return _assumed.value
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    if (platform := getattr(device, "platform", None)) is not None:
+        return [(members(platform)[0], device.device_kind)]
+    return [(platform_of(device := resolve(None)), device.device_kind)]
 
 
 def site_for(

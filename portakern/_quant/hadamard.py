@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 BLOCK_SIZES = tuple(1 << power for power in range(1, 10))
-_LARGEST_FACTOR = 32
+_FACTOR = 32
 
 
 def check_block_size(name: str, size: Any, length: Any, axis: str) -> int:
@@ -22,7 +22,7 @@ def rotate(x: jax.Array, block_size: int) -> jax.Array:
     """The result is float32 or wider."""
     dtype = jnp.promote_types(x.dtype, jnp.float32)
     # Sylvester's matrix is a Kronecker product of smaller ones, which are cheaper to apply in turn.
-    inner = min(block_size, _LARGEST_FACTOR)
+    inner = block_size if block_size <= 2 * _FACTOR else _FACTOR
     outer = block_size // inner
     blocks = x.astype(dtype).reshape(*x.shape[:-1], x.shape[-1] // block_size, outer, inner)
     blocks = jnp.matmul(blocks, _sylvester(inner).astype(dtype), precision="highest")

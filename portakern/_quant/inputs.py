@@ -9,7 +9,7 @@ import jax.numpy as jnp
 # The largest level of each format, and how a value rounds to one.
 _INPUT_FORMATS = {
     "int8": (127.0, jnp.round),
-    "fp8": (448.0, lambda x: _round_to_e4m3(x)),
+    "fp8": (448.0, lambda x: round_to_e4m3(x)),
 }
 
 
@@ -37,7 +37,7 @@ def _straight_through(name: str, group_size: int, primals: Any, tangents: Any) -
     return round_input(primals[0], name, group_size), tangents[0]
 
 
-def _round_to_e4m3(x: jax.Array) -> jax.Array:
+def round_to_e4m3(x: jax.Array) -> jax.Array:
     # By arithmetic: XLA may drop a cast down and up again, and not every device has the type.
     smallest_normal, smallest_step = 2.0**-6, 2.0**-9
     subnormal = jnp.round(x / smallest_step) * smallest_step

@@ -5,12 +5,15 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, MutableMapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
+from portakern._dispatch import inside
+from portakern._ops.matmul.rounding import check_compute_format
 from portakern._quant import QuantizedArray
 from portakern._quant.inputs import check_input_format
+from portakern._rewrite import formats
 from portakern._rewrite.arguments import Traced, trace
 from portakern._rewrite.graph import Role, is_literal, opened
 from portakern._rewrite.quantized.run import WithQuantized
@@ -21,7 +24,14 @@ from portakern._rewrite.walk import DERIVATIVE, Rewritten
 _Compiled = MutableMapping[Any, dict[Any, Callable[..., Any]]]
 
 
-def accelerate(fn: Callable[..., Any], *, input_format: str | None = None) -> Any:
+class _Formats(NamedTuple):
+    input_format: str | None
+    compute_format: str | None
+
+
+def accelerate(
+    fn: Callable[..., Any], *, input_format: str | None = None, compute_format: str | None = None
+) -> Any:
     """`fn`, with portakern's ops in place of the code that computes the same.
 
     Values and gradients are those of `fn`, to rounding, and what is in doubt stays as it is. Apply
@@ -36,6 +46,8 @@ def accelerate(fn: Callable[..., Any], *, input_format: str | None = None) -> An
       fn: a function or a callable module that `jax.jit` could trace. Only its array arguments are
         traced. Changes to the NNX objects among them are kept.
       input_format: as in `matmul`, for the products with a `QuantizedArray`.
+      compute_format: "bfloat16", "int8" or "fp8" rounds the products' operands, in the gradient
+        too. A product that would be no faster for it gets a wider one, and the report says which.
 
     Returns:
       A function with the signature of `fn`. Its `report` takes the same arguments, runs nothing,
@@ -44,6 +56,8 @@ def accelerate(fn: Callable[..., Any], *, input_format: str | None = None) -> An
     if not callable(fn):
         raise ValueError(f"fn must be a function, got {type(fn).__name__}.")
     check_input_format(input_format)
+    check_compute_format(compute_format)
+    asked = _Formats(input_format, compute_format)
     compiled: _Compiled = weakref.WeakKeyDictionary()
 
     # Not its attributes: those of a jitted function or a module would bypass the rewrite.
@@ -52,12 +66,12 @@ def accelerate(fn: Callable[..., Any], *, input_format: str | None = None) -> An
         traced = trace(fn, args, kwargs)
         equations = opened(traced.jaxpr).eqns
         if len(equations) == 1 and equations[0].primitive.name == "jit":
-            return traced.finish(_run_jitted(traced, input_format, compiled))
-        return traced.finish(_run(traced, input_format))
+            return traced.finish(_run_jitted(traced, asked, compiled))
+        return traced.finish(_run(traced, asked))
 
     def report(*args: Any, **kwargs: Any) -> Report:
         traced = trace(fn, args, kwargs)
-        rewritten = _rewritten(traced)
+        rewritten = _rewritten(traced, compute_format)
         found = rewritten.report()
         found.left.extend(WithQuantized(rewritten, input_format).findings(*traced.leaves))
         return found
@@ -66,19 +80,20 @@ def accelerate(fn: Callable[..., Any], *, input_format: str | None = None) -> An
     return accelerated
 
 
-def _rewritten(traced: Traced) -> Rewritten:
+def _rewritten(traced: Traced, compute_format: str | None) -> Rewritten:
     roles = [
         Role.QUANTIZED if isinstance(x, QuantizedArray) else Role.STORED for x in traced.leaves
     ]
-    return Rewritten.of(traced.jaxpr, roles)
+    with _on_the_device_of(traced.leaves), inside.holding(formats.asked, compute_format):
+        return Rewritten.of(traced.jaxpr, roles)
 
 
-def _run(traced: Traced, input_format: str | None) -> list[Any]:
-    rewritten = _rewritten(traced)
+def _run(traced: Traced, asked: _Formats) -> list[Any]:
+    rewritten = _rewritten(traced, asked.compute_format)
     if rewritten.is_only_derivative:
         warnings.warn(f"pk.accelerate changed nothing in the function: {DERIVATIVE}.", stacklevel=3)
     with _on_the_device_of(traced.leaves):
-        return WithQuantized(rewritten, input_format)(*traced.leaves)
+        return WithQuantized(rewritten, asked.input_format)(*traced.leaves)
 
 
 def _on_the_device_of(leaves: list[Any]) -> contextlib.AbstractContextManager[Any]:
@@ -90,7 +105,7 @@ def _on_the_device_of(leaves: list[Any]) -> contextlib.AbstractContextManager[An
     return jax.default_device(*devices) if len(devices) == 1 else contextlib.nullcontext()
 
 
-def _run_jitted(traced: Traced, input_format: str | None, compiled: _Compiled) -> list[Any]:
+def _run_jitted(traced: Traced, asked: _Formats, compiled: _Compiled) -> list[Any]:
     """A function that was jitted stays so: it is rewritten and compiled once for each trace."""
     jaxpr = opened(traced.jaxpr)
     (call,) = jaxpr.eqns
@@ -109,7 +124,7 @@ def _run_jitted(traced: Traced, input_format: str | None, compiled: _Compiled) -
 
     if key not in programs:
         programs[key] = jax.jit(
-            lambda *operands: _run(trace(original, operands, {}), input_format),
+            lambda *operands: _run(trace(original, operands, {}), asked),
             donate_argnums=[i for i, given in enumerate(params["donated_invars"]) if given],
             compiler_options=dict(params["compiler_options_kvs"]) or None,
         )

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._ops.attention import attend, mods
+from portakern._ops.compute_formats import attend_in
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis
 from portakern._rewrite.graph import Value
@@ -92,6 +93,7 @@ class Call:
     sink: Term | None
     dtype: Any
     precision: Callable[[], AbstractContextManager[Any]]
+    compute_format: str | None
     read: Reader
     score: Expression
     logit: Expression
@@ -226,7 +228,8 @@ class Call:
         sinks = self.sink and operands.arranged(self.sink, self.labels.rows[2])
         dropout_mod = None if factor is None else self._mod(factor, operands)
         with self.precision():
-            return attend(*arrays, sinks=sinks, dropout_mod=dropout_mod, **options)
+            options = options | {"sinks": sinks, "dropout_mod": dropout_mod}
+            return attend_in(self.compute_format, attend, arrays, **options)
 
     def _arrays(self, operands: Operands) -> list[jax.Array]:
         labels = self.labels

@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from portakern import _compat
 from portakern._dispatch.computation import restricted
+from portakern._ops.matmul import kept
 from portakern._rewrite import sources
 
 # These hand on some or all of their first operand, so a weight is still one after them.
@@ -209,7 +210,8 @@ def _plain_call(equation: Any) -> Any:
     """The jaxpr that the equation calls, if that means the same when it is inlined."""
     if equation.primitive.name == "custom_jvp_call":
         body = equation.params["call_jaxpr"]
-        return body if f" at {__file__}:" in (opened(body).debug_info.func_src_info or "") else None
+        source = opened(body).debug_info.func_src_info or ""
+        return body if any(f" at {file}:" in source for file in (__file__, kept.__file__)) else None
     if equation.primitive.name != "jit":
         return None
     shardings = (*equation.params["in_shardings"], *equation.params["out_shardings"])

@@ -124,8 +124,12 @@ def float_type(*values: Term | Value) -> Any:
 
 def precision_of(*products: Node) -> Callable[[], AbstractContextManager[Any]]:
     """A scope in which the ops are as precise as the most precise of the products."""
-    name = max((name for node in products for name in _precisions(node)), key=_PRECISIONS.index)
+    name = precision_name(*products)
     return lambda: contextlib.nullcontext() if name is None else jax.default_matmul_precision(name)
+
+
+def precision_name(*products: Node) -> str | None:
+    return max((name for node in products for name in _precisions(node)), key=_PRECISIONS.index)
 
 
 def _precisions(node: Node) -> list[str | None]:

@@ -22,6 +22,10 @@ class Sum:
     def shape(self) -> tuple[int, ...]:
         return self.value.shape
 
+    @property
+    def T(self) -> "Sum":
+        return Sum(self.value.T, self.terms.T)
+
     def __add__(self, other: "Sum") -> "Sum":
         return Sum(self.value + other.value, np.hypot(self.terms, other.terms))
 

@@ -35,7 +35,7 @@ TEXTS: Rule = (
 def names(platform: str) -> set[str]:
     """Every name that finds `platform`, in lower case."""
     found = {platform.lower()}
-    for backend in _backends(platform):
+    for backend in backends_for(platform):
         if TEXTS[1](backend.aliases):
             found.update(alias.lower() for alias in backend.aliases)
         else:
@@ -71,7 +71,7 @@ def fields(
 
 def empty_cache(platform: str, device: jax.Device) -> int | None:
     """The bytes that the platform's hooks released, or None if it has no such hook."""
-    if all(backend.empty_cache is None for backend in _backends(platform)):
+    if all(backend.empty_cache is None for backend in backends_for(platform)):
         return None
     released = 0
     for backend, result in _results("empty_cache", platform, device):
@@ -91,7 +91,7 @@ def _with_synonyms(found: set[str]) -> set[str]:
     return found.union(*(group for group in _SYNONYMS if group & found))
 
 
-def _backends(platform: str) -> list[_plugins.Backend]:
+def backends_for(platform: str) -> list[_plugins.Backend]:
     wanted = _with_synonyms({platform.lower()})
     return [b for b in _plugins.backends().values() if str(b.platform).lower() in wanted]
 
@@ -100,7 +100,7 @@ def _results(hook: str, platform: str, device: jax.Device) -> Iterator[tuple[Any
     # A hook may build on portakern's own answer, which must not call the hook again.
     if getattr(_running, hook, False):
         return
-    for backend in _backends(platform):
+    for backend in backends_for(platform):
         if (function := getattr(backend, hook)) is None:
             continue
         setattr(_running, hook, True)

@@ -14,11 +14,13 @@ from flax import nnx
 from portakern._checkpoints.peft import locate
 from portakern._checkpoints.tokenizer import Tokenizer, read_tokenizer
 from portakern._checkpoints.tokenizer.files import Kept
+from portakern._ops.compute_formats import fastest_on
+from portakern._ops.matmul.rounding import check_compute_format
 from portakern._quant import QuantizedArray, formats
 from portakern._quant.inputs import check_input_format
 from portakern._quant.quantize import Recipe, quantize_unchecked
 from portakern._quantize_weights.calibrate import Progress, with_bar
-from portakern.device._detection import platform_of
+from portakern.device._detection import get_device, platform_of
 from portakern.device._placement import Placement
 from portakern.models._adapter_export import convolutions_of
 from portakern.models._adapters import dense_factors, open_adapted
@@ -44,6 +46,7 @@ def load(
     dtype: Any = None,
     quantize: str | None = None,
     input_format: str | None = None,
+    compute_format: str | None = None,
     calibration: Any = None,
     adapter: str | os.PathLike[str] | None = None,
     revision: str | None = None,
@@ -64,6 +67,8 @@ def load(
         embedding and the output head keep at least 8 bits. The export of a model that was loaded
         with this format, or quantized to it, is not rounded again: it gives that model.
       input_format: as in `pk.matmul`, for every matrix but a router.
+      compute_format: as in `pk.accelerate`, for the float matrices but a router, for attention
+        and for the loss. `save` and `export` do not record it.
       calibration: integer tokens [B, T] of text like that which the model will see. `quantize`
         then chooses the codes by GPTQ, which loses less than rounding each to the nearest.
       adapter: a folder or a hub name with a LoRA adapter of PEFT's, to add as `pk.nnx.add_lora`
@@ -79,7 +84,9 @@ def load(
       ValueError, OSError: naming the file that is missing, damaged or not supported.
     """
     arguments = source, device, dtype, quantize, input_format, iter, revision
-    return load_with_progress(*arguments, calibration=calibration, adapter=adapter)
+    return load_with_progress(
+        *arguments, compute_format=compute_format, calibration=calibration, adapter=adapter
+    )
 
 
 def load_tokenizer(source: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
@@ -107,6 +114,7 @@ def load_with_progress(
     track: Callable[[list[Item]], Iterable[Item]],
     revision: str | None = None,
     *,
+    compute_format: str | None = None,
     calibration: Any = None,
     adapter: str | os.PathLike[str] | None = None,
     track_calibration: Progress = with_bar,
@@ -114,6 +122,10 @@ def load_with_progress(
     """An item's parameter is set by the time that `track` is asked for the next."""
     layout, dtype, recipe = Layout.of(device), _checked_dtype(dtype), _checked_recipe(quantize)
     check_input_format(input_format)
+    check_compute_format(compute_format)
+    if platform_of(layout.local_device) != get_device():
+        # Tracing would choose for the default device.
+        compute_format = fastest_on(layout.local_device, compute_format)
     if calibration is not None and recipe is None:
         raise ValueError('calibration chooses the codes of a format; pass one, as quantize="int4".')
     tokens = None if calibration is None else checked_tokens(calibration)
@@ -122,7 +134,9 @@ def load_with_progress(
     with contextlib.ExitStack() as files:
         opened, lora = open_adapted(location, files)
         computed = next(x for x in (dtype, opened.dtype, usual) if x is not None)
-        model = build(opened.origin, opened.settings, jnp.dtype(computed), input_format)
+        model = build(
+            opened.origin, opened.settings, jnp.dtype(computed), input_format, compute_format
+        )
         model._tokenizer = Kept.of(*location.tokenizer())
         items = plan(model, opened)
         model._convolutions = convolutions_of(model)  # type: ignore[attr-defined]

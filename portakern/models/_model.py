@@ -56,10 +56,13 @@ def _type_only(key: None, shape: Sequence[int], dtype: Any) -> Any:
 class Parts:
     """Makes layers whose parameters are only types, for the loader to fill."""
 
-    def __init__(self, dtype: Any, input_format: str | None) -> None:
-        self.dtype = dtype
+    def __init__(
+        self, dtype: Any, input_format: str | None, compute_format: str | None = None
+    ) -> None:
+        self.dtype, self.compute_format = dtype, compute_format
         self._common: dict[str, Any] = {"dtype": dtype, "rngs": _NoKeys()}
-        self._weighted: dict[str, Any] = self._common | {"input_format": input_format}
+        formats = {"input_format": input_format, "compute_format": compute_format}
+        self._weighted: dict[str, Any] = self._common | formats
         initializers = {"kernel_init": _type_only, "bias_init": _type_only}
         self._dense: dict[str, Any] = self._weighted | initializers
         initializers = {"router_init": _type_only, "expert_init": _type_only}
@@ -101,6 +104,7 @@ class Model(nnx.Module):
 
     def __init__(self, settings: Any, make: Parts) -> None:
         self._config, self.dtype = settings, make.dtype
+        self._compute_format = make.compute_format
         # For `save` and `export`.
         self._tokenizer, self._origin, self._source = Kept(), Origin(), Remark()
 
@@ -120,9 +124,15 @@ class Model(nnx.Module):
         return getattr(self._config, "stop_tokens", ())
 
 
-def build(origin: Origin, settings: Any, dtype: Any, input_format: str | None = None) -> Model:
+def build(
+    origin: Origin,
+    settings: Any,
+    dtype: Any,
+    input_format: str | None = None,
+    compute_format: str | None = None,
+) -> Model:
     """A model with no values yet."""
-    model = origin.family.module(settings, Parts(dtype, input_format))
+    model = origin.family.module(settings, Parts(dtype, input_format, compute_format))
     if not isinstance(model, Model):
         raise ValueError(
             f"The module of the family {origin.model_type!r} must be a Model or a Decoder, got "

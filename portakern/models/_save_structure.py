@@ -12,8 +12,15 @@ from portakern._quant.inputs import check_input_format
 from portakern.models._model import Model, build, check_model
 from portakern.nnx._lora import is_adapted
 
-# The first is saved, and the others do not change the logits.
-_FREE = ("input_format", "param_dtype", "_tokenizer", "_source")
+# The first is saved. The next two are for `load` to say, and the others do not change the logits.
+_FREE = (
+    "input_format",
+    "compute_format",
+    "_compute_format",
+    "param_dtype",
+    "_tokenizer",
+    "_source",
+)
 
 
 def check_structure(model: Any, action: str = "saved", *, with_adapters: bool = False) -> None:

@@ -15,6 +15,7 @@ from flax import nnx
 
 from portakern._dispatch.sharding import per_shard
 from portakern._ops.attention import dot_product_attention
+from portakern._ops.compute_formats import attend_in
 from portakern._ops.decoding.cache import rope_write, written
 from portakern._ops.rope import rope
 from portakern._ops.rope_scaling import Scaling
@@ -148,6 +149,7 @@ class NoCache:
 
     segment_ids: Any = None
     sequence_lengths: Any = None  # [B, T] or [B, 1], if a sequence is less than its row
+    compute_format: str | None = dataclasses.field(default=None, metadata={"static": True})
 
     def attend(
         self, state: KeyValues, query: Any, key: Any, value: Any, positions: Any, sinks: Any
@@ -168,8 +170,8 @@ class NoCache:
         return advance(tuple(zeros), inputs, None)[0], self._onward()
 
     def _attend(self, *arrays: Any, **options: Any) -> tuple[jax.Array, Any]:
-        ids = self.segment_ids
-        out = dot_product_attention(*arrays, is_causal=True, segment_ids=ids, **options)
+        options |= {"is_causal": True, "segment_ids": self.segment_ids}
+        out = attend_in(self.compute_format, dot_product_attention, arrays, **options)
         return out, self._onward()
 
     def _onward(self) -> "NoCache | None":

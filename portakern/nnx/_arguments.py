@@ -10,6 +10,7 @@ from flax.linen import dtypes as linen_dtypes
 from flax.nnx.nn import dtypes as nnx_dtypes
 
 from portakern._ops.arguments import is_integer
+from portakern._ops.matmul.rounding import check_compute_format
 from portakern._quant.inputs import check_input_format
 
 FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "float64")))
@@ -42,6 +43,7 @@ def check(arguments: dict[str, Any]) -> None:
     if reason := objection(arguments):
         raise ValueError(f"{reason}. Flax's own layer has no such limit.")
     check_input_format(arguments.get("input_format"))
+    check_compute_format(arguments.get("compute_format"))
 
 
 def _objections(arguments: dict[str, Any]) -> Iterator[str]:

@@ -12,6 +12,7 @@ import numpy as np
 from portakern._ops import arguments as check
 from portakern._ops import attention, random_bits
 from portakern._ops.attention import checks, mods
+from portakern._ops.compute_formats import attend_in
 from portakern.nnx import _arguments, _qwix
 
 Mods = dict[str, Callable[..., Any]]
@@ -55,10 +56,13 @@ def attend(
     is_causal: bool,
     score_mod: Any = None,
     mask_mod: Any = None,
+    compute_format: str | None = None,
     **hooks: Any,
 ) -> jax.Array:
     arrays = {"query": query, "key": key, "value": value, "bias": bias, "mask": mask}
-    _arguments.check(hooks | {"dtype": dtype, "precision": precision})
+    _arguments.check(
+        hooks | {"dtype": dtype, "precision": precision, "compute_format": compute_format}
+    )
     if module is not None:
         raise ValueError(
             "sow_weights=True (module=) needs all the attention weights, which these kernels never "
@@ -78,6 +82,7 @@ def attend(
             check.as_flag("is_causal", is_causal),
             checks.as_dropout_rate(rate, dropout_rng),
             bool(broadcast_dropout),
+            compute_format,
         )
 
 
@@ -88,6 +93,7 @@ def _attend(
     is_causal: bool,
     rate: float,
     shared: bool,
+    compute_format: str | None,
     given: Mods,
 ) -> jax.Array:
     tensors = {name: arrays[name] for name in ("query", "key", "value")}
@@ -109,7 +115,11 @@ def _attend(
 
     (count, queries, heads, _), keys = flat["query"].shape, flat["key"].shape[1]
     dropout = _dropout(rng, rate, (count, heads, queries, keys), shared, dtype) if rate else None
-    run = functools.partial(attention.attend, dropout_mod=dropout, **given)
+
+    def run(query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> Any:
+        options |= {"dropout_mod": dropout, **given}
+        return attend_in(compute_format, attention.attend, (query, key, value), **options)
+
     if not keys or not ("mask" in flat or "mask_mod" in given):
         out = run(**flat, is_causal=is_causal)
     elif not given and (rate or not (is_causal or "bias" in flat)):
@@ -120,7 +130,9 @@ def _attend(
     return out.reshape(*batch, *out.shape[1:])
 
 
-_compiled = jax.jit(functools.partial(_attend, given={}), static_argnums=(2, 3, 4, 5), inline=True)
+_compiled = jax.jit(
+    functools.partial(_attend, given={}), static_argnums=(2, 3, 4, 5, 6), inline=True
+)
 
 
 def _with_empty_rows_shown(arrays: dict[str, Any], is_causal: bool) -> dict[str, Any]:

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
 
+from portakern._ops.matmul.rounding import check_compute_format
 from portakern.device._placement import Placement, placement
 from portakern.nnx import _arguments, _qwix
 from portakern.nnx._attend import attend, given_mods
 from portakern.nnx._convert import convert
-from portakern.nnx._linear import LinearGeneral
+from portakern.nnx._linear import LinearGeneral, shared_by_linears
 from portakern.nnx._norms import LayerNorm
 from portakern.nnx._placement import default_to, fitted, home_of, initialising
 
@@ -36,17 +37,20 @@ def attention_fn(
     *,
     score_mod: Callable[..., Any] | None = None,
     mask_mod: Callable[..., Any] | None = None,
+    compute_format: str | None = None,
 ) -> jax.Array:
     """`flax.nnx.dot_product_attention` on `pk.dot_product_attention`.
 
-    Dropout drops the weights that Flax's would. `score_mod` and `mask_mod` are the op's. `module`
-    (sowing the weights) and another `promote_dtype` raise.
+    Dropout drops the weights that Flax's would. `score_mod` and `mask_mod` are the op's, and
+    `compute_format` is as in `pk.accelerate`. `module` (sowing the weights) and another
+    `promote_dtype` raise.
 
     >>> layer = nnx.MultiHeadAttention(2, 8, attention_fn=pk.nnx.attention_fn, rngs=nnx.Rngs(0))
     >>> layer(jnp.ones((3, 5, 8)), decode=False).shape
     (3, 5, 8)
     """
-    return (nnx.dot_product_attention if _qwix.rounds_attention() else attend)(
+    ours = functools.partial(attend, compute_format=compute_format)
+    return (nnx.dot_product_attention if _qwix.rounds_attention() else ours)(
         query=query,
         key=key,
         value=value,
@@ -81,12 +85,14 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
       device: where the parameters are made; None is JAX's default.
       score_mod: as in `pk.dot_product_attention`, unless a call gives its own.
       mask_mod: likewise.
+      compute_format: as in `pk.accelerate`. Setting the attribute sets it on the projections.
       **options: Flax's other arguments. Those that end in `dot_general`, `dot_general_cls` or
         `promote_dtype` must keep their defaults.
     """
 
     score_mod: Callable[..., Any] | None = None
     mask_mod: Callable[..., Any] | None = None
+    compute_format = shared_by_linears("compute_format", check_compute_format)
 
     def __init__(
         self,
@@ -98,6 +104,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         device: Placement | None = None,
         score_mod: Callable[..., Any] | None = None,
         mask_mod: Callable[..., Any] | None = None,
+        compute_format: str | None = None,
         **options: Any,
     ) -> None:
         _arguments.check(options)
@@ -109,6 +116,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             setattr(self, name, nnx.data(mod) if isinstance(mod, nnx.Module) else mod)
         for projection in (self.query, self.key, self.value, self.out):
             convert(projection, LinearGeneral)
+        self.compute_format = compute_format
         for norm in (self.query_ln, self.key_ln):
             if norm is not None:
                 convert(norm, LayerNorm)
@@ -127,11 +135,14 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             # first, since it takes the new token to stand at position 0.
             options["is_causal"] = False
         layer, index = self, self.cache_index if decode else None
-        if given := given_mods(
+        given: dict[str, Any] = given_mods(
             score_mod or self.score_mod,
             mask_mod or self.mask_mod,
             None if index is None else index[...],
-        ):
+        )
+        if self.attention_fn is attention_fn and (asked := vars(self.out).get("compute_format")):
+            given["compute_format"] = asked
+        if given:
             # Flax passes on no other arguments. This twin shares the layer's variables.
             layer = object.__new__(type(self))
             vars(layer).update(

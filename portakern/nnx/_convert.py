@@ -11,8 +11,9 @@ _WITH_PRODUCTS = (nnx.Linear, nnx.LinearGeneral, nnx.Embed)
 def convert(layer: Any, ours: type) -> None:
     if isinstance(layer, ours):
         return
-    if isinstance(layer, _WITH_PRODUCTS) and not hasattr(layer, "input_format"):
-        layer.input_format = None  # type: ignore[union-attr]
+    for name in ("input_format", "compute_format"):
+        if isinstance(layer, _WITH_PRODUCTS) and not hasattr(layer, name):
+            setattr(layer, name, None)
     theirs: Any = type(layer)
     object.__setattr__(layer, "__class__", ours if issubclass(ours, theirs) else _mix(theirs, ours))
 

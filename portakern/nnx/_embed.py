@@ -28,6 +28,7 @@ class Embed(nnx.Embed):
       features: the size of each.
       rngs: as in Flax.
       input_format: as in `pk.matmul`, for `attend`. It is an attribute, and can be set later.
+      compute_format: as in `pk.accelerate`. It is an attribute too.
       device: where the table is made; None is JAX's default.
       **options: Flax's other arguments. `promote_dtype` must keep its default.
     """
@@ -39,13 +40,14 @@ class Embed(nnx.Embed):
         *,
         rngs: nnx.Rngs,
         input_format: str | None = None,
+        compute_format: str | None = None,
         device: Placement | None = None,
         **options: Any,
     ) -> None:
-        _arguments.check(options | {"input_format": input_format})
+        _arguments.check(options | {"input_format": input_format, "compute_format": compute_format})
         with initialising(self, device, rngs) as keys:
             super().__init__(num_embeddings, features, rngs=keys, **options)
-        self.input_format = input_format
+        self.input_format, self.compute_format = input_format, compute_format
 
     def __call__(self, inputs: Any, out_sharding: Any = None) -> jax.Array:
         """The rows for these ids. A negative id counts from the end; one out of range gives NaN."""

@@ -109,7 +109,7 @@ def _run(
     sizes = jax.nn.one_hot(chosen.ravel(), gate.shape[0], dtype=jnp.int32).sum(0, dtype=jnp.int32)
 
     def product(rows: jax.Array, weight: Any) -> jax.Array:
-        return ragged_dot(rows, weight, sizes, input_format=numerics.input_format)
+        return ragged_dot(rows, weight, sizes, **numerics.formats("ragged_dot", rows, weight))
 
     rows, wide = tokens[order // chosen.shape[1]], accumulator(tokens)
     inner = [product(rows, weight).astype(wide) for weight in (gate, up)]

@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from portakern._dispatch.sharding import mesh_of
 from portakern._ops.arguments import as_indices
+from portakern._ops.compute_formats import format_for
 from portakern._ops.gated_mlp import gated_mlp
 from portakern._ops.matmul import matmul, matmul_transposed
 from portakern._ops.norms import layer_norm, rms_norm
@@ -31,6 +32,7 @@ class Numerics:
     precision: str | None
     preferred_element_type: Any
     input_format: str | None
+    compute_format: str | None
 
     @classmethod
     def of(cls, layer: Any) -> "Numerics":
@@ -43,7 +45,13 @@ class Numerics:
             _arguments.precision_name(arguments.get("precision")),
             arguments.get("preferred_element_type"),
             arguments.get("input_format"),
+            arguments.get("compute_format"),
         )
+
+    def formats(self, op: str, x: jax.Array, *weights: Any) -> dict[str, Any]:
+        """The op's two options."""
+        chosen = format_for(self.compute_format, op, x, *weights)
+        return {"input_format": self.input_format, "compute_format": chosen}
 
     def result_dtype(self, *operands: Any) -> Any:
         """Flax's promotion. A quantized weight counts as the floats that it stands for."""
@@ -87,7 +95,7 @@ def project(
     wanted = numerics.preferred_element_type or dtype
     with _arguments.precision_scope(numerics.precision):
         x = x.astype(jnp.promote_types(dtype, wanted))
-        y = matmul(x, kernel, input_format=numerics.input_format).astype(wanted)
+        y = matmul(x, kernel, **numerics.formats("matmul", x, kernel)).astype(wanted)
     if in_shape is not None:
         y = y.reshape(*leading, *out_shape)
     return y if bias is None else y + jax.lax.broadcast_to_rank(bias.astype(dtype), y.ndim)
@@ -96,13 +104,9 @@ def project(
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def gated(numerics: Numerics, activation: str, x: Any, *kernels: Any) -> jax.Array:
     dtype = numerics.result_dtype(x, *kernels)
+    arrays = x.astype(dtype), *(narrowed(kernel, dtype) for kernel in kernels)
     with _arguments.precision_scope(numerics.precision):
-        return gated_mlp(
-            x.astype(dtype),
-            *(narrowed(kernel, dtype) for kernel in kernels),
-            activation=activation,
-            input_format=numerics.input_format,
-        )
+        return gated_mlp(*arrays, activation=activation, **numerics.formats("matmul", *arrays))
 
 
 def look_up(numerics: Numerics, table: Any, ids: Any, out_sharding: Any = None) -> jax.Array:
@@ -146,7 +150,8 @@ def _rows(numerics: Numerics, table: Any, ids: Any) -> jax.Array:
 def attend(numerics: Numerics, table: Any, query: Any) -> jax.Array:
     dtype = numerics.result_dtype(query, table)
     product = matmul if isinstance(table, QuantizedArray) else matmul_transposed
-    return product(query.astype(dtype), narrowed(table, dtype), input_format=numerics.input_format)
+    arrays = query.astype(dtype), narrowed(table, dtype)
+    return product(*arrays, **numerics.formats("matmul", *arrays))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)

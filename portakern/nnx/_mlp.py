@@ -6,11 +6,12 @@ import jax
 from flax import nnx
 
 from portakern._ops.gated_mlp import ACTIVATIONS, check_activation
+from portakern._ops.matmul.rounding import check_compute_format
 from portakern._quant.inputs import check_input_format
 from portakern.device._placement import Placement
 from portakern.nnx import _arguments, _qwix
 from portakern.nnx._functional import Numerics, gated, value_of
-from portakern.nnx._linear import Linear
+from portakern.nnx._linear import Linear, shared_by_linears
 
 
 class GatedMLP(nnx.Module):
@@ -29,9 +30,13 @@ class GatedMLP(nnx.Module):
       activation: as in `pk.gated_mlp`.
       use_bias: whether each of the three has a bias.
       input_format: as in `pk.matmul`. Setting the attribute sets it on the three.
+      compute_format: as in `pk.accelerate`, and likewise.
       device: where the parameters are made; None is JAX's default.
       **options: other arguments of `Linear`, such as `dtype`, for all three.
     """
+
+    input_format = shared_by_linears("input_format", check_input_format)
+    compute_format = shared_by_linears("compute_format", check_compute_format)
 
     def __init__(
         self,
@@ -42,6 +47,7 @@ class GatedMLP(nnx.Module):
         activation: str = "silu",
         use_bias: bool = False,
         input_format: str | None = None,
+        compute_format: str | None = None,
         device: Placement | None = None,
         **options: Any,
     ) -> None:
@@ -50,25 +56,11 @@ class GatedMLP(nnx.Module):
         self.features = features
         self.hidden_features = hidden_features
         self.activation = activation
-        options.update(rngs=rngs, use_bias=use_bias, input_format=input_format, device=device)
+        options.update(rngs=rngs, use_bias=use_bias, device=device)
+        options.update(input_format=input_format, compute_format=compute_format)
         self.gate = Linear(features, hidden_features, **options)
         self.up = Linear(features, hidden_features, **options)
         self.down = Linear(hidden_features, features, **options)
-
-    @property
-    def input_format(self) -> str | None:
-        """The format that all its `Linear`s share, or None."""
-        formats = {layer.input_format for layer in self._linears()}
-        return formats.pop() if len(formats) == 1 else None
-
-    @input_format.setter
-    def input_format(self, name: str | None) -> None:
-        check_input_format(name)
-        for layer in self._linears():
-            layer.input_format = name
-
-    def _linears(self) -> list[Linear]:
-        return [node for _, node in nnx.iter_graph(self) if isinstance(node, Linear)]
 
     def __call__(self, x: Any) -> jax.Array:
         layers = (self.gate, self.up, self.down)

@@ -43,6 +43,7 @@ class MoE(nnx.Module):
       router_init: initialises the router's kernel.
       expert_init: initialises `gate`, `up` and `down`, each with its whole shape.
       input_format: as in `pk.matmul`, for the experts. It is an attribute, and can be set later.
+      compute_format: as in `pk.accelerate`, for the experts. It is an attribute too.
       device: where the parameters are made; None is JAX's default.
     """
 
@@ -62,6 +63,7 @@ class MoE(nnx.Module):
         router_init: Initializer = _default_router_init,
         expert_init: Initializer = _experts.default_expert_init,
         input_format: str | None = None,
+        compute_format: str | None = None,
         device: Placement | None = None,
     ) -> None:
         _arguments.check_sizes(features=features, hidden_features=hidden_features)
@@ -75,7 +77,7 @@ class MoE(nnx.Module):
         self.dtype = dtype
         self.param_dtype = param_dtype
         self.precision = precision
-        self.input_format = input_format
+        self.input_format, self.compute_format = input_format, compute_format
         _arguments.check(vars(self))
 
         with initialising(self, device, rngs) as keys:

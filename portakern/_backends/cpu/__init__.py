@@ -1,6 +1,7 @@
 """The native CPU kernels, which `kernels/cpu/` builds."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from portakern._backends.cpu import (
     argsort,
@@ -24,11 +25,20 @@ from portakern.extend import Backend
 
 def load() -> Backend:
     library.load()
-    ops = (argsort, attention, cross_entropy, delta_rule, gated_mlp, matmul, ragged_dot)
+    ops = (argsort, attention, cross_entropy, delta_rule, gated_mlp, ragged_dot)
     kernels = [*(op.KERNEL for op in ops), *norms.KERNELS, *decoding.KERNELS, *paged.KERNELS]
     kernels += [*dense.KERNELS, *group_norm.KERNELS, *scans.KERNELS, *windows.KERNELS]
+    kernels += matmul.KERNELS
     return Backend(
         "cpu",
         kernels=[dataclasses.replace(kernel, sources=library.sources) for kernel in kernels],
         properties=lambda device: {"kernel_isa": library.load().instruction_set},
+        compute_formats=_compute_formats,
     )
+
+
+def _compute_formats(op: str, chip: str) -> Sequence[str]:
+    if op in ("matmul", "ragged_dot", "linear_cross_entropy"):
+        return library.load().fast_formats
+    is_fast = op == "dot_product_attention" and "bfloat16" in library.load().fast_formats
+    return ["bfloat16"] * is_fast

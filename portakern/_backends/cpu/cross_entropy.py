@@ -21,10 +21,13 @@ def _sweep(
     soft_cap: float | None,
     transposed: bool,
     extended: bool = False,
+    compute_format: str | None = None,
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     shapes = {"x": x.shape, "w": w.shape}
     results = [(*labels.shape, 5 if extended else 3)]
     results += [shape if name in wanted else (0,) for name, shape in shapes.items()]
+    x, w = weights.in_format(compute_format, x, w)
+    own, of_x, of_w = map(weights.describe, weights.roundings(compute_format, w, transposed))
     operands, numbers = weights.pack([w], transposed)
     statistics, *gradients = library.call(
         "cross_entropy",
@@ -36,6 +39,10 @@ def _sweep(
         weights=numbers,
         soft_cap=np.float32(soft_cap or 0),
         extended=extended,
+        rounding=own,
+        x_rounding=of_x,
+        weight_rounding=of_w,
+        in_bfloat16=compute_format == "bfloat16",
     )
     return statistics, dict(zip(shapes, gradients, strict=True))
 
@@ -55,6 +62,7 @@ KERNEL = Kernel(
         "return_statistics",
         "return_gradients",
         "extended",
+        "compute_format",
     ),
     supports=lambda call: weights.objection(call, call.arrays[0], call.arrays[1:2]),
 )

@@ -65,6 +65,7 @@ class Library:
     instruction_set: str | None
     usable: tuple[str, ...] = ()
     problem: str | None = None
+    fast_formats: tuple[str, ...] = ()  # those that it multiplies faster than float32
 
 
 @functools.cache
@@ -85,11 +86,12 @@ def load() -> Library:
     try:
         library = _open(name)
         capsules = {h: jax.ffi.pycapsule(getattr(library, f"portakern_{h}")) for h in _HANDLERS}
+        fast_formats = tuple(_text(library.portakern_fast_formats).split())
     except (OSError, AttributeError) as error:
         return _unavailable(f"{error}; reinstall portakern")
     for handler, capsule in capsules.items():
         jax.ffi.register_ffi_target(f"portakern_{handler}", capsule, platform="cpu")
-    return Library(name, usable)
+    return Library(name, usable, fast_formats=fast_formats)
 
 
 def call(

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from portakern import extend
 from portakern._backends.cpu import library
-from portakern.extend import FORMATS, ROW_BLOCK, Call, QuantizedArray, rounded_for
+from portakern.extend import FORMATS, ROW_BLOCK, Call, QuantizedArray, Rounding, rounded_for
 
 # As `Format` in codes.h numbers them; 0 is a float weight.
 _DECODERS = (
@@ -29,6 +30,8 @@ _LEAST_GROUP = ROW_BLOCK // 2
 def objection(call: Call, x: Any, weights: Sequence[Any]) -> str | None:
     if not all(isinstance(size, int) for w in weights for size in w.shape):
         return "it needs weights of a known shape"
+    if call.options.get("compute_format") == "fp8":
+        return "it has no fp8 products"
     floats = [x]
     for w in weights:
         if not isinstance(w, QuantizedArray):
@@ -88,6 +91,16 @@ def rounds_inside(input_format: str | None, *weights: Any) -> bool:
     )
 
 
+def in_format(compute_format: str | None, *arrays: jax.Array) -> list[jax.Array]:
+    """XLA rounds to bfloat16, once for all three products. The kernels round to int8."""
+    return [a.astype(jnp.bfloat16) if compute_format == "bfloat16" else a for a in arrays]
+
+
+def describe(rounding: Rounding | None) -> np.ndarray:
+    """The attribute that `RoundingOf` in the C++ reads."""
+    return np.array([rounding.group_size, rounding.rotation] if rounding else [0, 0], np.int64)
+
+
 def product(
     x: Any,
     w: Any,
@@ -97,15 +110,30 @@ def product(
     transposed: bool = False,
     group_sizes: Any = None,
     after: Sequence[Any] = (),
+    rounding: Rounding | None = None,
 ) -> jax.Array:
     """`x @ w`, or `x @ w.T`; ragged, given `group_sizes`. It does not start until `after` exist."""
     as_int8 = rounds_inside(input_format, w)
     x = x if as_int8 else rounded_for(x, w, input_format)
+    x, w = in_format(rounding and rounding.format, x, w)
     operands, numbers = pack([w], transposed)
     handler, sizes = ("matmul", ()) if group_sizes is None else ("ragged_dot", (group_sizes,))
     out = jax.ShapeDtypeStruct((*x.shape[:-1], columns(w, transposed)), dtype)
-    return library.call(
-        handler, out, x, *sizes, *operands, *after, weights=numbers, as_int8=as_int8
+    attributes = {"weights": numbers, "as_int8": as_int8, "rounding": describe(rounding)}
+    return library.call(handler, out, x, *sizes, *operands, *after, **attributes)
+
+
+def roundings(
+    compute_format: str | None, w: Any, transposed: bool = False
+) -> tuple[Rounding | None, ...]:
+    """Those of the result, of the input's gradient and of the weight's."""
+    if compute_format is None:
+        return None, None, None
+    sizes = w.shape[-2:][:: -1 if transposed else 1]
+    return (
+        Rounding.of_result(compute_format),
+        Rounding.of_input_gradient(compute_format, *sizes),
+        Rounding.of_weight_gradient(compute_format),
     )
 
 
@@ -119,8 +147,22 @@ def weight_gradient(
     if w.dtype == jnp.float32:
         out = jax.ShapeDtypeStruct(w.shape, w.dtype)
         return library.call("weight_gradient", out, as_rows(left), as_rows(right))
-    one_group = jnp.full(1, math.prod(x.shape[:-1]), jnp.int32)
-    out = jax.ShapeDtypeStruct((1, *w.shape), w.dtype)
-    return library.call(
-        "ragged_weight_gradient", out, left, one_group, right, weights=pack([w])[1]
-    )[0]
+    return sum_over_rows(left, right, w.dtype)
+
+
+def sum_over_rows(
+    left: jax.Array,
+    right: jax.Array,
+    dtype: DTypeLike,
+    rounding: Rounding | None = None,
+    group_sizes: jax.Array | None = None,
+) -> jax.Array:
+    """`left.T @ right`, or that for each group of rows. `left` may be in int8 levels already."""
+    sizes = (
+        jnp.full(1, math.prod(left.shape[:-1]), jnp.int32) if group_sizes is None else group_sizes
+    )
+    left, right = in_format(rounding and rounding.format, left, right)
+    out = jax.ShapeDtypeStruct((len(sizes), left.shape[-1], right.shape[-1]), dtype)
+    attributes = {"weights": pack([])[1], "rounding": describe(rounding)}
+    found = library.call("ragged_weight_gradient", out, left, sizes, right, **attributes)
+    return found[0] if group_sizes is None else found

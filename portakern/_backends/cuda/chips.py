@@ -10,6 +10,7 @@ import jax
 from portakern.extend import Call
 
 TURING, AMPERE, ADA, HOPPER, BLACKWELL = 75, 80, 89, 90, 100
+FIRST_WITH_8_BITS = {"int8": TURING, "fp8": ADA}  # that has such tensor cores
 
 # The most that a thread block may ask for, in KiB, by compute capability.
 _SHARED_MEMORY = {60: 48, 61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
@@ -66,10 +67,22 @@ class Chip:
 
 
 def chip_of(call: Call) -> Chip:
+    return _of_kind(call.chip)
+
+
+def compute_formats(op: str, kind: str) -> list[str]:
+    """Experts would be rounded again for each tile, and a loss in int8 sums in short groups."""
+    first = {"bfloat16": AMPERE} | (FIRST_WITH_8_BITS if op == "matmul" else {})
+    first |= {"fp8": ADA} if op == "linear_cross_entropy" else {}
+    chip = _of_kind(kind)
+    return [name for name in first if chip.is_known and chip.capability >= first[name]]
+
+
+def _of_kind(kind: str | None) -> Chip:
     for device in _present():
-        if device.device_kind == call.chip and hasattr(device, "compute_capability"):
+        if device.device_kind == kind and hasattr(device, "compute_capability"):
             return _read(device)
-    return _named(call.chip or "an unnamed GPU")
+    return _named(kind or "an unnamed GPU")
 
 
 def _present() -> list[Any]:

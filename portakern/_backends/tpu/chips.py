@@ -23,6 +23,7 @@ class Chip:
     kinds: tuple[str, ...]
     vmem: int
     mxu: int  # the side of the matrix unit
+    eight_bits: str = "int8"  # the format that it multiplies twice as fast as bfloat16
 
     @property
     def vmem_limit(self) -> int:
@@ -38,13 +39,20 @@ CHIPS = {
     "v5e": Chip(("TPU v5 lite", "TPU v5e"), 128 << 20, 128),
     "v5p": Chip(("TPU v5", "TPU v5p"), 64 << 20, 128),
     "v6e": Chip(("TPU v6 lite", "TPU v6e"), 128 << 20, 256),
-    "7x": Chip(("TPU7x",), 64 << 20, 256),
+    "7x": Chip(("TPU7x",), 64 << 20, 256, "fp8"),
 }
 NAMES = {kind: name for name, chip in CHIPS.items() for kind in chip.kinds}
 
 
 def name_of(call: Call) -> str:
     return NAMES[str(call.chip)]
+
+
+def compute_formats(op: str, kind: str) -> list[str]:
+    if op in ("ragged_dot", "linear_cross_entropy"):
+        return []  # Their kernels take no format, and multiply float32 as bfloat16 anyway.
+    has_more = op == "matmul" and kind in NAMES
+    return ["bfloat16", CHIPS[NAMES[kind]].eight_bits] if has_more else ["bfloat16"]
 
 
 def objection(call: Call, floats: Sequence[Any]) -> str | None:

@@ -13,7 +13,8 @@ from portakern._dispatch.op import Axes
 from portakern._ops import arguments as check
 from portakern._ops.cross_entropy import loss, portable
 from portakern._ops.define import op
-from portakern._ops.matmul import check_activations, check_weight, product_kind
+from portakern._ops.matmul import check_activations, check_weight, is_rounded_by, product_kind
+from portakern._ops.matmul.rounding import check_compute_format
 from portakern._ops.mixing import as_stored
 from portakern._ops.padding import cleared
 from portakern._quant import QuantizedArray
@@ -33,6 +34,7 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     logits_soft_cap: float | None = None,
+    compute_format: str | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """The softmax cross-entropy of `x @ w`, a few rows of logits at a time.
@@ -52,6 +54,7 @@ def linear_cross_entropy(
       label_smoothing: the share of the target that is spread evenly over the vocabulary.
       z_loss: adds this times the square of each token's log-sum-exp.
       logits_soft_cap: the logits become `cap * tanh(logits / cap)`.
+      compute_format: as in `matmul`, for the three products. The softmax stays wide.
       implementation: the kernel that must run, or None for the best one.
 
     Returns:
@@ -61,7 +64,9 @@ def linear_cross_entropy(
         raise ValueError(f"reduction must be one of {', '.join(_REDUCTIONS)}; got {reduction!r}.")
     if not check.is_integer(ignore_index) or not _INT32.min < ignore_index <= _INT32.max:
         raise ValueError(f"ignore_index must be a 32-bit integer, got {ignore_index!r}.")
-    options = {
+    check_compute_format(compute_format)
+    options: dict[str, Any] = {
+        "compute_format": compute_format,
         "ignore_index": int(ignore_index),
         "label_smoothing": check.as_number("label_smoothing", label_smoothing, minimum=0),
         "z_loss": check.as_number("z_loss", z_loss, minimum=0),
@@ -81,16 +86,15 @@ def linear_cross_entropy(
     )
 
 
-def mean_loss(x: Any, w: Any, labels: Any, *, transposed: bool) -> jax.Array:
+def mean_loss(x: Any, w: Any, labels: Any, **options: Any) -> jax.Array:
     """The mean, left in float32. With `transposed`, `w` is a float table [V, K], not copied."""
-    options = (("ignore_index", _IGNORE_INDEX), ("transposed", transposed))
-    return _checked(x, w, labels, "mean", options, None, False)
+    return wide_loss(x, w, labels, "mean", **options)
 
 
 def wide_loss(
     x: Any, w: Any, labels: Any, reduction: str, *, graded: bool = False, **options: Any
 ) -> jax.Array:
-    """As `mean_loss`, for any reduction, with `transposed` and `logits_soft_cap` as options.
+    """As `mean_loss`, for any reduction, with the op's other options.
 
     With `graded`, a label past the vocabulary means what `loss.Target` says, and gives no NaN.
     """
@@ -129,6 +133,8 @@ def _checked(
             f"got {labels.shape}."
         )
     x, w = as_stored(x, w)
+    if not is_rounded_by(options.get("compute_format"), x, w):
+        options["compute_format"] = None
     shape = labels.shape
     if x.ndim == 1:
         x, labels = x[None], labels[None]
@@ -191,6 +197,7 @@ def _over_vocabulary_shards(
             labels=target.columns - first,
             logits_soft_cap=options.get("logits_soft_cap"),
             transposed=transposed,
+            compute_format=options["compute_format"],
             return_statistics=True,
         )
         peak = jax.lax.pmax(jax.lax.stop_gradient(statistics[..., 0]), axis)
@@ -259,6 +266,7 @@ CROSS_ENTROPY = op(
         "return_gradients": False,
         # Two more statistics; without those, the index of each token's largest logit.
         "extended": False,
+        "compute_format": None,
     },
     backward=functools.partial(loss.backward, portable.sweep),
     result_types=_result_types,

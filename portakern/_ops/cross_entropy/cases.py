@@ -9,6 +9,7 @@ import numpy as np
 
 from portakern._dispatch import dispatch
 from portakern._ops.cross_entropy import CROSS_ENTROPY, linear_cross_entropy, mean_loss, oracle
+from portakern._ops.matmul.rounded_cases import in_every_format, rounded, showing_every_format
 from portakern._trials.case import Case, Draw, edited, normal
 from portakern._trials.quantized import dense
 from portakern._trials.weights import USUAL_KINDS, Kind, Quantized, weight_of
@@ -94,6 +95,7 @@ def _small() -> Iterator[Case]:
     yield from dataclasses.replace(case("plain", shape), **extended).showing(
         "extended", "return_statistics"
     )
+    yield from showing_every_format(case("sum", _SMALL))
 
 
 CASES = [
@@ -141,6 +143,12 @@ CASES = [
             Quantized("nvfp4", 16),
             Quantized("int4", shift="zero_points", reordered=True, rotation=32),
         )
+    ),
+    *in_every_format(
+        case("gradients", _SMALL), case("every_option", _SMALL, reduction="none", **_OPTIONS)
+    ),
+    rounded(
+        dataclasses.replace(case("tied", (9, 24, 2100), transposed=True), function=_tied), "int8"
     ),
     *_small(),
 ]

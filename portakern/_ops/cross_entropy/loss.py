@@ -20,7 +20,7 @@ from portakern._ops import arguments as check
 from portakern._quant import QuantizedArray
 
 # sweep(x, w, labels, coefficients, wanted, soft_cap, transposed) -> (statistics, {name: gradient})
-# It gets `extended=True` only if its kernel has that option.
+# It gets `extended` and `compute_format` as keywords, and only if they are set.
 Sweep = Callable[..., tuple[jax.Array, dict[str, jax.Array]]]
 TARGET_OPTIONS = ("ignore_index", "label_smoothing", "z_loss")
 # Plain JAX drops parts of the gradient at a label outside the vocabulary, and `pk.accelerate` must
@@ -80,13 +80,14 @@ def _prepare(sweep: Sweep, x: Any, w: Any, labels: Any, options: dict[str, Any])
     def run(coefficients: Any = None, wanted: Collection[str] = ()) -> Any:
         cap, transposed = options["logits_soft_cap"], options["transposed"]
         columns = labels if options["return_statistics"] else target.columns
-        if not options.get("extended"):
-            return sweep(x, w, columns, coefficients, wanted, cap, transposed)
-        if coefficients is not None and coefficients.shape[-1] == 4:
+        given = {
+            name: options[name] for name in ("extended", "compute_format") if options.get(name)
+        }
+        if "extended" in given and coefficients is not None and coefficients.shape[-1] == 4:
             coefficients = jnp.concatenate(
                 [coefficients, jnp.zeros_like(coefficients[..., :1])], -1
             )
-        return sweep(x, w, columns, coefficients, wanted, cap, transposed, extended=True)
+        return sweep(x, w, columns, coefficients, wanted, cap, transposed, **given)
 
     return target, run
 

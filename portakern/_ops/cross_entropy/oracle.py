@@ -18,10 +18,12 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     logits_soft_cap: float | None = None,
     transposed: bool = False,
+    compute_format: str | None = None,
 ) -> Any:
     counted = labels != ignore_index
     x = np.where(counted[..., None], x, 0)
-    product, pull_product = (matmul_transposed if transposed else matmul)(x, w)
+    multiply = matmul_transposed if transposed else matmul
+    product, pull_product = multiply(x, w, compute_format=compute_format)
     logits, cap = product.value, logits_soft_cap
     logits = logits if cap is None else cap * np.tanh(logits / cap)
     vocabulary = logits.shape[-1]
@@ -31,15 +33,18 @@ def linear_cross_entropy(
     target = (1 - label_smoothing) * is_label + label_smoothing / vocabulary
 
     weights = np.where(counted, np.where(is_label.any(-1), 1, np.nan), 0)
-    weights = weights / max(counted.sum(), 1) if reduction == "mean" else weights
+    share = 1 / max(counted.sum(), 1) if reduction == "mean" else 1
     normaliser = term((log_sum_exp + z_loss * log_sum_exp**2)[..., 0])
-    losses = (normaliser + term(-(target * logits).sum(-1))) * weights
+    losses = (normaliser + term(-(target * logits).sum(-1))) * (weights * share)
 
     def pullback(cotangent: np.ndarray) -> dict[str, Sum]:
         softmax = np.exp(logits - log_sum_exp)
         d_logits = term(softmax * (1 + 2 * z_loss * log_sum_exp)) + term(-target)
         slope = 1 if cap is None else 1 - (logits / cap) ** 2
-        return pull_product(d_logits * (slope * (cotangent * weights)[..., None]))
+        # A sum's gradients are rounded before they are scaled.
+        before, after = (cotangent, 1) if reduction == "none" else (1, cotangent * share)
+        found = pull_product(d_logits * (slope * (before * weights)[..., None]))
+        return {name: gradient * after for name, gradient in found.items()}
 
     return losses if reduction == "none" else losses.summed_to(()), pullback
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from portakern._dispatch import BlockSize
 from portakern._ops import arguments as check
-from portakern._ops.matmul import input_gradient, wide_dot
+from portakern._ops.matmul import weight_gradient, wide_dot
 from portakern._ops.matmul.inner import InnerProduct
 
 _CHUNK_LOGITS = BlockSize(cpu=6 << 20, accelerator=128 << 20)
@@ -26,6 +26,7 @@ def sweep(
     soft_cap: float | None,
     transposed: bool,
     extended: bool = False,
+    compute_format: str | None = None,
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """See `loss.py`."""
     dtype, vocabulary = check.accumulator(x, w), w.shape[not transposed]
@@ -45,7 +46,7 @@ def sweep(
 
     def step(d_w: Any, chunk: Any) -> Any:
         x, labels, coefficients = chunk
-        product = InnerProduct(x, w, x.dtype, transposed=transposed)
+        product = InnerProduct(x, w, x.dtype, None, transposed, compute_format)
         uncapped = product.value()
         logits = uncapped if soft_cap is None else soft_cap * jnp.tanh(uncapped / soft_cap)
         is_label = jnp.arange(vocabulary, dtype=jnp.int32) == labels[:, None]
@@ -72,9 +73,11 @@ def sweep(
             d_logits = d_logits.astype(x.dtype)
         if found := product.kernel_gradients(d_logits, uncapped, sorted(wanted)):
             return d_w + found["w"] if "w" in found else None, (statistics, found.get("x"))
-        if "w" in wanted:
+        if "w" in wanted and compute_format:  # Each slab would round the logits' gradient again.
+            d_w += weight_gradient(x, d_logits, d_w, None, transposed, compute_format)
+        elif "w" in wanted:
             d_w = _add_weight_gradient(d_w, x, d_logits, transposed)
-        d_x = input_gradient(d_logits, w, transposed) if "x" in wanted else None
+        d_x = product.input_gradient(d_logits) if "x" in wanted else None
         return d_w, (statistics, d_x)
 
     d_w = jnp.zeros(w.shape, dtype) if "w" in wanted else None

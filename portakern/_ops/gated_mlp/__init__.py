@@ -1,7 +1,7 @@
 """The gated feed-forward block of Llama and its kin."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -14,10 +14,13 @@ from portakern._ops.matmul import (
     check_activations,
     check_weight,
     depth_axis,
+    is_rounded_by,
     matmul,
     product_kind,
 )
 from portakern._ops.matmul.inner import InnerProduct
+from portakern._ops.matmul.kept import from_bfloat16
+from portakern._ops.matmul.rounding import check_compute_format
 from portakern._ops.mixing import is_mixed
 from portakern._quant.inputs import check_input_format
 
@@ -37,6 +40,7 @@ def gated_mlp(
     *,
     activation: str = "silu",
     input_format: str | None = None,
+    compute_format: str | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """`(activation(x @ gate) * (x @ up)) @ down`.
@@ -52,6 +56,7 @@ def gated_mlp(
       down: [F, N], likewise.
       activation: "silu", "gelu" (the tanh form, as `jax.nn.gelu`), "gelu_exact" or "relu".
       input_format: as in `matmul`, for the input of each of the three products.
+      compute_format: as in `matmul`, which then computes each of them.
       implementation: the kernel that must run, or None for the best one.
 
     Returns:
@@ -59,6 +64,7 @@ def gated_mlp(
     """
     check_activation(activation)
     check_input_format(input_format)
+    check_compute_format(compute_format)
     return _checked(
         check.as_array("x", x),
         check.as_weight("gate", gate),
@@ -66,6 +72,7 @@ def gated_mlp(
         check.as_weight("down", down),
         activation,
         input_format,
+        compute_format,
         check.as_name("implementation", implementation),
     )
 
@@ -75,7 +82,7 @@ def check_activation(activation: Any) -> None:
         raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}; got {activation!r}.")
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7), inline=True)
 def _checked(
     x: Any,
     gate: Any,
@@ -83,6 +90,7 @@ def _checked(
     down: Any,
     activation: str,
     input_format: str | None,
+    compute_format: str | None,
     implementation: str | None,
 ) -> jax.Array:
     check_activations(x)
@@ -91,12 +99,13 @@ def _checked(
     if up.shape != gate.shape:
         raise ValueError(f"up must have the shape of gate, {gate.shape}; got {up.shape}.")
     check_weight("down", down, gate.shape[1], f"the columns of gate {gate.shape}")
-    if any(map(is_mixed, (gate, up, down))):
+    if any(is_mixed(w) or is_rounded_by(compute_format, x, w) for w in (gate, up, down)):
         # Each of the products then has an input of its own.
-        return by_three_matmuls(x, gate, up, down, activation, input_format, implementation)
+        options = input_format, compute_format, implementation
+        return by_three_matmuls(x, gate, up, down, activation, *options)
     weights = {"gate": gate, "up": up, "down": down}
-    options = {"activation": activation, "input_format": input_format}
-    return call_on_rows(GATED_MLP, implementation, x, weights | options)
+    settings = {"activation": activation, "input_format": input_format}
+    return call_on_rows(GATED_MLP, implementation, x, weights | settings)
 
 
 def by_three_matmuls(
@@ -106,12 +115,32 @@ def by_three_matmuls(
     down: Any,
     activation: str,
     input_format: str | None = None,
+    compute_format: str | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    multiply = functools.partial(matmul, input_format=input_format, implementation=implementation)
+    formats = {"input_format": input_format, "compute_format": compute_format}
+    multiply = functools.partial(matmul, **formats, implementation=implementation)
     wide = x if x.dtype == jax.numpy.bfloat16 else x.astype(check.accumulator(x))
-    hidden = ACTIVATIONS[activation](multiply(wide, gate)) * multiply(wide, up)
+    gating = _gated_keeping_little if compute_format else _gated
+    hidden = gating(activation, multiply(wide, gate), multiply(wide, up))
     return multiply(hidden, down).astype(x.dtype)
+
+
+def _gated(activation: str, gates: jax.Array, ups: jax.Array) -> jax.Array:
+    return ACTIVATIONS[activation](gates) * ups
+
+
+_gated_keeping_little = jax.custom_jvp(_gated, nondiff_argnums=(0,))
+
+
+@_gated_keeping_little.defjvp
+def _gated_jvp(
+    activation: str, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    def change(*arrays: jax.Array) -> jax.Array:
+        return jax.jvp(functools.partial(_gated, activation), arrays[:2], arrays[2:])[1]
+
+    return _gated(activation, *primals), from_bfloat16(change, primals, *tangents)
 
 
 def _portable(
@@ -124,7 +153,7 @@ def _portable(
     input_format: str | None = None,
 ) -> jax.Array:
     gates, ups = (InnerProduct(x, w, x.dtype, input_format).value() for w in (gate, up))
-    hidden = ACTIVATIONS[activation](gates) * ups
+    hidden = _gated(activation, gates, ups)
     hidden = hidden if input_format else _narrowed(hidden, x)
     return InnerProduct(hidden, down, x.dtype, input_format).value().astype(x.dtype)
 
@@ -147,7 +176,7 @@ def gradients(
     """Computes the hidden values again, so that the forward pass keeps none of them."""
     first = {name: product(x, weights[name], x.dtype, input_format) for name in ("gate", "up")}
     values = {name: each.value() for name, each in first.items()}
-    hidden, pull_back = jax.vjp(lambda v: ACTIVATIONS[activation](v["gate"]) * v["up"], values)
+    hidden, pull_back = jax.vjp(lambda v: _gated(activation, v["gate"], v["up"]), values)
     factor = hidden if input_format else _narrowed(hidden, x)
     last = product(factor, weights["down"], x.dtype, input_format)
     each = {"down": last.gradients(cotangent, result, ("x", "w") if "down" in wanted else ("x",))}

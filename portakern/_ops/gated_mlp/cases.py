@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from portakern._ops.gated_mlp import gated_mlp, oracle
+from portakern._ops.matmul.rounded_cases import in_every_format
 from portakern._trials.case import Case, Draw, Maker, normal
 from portakern._trials.quantized import mixed, nearest_level, steps
 from portakern._trials.weights import (
@@ -153,5 +154,6 @@ CASES = [
     case("rotated", (5, 64, 96, 19), (Quantized("int4", rotation=32),) * 3, gradients=True),
     *case("reordered", (5, 70, 50, 19), (_REORDERED, _REORDERED, "int8")).in_dtypes(),
     case("reordered_down_int8_input", (3, 64, 50, 19), ("int4", "int4", _REORDERED), "int8"),
+    *in_every_format(case("gradients", (5, 24, 50, 19), gradients=True)),
     *_small(),
 ]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from portakern._ops.matmul.oracle import matmul
+from portakern._ops.matmul.oracle import in_format, matmul
 from portakern._trials.sums import Sum
 
 _erfc = np.vectorize(math.erfc, otypes=[float])
@@ -37,15 +37,21 @@ def gated_mlp(
     down: Any,
     activation: str = "silu",
     input_format: str | None = None,
+    compute_format: str | None = None,
 ) -> Any:
-    (gates, pull_gate), (ups, pull_up) = (matmul(x, w, input_format) for w in (gate, up))
+    formats = input_format, compute_format
+    (gates, pull_gate), (ups, pull_up) = (matmul(x, w, *formats) for w in (gate, up))
     opened = activate(activation, gates.value)
-    out, pull_down = matmul(opened * ups.value, down, input_format)
+    out, pull_down = matmul(opened * ups.value, down, *formats)
 
     def pullback(cotangent: np.ndarray) -> dict[str, Sum]:
         last = pull_down(cotangent)
-        d_gate = pull_gate(last["x"] * ups.value * slope(activation, gates.value))
-        d_up = pull_up(last["x"] * opened)
+        first, second = (
+            in_format(kept.value, "bfloat16") if compute_format else kept.value
+            for kept in (gates, ups)
+        )
+        d_gate = pull_gate(last["x"] * second * slope(activation, first))
+        d_up = pull_up(last["x"] * activate(activation, first))
         return {
             "x": d_gate["x"] + d_up["x"],
             "gate": d_gate["w"],

@@ -1,6 +1,7 @@
 """The product of activations and a float or quantized weight."""
 
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -8,8 +9,11 @@ import jax.numpy as jnp
 
 from portakern._dispatch import BlockSize, Call, Op, dispatch, leading_axes
 from portakern._dispatch.leaves import format_of
+from portakern._dispatch.registry import PORTABLE
 from portakern._ops import arguments as check
 from portakern._ops.define import op
+from portakern._ops.matmul.kept import bilinear, kept_matmul, rounded_weight_gradient
+from portakern._ops.matmul.rounding import Rounding, check_compute_format
 from portakern._ops.mixing import as_stored
 from portakern._quant import QuantizedArray
 from portakern._quant.inputs import check_input_format, round_input
@@ -22,7 +26,12 @@ _MOST_SLAB_ROWS = BlockSize(cpu=512, accelerator=1 << 24)
 
 
 def matmul(
-    x: Any, w: Any, *, input_format: str | None = None, implementation: str | None = None
+    x: Any,
+    w: Any,
+    *,
+    input_format: str | None = None,
+    compute_format: str | None = None,
+    implementation: str | None = None,
 ) -> jax.Array:
     """`x @ w`, summed in float32 or wider. A quantized weight is never expanded whole.
 
@@ -36,35 +45,70 @@ def matmul(
       input_format: "int8" or "fp8" rounds `x` first, scaling each row by its largest magnitude
         within each of the weight's groups. A float weight is one group. The gradient passes
         straight through the rounding.
+      compute_format: "bfloat16", "int8" or "fp8" rounds both operands of this product, and of its
+        two gradients, on any device. It does nothing for a quantized weight.
       implementation: the kernel that must run, or None for the best one.
 
     Returns:
       [..., N], in the dtype of `x`.
     """
     check_input_format(input_format)
+    check_compute_format(compute_format)
     return _checked(
         check.as_array("x", x),
         check.as_weight("w", w),
         input_format,
+        compute_format,
         False,
         check.as_name("implementation", implementation),
     )
 
 
-def matmul_transposed(x: Any, w: Any, *, input_format: str | None = None) -> jax.Array:
+def matmul_transposed(
+    x: Any,
+    w: Any,
+    *,
+    input_format: str | None = None,
+    compute_format: str | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
     """`x @ w.T` for a float `w`, with no copy of it: a tied embedding serves as the output head."""
-    return _checked(x, w, input_format, True, None)
+    return _checked(x, w, input_format, compute_format, True, implementation)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4), inline=True)
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
 def _checked(
-    x: Any, w: Any, input_format: str | None, transposed: bool, implementation: str | None
+    x: Any,
+    w: Any,
+    input_format: str | None,
+    compute_format: str | None,
+    transposed: bool,
+    implementation: str | None,
 ) -> jax.Array:
     check_activations(x)
     check_weight("w", w, x.shape[-1], f"the last axis of x {x.shape}", transposed=transposed)
     x, w = as_stored(x, w)
-    arguments = {"w": w, "input_format": input_format, "transposed": transposed}
-    return call_on_rows(MATMUL, implementation, x, arguments)
+    if not is_rounded_by(compute_format, x, w):
+        arguments = {"w": w, "input_format": input_format, "transposed": transposed}
+        return call_on_rows(MATMUL, implementation, x, arguments)
+    options: dict[str, Any] = {"compute_format": compute_format, "transposed": transposed}
+
+    def multiply(x: jax.Array, w: jax.Array) -> jax.Array:
+        return dispatch(MATMUL, implementation, x=x, w=w, **options)[0]
+
+    # A kernel that is asked for by name need not have a private op.
+    portable = PORTABLE if implementation == PORTABLE else None
+    multiply_kept = functools.partial(kept_matmul, **options, implementation=portable)
+    rows = jnp.atleast_2d(rounded_for(x, w, input_format).astype(x.dtype))
+    out = bilinear(multiply, multiply_kept, rows, w)
+    return out[0] if x.ndim == 1 else out
+
+
+def is_rounded_by(compute_format: str | None, x: Any, w: Any) -> bool:
+    """Whether the format changes their product. If not, the op keeps all its kernels."""
+    if compute_format is None or isinstance(w, QuantizedArray):
+        return False
+    return not x.dtype.name == w.dtype.name == compute_format
 
 
 def check_activations(x: Any) -> None:
@@ -97,16 +141,31 @@ def rounded_for(x: jax.Array, w: Any, input_format: str | None) -> jax.Array:
     return round_input(x.astype(check.accumulator(x)), input_format, group_size)
 
 
-def product(x: jax.Array, w: Any, input_format: str | None, transposed: bool = False) -> jax.Array:
+def product(
+    x: jax.Array,
+    w: Any,
+    input_format: str | None,
+    transposed: bool = False,
+    compute_format: str | None = None,
+) -> jax.Array:
     """The portable product, left in float32 or wider."""
     x = rounded_for(x, w, input_format)
     if isinstance(w, QuantizedArray):
         return _quantized_product(x, w)
+    if compute_format:
+        found = Rounding.of_result(compute_format).dot(x, w if transposed else w.T)
+        return found.astype(check.accumulator(x, w))
     return wide_dot(x, w.T if transposed else w)
 
 
-def input_gradient(cotangent: jax.Array, w: Any, transposed: bool = False) -> jax.Array:
+def input_gradient(
+    cotangent: jax.Array, w: Any, transposed: bool = False, compute_format: str | None = None
+) -> jax.Array:
     """`cotangent @ w.T`, left in float32 or wider."""
+    if compute_format:
+        w = w.T if transposed else w
+        found = Rounding.of_input_gradient(compute_format, *w.shape).dot(cotangent, w)
+        return found.astype(check.accumulator(cotangent, w))
     if not isinstance(w, QuantizedArray):
         return wide_dot(cotangent, w if transposed else w.T)
     cotangent = cotangent.astype(check.accumulator(cotangent))
@@ -115,11 +174,18 @@ def input_gradient(cotangent: jax.Array, w: Any, transposed: bool = False) -> ja
 
 
 def weight_gradient(
-    x: jax.Array, cotangent: jax.Array, w: Any, input_format: str | None, transposed: bool = False
+    x: jax.Array,
+    cotangent: jax.Array,
+    w: Any,
+    input_format: str | None,
+    transposed: bool = False,
+    compute_format: str | None = None,
 ) -> jax.Array:
     """`x.T @ cotangent` over all the rows, as the gradient of a float `w`."""
     x = rounded_for(x, w, input_format)
     left, right = (cotangent, x) if transposed else (x, cotangent)
+    if compute_format:
+        return rounded_weight_gradient(left, right, compute_format).astype(w.dtype)
     dtype = left.dtype if left.dtype == right.dtype else check.accumulator(left, right)
     rows = tuple(range(x.ndim - 1))
     return jax.lax.dot_general(
@@ -167,9 +233,27 @@ def _slab_rows(x: jax.Array, columns: int) -> int:
 
 
 def _portable(
-    x: jax.Array, w: Any, *, input_format: str | None = None, transposed: bool = False
+    x: jax.Array,
+    w: Any,
+    *,
+    input_format: str | None = None,
+    transposed: bool = False,
+    compute_format: str | None = None,
 ) -> jax.Array:
-    return product(x, w, input_format, transposed).astype(x.dtype)
+    return product(x, w, input_format, transposed, compute_format).astype(x.dtype)
+
+
+def _rounded_backward(
+    cotangent: jax.Array,
+    saved: tuple[jax.Array, ...],
+    wanted: Collection[str],
+    x: jax.Array,
+    w: jax.Array,
+    input_format: str | None,
+    **options: Any,
+) -> dict[str, jax.Array]:
+    d_x = input_gradient(cotangent, w, **options).astype(x.dtype)
+    return {"x": d_x, "w": weight_gradient(x, cotangent, w, input_format, **options)}
 
 
 def _result_types(x: Any, w: Any, transposed: bool, **_: Any) -> list[jax.ShapeDtypeStruct]:
@@ -181,7 +265,7 @@ def depth_axis(name: str, w: Any, input_format: str | None) -> str | None:
     return name if input_format is None or isinstance(w, QuantizedArray) else None
 
 
-def _axes(x: Any, w: Any, input_format: str | None, transposed: bool) -> Any:
+def _axes(x: Any, w: Any, input_format: str | None, transposed: bool, **_: Any) -> Any:
     leading, depth = leading_axes(x.ndim - 1), depth_axis("depth", w, input_format)
     weight = ("columns", depth) if transposed else (depth, "columns")
     return {"x": (*leading, depth), "w": weight}, [(*leading, "columns")]
@@ -189,7 +273,9 @@ def _axes(x: Any, w: Any, input_format: str | None, transposed: bool) -> Any:
 
 def product_kind(call: Call) -> dict[str, Any]:
     """What sets a product with a weight apart for tuning."""
-    options = {name: call.options.get(name) for name in ("input_format", "transposed")}
+    options = {
+        name: call.options.get(name) for name in ("input_format", "compute_format", "transposed")
+    }
     return {"weight": format_of(call.arrays[1])} | {k: v for k, v in options.items() if v}
 
 
@@ -202,4 +288,6 @@ MATMUL = op(
     interface=matmul,
     result_types=_result_types,
     kind=product_kind,
+    backward=_rounded_backward,
+    backward_option="compute_format",
 )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from portakern._ops.matmul import matmul, matmul_transposed, oracle
+from portakern._ops.matmul.rounded_cases import in_every_format, rounded, showing_every_format
 from portakern._trials.case import FLOATS, Case, edited, normal
 from portakern._trials.quantized import BITS, LEVELS
 from portakern._trials.weights import (
@@ -176,6 +177,42 @@ def _small() -> Iterator[Case]:
     for rows in USUAL_ROWS:
         made = case(f"{rows}_rows_tied", (rows, 128, 128), None, transposed=True, gradients=True)
         yield from made.showing("transposed")
+    yield from showing_every_format(case("128_rows", (128, 128, 128), None, gradients=True))
+
+
+def _compute_formats() -> Iterator[Case]:
+    def plain(name: str, *shape: int, **arguments: Any) -> Case:
+        return case(name, shape, None, gradients=True, **arguments)
+
+    odd = plain("odd_sizes", 2, 7, 45, 19)
+    spread = np.float32(10.0) ** np.linspace(-25, 0, 7, dtype=np.float32)
+    yield from in_every_format(
+        odd,
+        plain("transposed", 37, 70, 130, transposed=True),
+        plain("tiny_rows", 7, 45, 19, x=lambda draw: normal(7, 45)(draw) * spread[:, None]),
+        _with_input(plain("nan", 7, 45, 19), (1, 40), np.nan),
+    )
+    for base in (
+        plain("vector", 45, 19),
+        plain("no_inputs", 3, 0, 19),
+        plain("no_rows", 0, 45, 19),
+        plain("several_pieces", 535, 1100, 288),
+        plain("vocabulary", 5, 24, 2100),
+        plain("deep", 3, 16700, 3),
+        plain("many_rows", 16384, 5, 3),
+        _with_input(plain("infinity", 7, 45, 19), (1, 40), np.inf),
+        *odd.in_dtypes(FLOATS[1:]),
+    ):
+        yield rounded(base, "int8")
+    yield rounded(plain("several_pieces", 271, 531, 131), "bfloat16")
+    yield rounded(case("quantized", (6, 70, 19), "int4", gradients=True), "int8")
+
+
+def _many_int8_rows() -> Iterator[Case]:
+    yield _of(Quantized("int8"), (101, 1100, 130), "int8")
+    yield _of(Quantized("int8", 128, "float32", outer=True), (97, 333, 45), "int8")
+    yield _of(Quantized("int8", 2100, "float16"), (96, 2100, 288), "int8")
+    yield dataclasses.replace(_extremes("int8", 0, 96), name="int8_all_codes_0_96_rows")
 
 
 CASES = [
@@ -239,5 +276,7 @@ CASES = [
     *_one_row_of_integers(),
     *_checkpoint_kinds(),
     *_k_types(),
+    *_compute_formats(),
+    *_many_int8_rows(),
     *_small(),
 ]

@@ -21,10 +21,11 @@ class InnerProduct:
     dtype: Any
     input_format: str | None = None
     transposed: bool = False
+    compute_format: str | None = None
 
     def value(self) -> jax.Array:
         if (found := parts.by_kernel(MATMUL, **self._arguments())) is None:
-            return product(self.x, self.w, self.input_format, self.transposed)
+            return product(self.x, self.w, **self._options)
         return found.astype(check.accumulator(self.x, self.w))
 
     def kernel_gradients(
@@ -50,14 +51,17 @@ class InnerProduct:
         return found
 
     def weight_gradient(self, cotangent: jax.Array) -> jax.Array:
-        return weight_gradient(self.x, cotangent, self.w, self.input_format, self.transposed)
+        return weight_gradient(self.x, cotangent, self.w, **self._options)
 
     def input_gradient(self, cotangent: jax.Array) -> jax.Array:
-        return input_gradient(cotangent, self.w, self.transposed)
+        return input_gradient(cotangent, self.w, self.transposed, self.compute_format)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {n: getattr(self, n) for n in ("input_format", "transposed", "compute_format")}
 
     def _arguments(self) -> dict[str, Any]:
-        options = {"input_format": self.input_format, "transposed": self.transposed}
-        return {"x": self._for_kernel(self.x), "w": self.w, **options}
+        return {"x": self._for_kernel(self.x), "w": self.w, **self._options}
 
     def _for_kernel(self, array: jax.Array) -> jax.Array:
         # A kernel's result has the dtype of its input, and in float16 it could overflow.

@@ -15,7 +15,17 @@ from portakern._dispatch.op import BATCH
 from portakern._dispatch.sharding import per_shard
 from portakern._ops import arguments as check
 from portakern._ops.define import op
-from portakern._ops.matmul import depth_axis, input_gradient, product, product_kind, weight_gradient
+from portakern._ops.matmul import (
+    depth_axis,
+    input_gradient,
+    is_rounded_by,
+    product,
+    product_kind,
+    rounded_for,
+    weight_gradient,
+)
+from portakern._ops.matmul.kept import bilinear, from_bfloat16
+from portakern._ops.matmul.rounding import check_compute_format
 from portakern._ops.mixing import as_stored, is_mixed
 from portakern._ops.ragged_dot import groups
 from portakern._quant import QuantizedArray
@@ -33,6 +43,7 @@ def ragged_dot(
     group_sizes: Any,
     *,
     input_format: str | None = None,
+    compute_format: str | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
@@ -48,6 +59,7 @@ def ragged_dot(
       group_sizes: integers [E]. The first `group_sizes[0]` rows meet `rhs[0]`, and so on. Rows past
         the last group give 0. A negative size counts as 0, and groups stop at row M.
       input_format: as in `matmul`.
+      compute_format: as in `matmul`.
       out_sharding: the result's sharding over explicit mesh axes. By default its rows are sharded
         as those of `lhs`, and its columns as those of `rhs`.
       implementation: the kernel that must run, or None for the best one.
@@ -56,6 +68,7 @@ def ragged_dot(
       [M, N], in the dtype of `lhs`.
     """
     check_input_format(input_format)
+    check_compute_format(compute_format)
     if not isinstance(out_sharding, NamedSharding | PartitionSpec | None):
         raise ValueError(
             f"out_sharding must be a NamedSharding, a PartitionSpec or None, got {out_sharding!r}."
@@ -65,14 +78,20 @@ def ragged_dot(
         check.as_weight("rhs", rhs),
         check.as_indices("group_sizes", group_sizes),
         input_format,
+        compute_format,
         check.as_name("implementation", implementation),
     )
     return out if out_sharding is None else jax.reshard(out, out_sharding)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), inline=True)
+@functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=True)
 def _checked(
-    lhs: Any, rhs: Any, group_sizes: Any, input_format: str | None, implementation: str | None
+    lhs: Any,
+    rhs: Any,
+    group_sizes: Any,
+    input_format: str | None,
+    compute_format: str | None,
+    implementation: str | None,
 ) -> jax.Array:
     check.check_float("lhs", lhs)
     check.check_weight_type("rhs", rhs)
@@ -93,18 +112,32 @@ def _checked(
         [group_sizes],
         lambda: ([(None,)], [(None,)]),
     )
-    row_numbers = jnp.arange(lhs.shape[0], dtype=jnp.int32)
     if is_mixed(rhs):
+        row_numbers = jnp.arange(lhs.shape[0], dtype=jnp.int32)
         experts = (jnp.cumsum(sizes)[:-1] <= row_numbers[:, None]).sum(-1)
         lhs, rhs = as_stored(lhs, rhs, experts) if sizes.size else (lhs, rhs._as_stored())
+    if not is_rounded_by(compute_format, lhs, rhs):
+        return _multiply(implementation, lhs, rhs, sizes, input_format=input_format)
+    multiply = functools.partial(_multiply, implementation, compute_format=compute_format)
+
+    def multiply_kept(lhs: jax.Array, *others: jax.Array) -> jax.Array:
+        return from_bfloat16(multiply, [lhs], *others)  # 8 bits would need scales for each group.
+
+    lhs = rounded_for(lhs, rhs, input_format).astype(lhs.dtype)
+    return bilinear(multiply, multiply_kept, lhs, rhs, sizes)
+
+
+def _multiply(
+    implementation: str | None, lhs: jax.Array, rhs: Any, sizes: jax.Array, **formats: str | None
+) -> jax.Array:
     return dispatch(
         RAGGED_DOT,
         implementation,
         lhs=lhs,
         rhs=rhs,
         group_sizes=sizes,
-        input_format=input_format,
-        row_numbers=row_numbers,
+        **formats,
+        row_numbers=jnp.arange(lhs.shape[0], dtype=jnp.int32),
         group_numbers=jnp.arange(rhs.shape[0], dtype=jnp.int32),
     )[0]
 
@@ -179,19 +212,25 @@ def _expert(rhs: Any, group: jax.Array) -> Any:
 
 
 def _portable(
-    lhs: jax.Array, rhs: Any, group_sizes: jax.Array, *, input_format: str | None = None
+    lhs: jax.Array,
+    rhs: Any,
+    group_sizes: jax.Array,
+    *,
+    input_format: str | None = None,
+    compute_format: str | None = None,
 ) -> Any:
     rows, columns = lhs.shape[0], rhs.shape[2]
     if 0 in (rows, group_sizes.size):
         return jnp.zeros((rows, columns), lhs.dtype)
     tiles = _Tiles(group_sizes, rows)
     lhs = tiles.padded(lhs)
+    multiply = functools.partial(product, input_format=input_format, compute_format=compute_format)
 
     def step(out: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:
         group, start, inside = tiles.locate(index)
         tile = jax.lax.cond(
             index < tiles.count,
-            lambda: product(tiles.take(lhs, start, inside), _expert(rhs, group), input_format),
+            lambda: multiply(tiles.take(lhs, start, inside), _expert(rhs, group)),
             lambda: jnp.zeros((tiles.height, columns), check.accumulator(lhs, rhs)),
         )
         return tiles.put(out, tile, start, inside), None
@@ -208,6 +247,7 @@ def _backward(
     rhs: Any,
     group_sizes: jax.Array,
     input_format: str | None,
+    compute_format: str | None,
 ) -> dict[str, jax.Array]:
     rows = lhs.shape[0]
     if 0 in (rows, group_sizes.size):
@@ -217,13 +257,14 @@ def _backward(
 
     def lhs_step(index: jax.Array, total: jax.Array) -> jax.Array:
         group, start, inside = tiles.locate(index)
-        tile = input_gradient(tiles.take(cotangent, start, inside), _expert(rhs, group))
+        d_out = tiles.take(cotangent, start, inside)
+        tile = input_gradient(d_out, _expert(rhs, group), compute_format=compute_format)
         return tiles.put(total, tile, start, inside)
 
     def rhs_step(index: jax.Array, total: jax.Array) -> jax.Array:
         group, start, inside = tiles.locate(index)
         inputs, d_out = (tiles.take(array, start, inside) for array in (lhs, cotangent))
-        part = weight_gradient(inputs, d_out, total, input_format)
+        part = weight_gradient(inputs, d_out, total, input_format, compute_format=compute_format)
         return jax.lax.dynamic_update_index_in_dim(total, _expert(total, group) + part, group, 0)
 
     gradients, none = {}, jnp.zeros_like(tiles.count)

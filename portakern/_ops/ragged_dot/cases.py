@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from portakern._ops.matmul.rounded_cases import in_every_format, rounded, showing_every_format
 from portakern._ops.ragged_dot import oracle, ragged_dot
 from portakern._trials.case import FLOATS, Case, edited, normal
 from portakern._trials.weights import (
@@ -63,6 +64,7 @@ def _small() -> Iterator[Case]:
     for name, rows, kind, inputs in rounded_inputs():
         made = case(name, (rows, 256, 128), sizes(rows), kind, inputs)
         yield from made.showing(f"input_format={inputs}")
+    yield from showing_every_format(case("128_rows", (128, 128, 128), (64, 0, 64)))
 
 
 CASES = [
@@ -99,5 +101,8 @@ CASES = [
     ),
     case("rotated", (45, 96, 19), _UNEVEN, Quantized("int4", rotation=32)),
     case("reordered", (45, 70, 19), _UNEVEN, dataclasses.replace(_KINDS[1], reordered=True)),
+    # No group is longer than a tile of the portable form, whose rows share their scales.
+    *in_every_format(case("gradients", (45, 24, 19), (1, 0, 16, 11, 13))),
+    rounded(case("large_groups", (512, 130, 257), (250, 256)), "int8"),
     *_small(),
 ]

@@ -4,12 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from portakern._ops.matmul.oracle import matmul
+from portakern._ops.matmul.oracle import in_format, matmul
 from portakern._trials.sums import Sum
 
 
 def ragged_dot(
-    lhs: np.ndarray, rhs: Any, group_sizes: np.ndarray, input_format: str | None = None
+    lhs: np.ndarray,
+    rhs: Any,
+    group_sizes: np.ndarray,
+    input_format: str | None = None,
+    compute_format: str | None = None,
 ) -> Any:
     def zeros(*shape: int) -> Sum:
         return Sum(np.zeros(shape), np.zeros(shape))
@@ -20,7 +24,10 @@ def ragged_dot(
     out, groups, start = zeros(len(lhs), rhs.shape[2]), [], 0
     for expert, size in enumerate(group_sizes.tolist()):
         rows = slice(start, start := start + max(size, 0))
-        part, pull = matmul(lhs[rows], _expert(rhs, expert), input_format)
+        others = _expert(rhs, expert), input_format, compute_format
+        part, pull = matmul(lhs[rows], *others)
+        if compute_format:
+            pull = matmul(in_format(lhs[rows], "bfloat16"), *others)[1]
         put(out, rows, part)
         groups.append((rows, pull))
 

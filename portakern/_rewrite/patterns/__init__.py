@@ -9,7 +9,9 @@ from portakern._rewrite.patterns.group_norm import GROUP_NORM
 from portakern._rewrite.patterns.linear_scan import LINEAR_SCAN
 from portakern._rewrite.patterns.matmul import MATMUL
 from portakern._rewrite.patterns.mlp import DENSE, MLP
+from portakern._rewrite.patterns.narrowed import OTHER_CONVOLUTION, OTHER_PRODUCT
 from portakern._rewrite.patterns.norms import NORM
+from portakern._rewrite.patterns.own_ops import OWN_OP
 from portakern._rewrite.patterns.patches import PATCHES
 from portakern._rewrite.patterns.pool import POOL
 from portakern._rewrite.patterns.ragged_dot import RAGGED_DOT
@@ -36,4 +38,7 @@ PATTERNS = (
     POOL,
     RANDOM_BITS,
     SORT,
+    OTHER_PRODUCT,
+    OTHER_CONVOLUTION,
+    OWN_OP,
 )

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from portakern._ops import compute_formats
 from portakern._ops.random_bits import is_shared
-from portakern._rewrite import axes
+from portakern._rewrite import axes, formats
 from portakern._rewrite.attention_call import Call, Labels
 from portakern._rewrite.axes import Axis, Mismatch
 from portakern._rewrite.graph import Role
@@ -136,6 +137,10 @@ def _match(result: Term, reading: _Reading) -> Match:
         logits, reading.before, read, labels.queries, labels.keys, any_fill=is_guarded
     )
     gains, factors, zeroings = _after_softmax(reading, masking)
+    products = reading.scores.node, reading.mixed.node
+    choice = formats.choose(
+        compute_formats.ATTENTION, labels.lengths, query.value, [key.value, value.value], products
+    )
     call = Call(
         labels,
         query,
@@ -143,7 +148,8 @@ def _match(result: Term, reading: _Reading) -> Match:
         value,
         reading.softmax.sink,
         dtype,
-        precision_of(reading.scores.node, reading.mixed.node),
+        precision_of(*products),
+        choice.format,
         read,
         score,
         read(logits),
@@ -166,7 +172,8 @@ def _match(result: Term, reading: _Reading) -> Match:
 
     shapes = (labels.rows, (labels.batch, labels.keys, labels.key_heads))
     sizes = [type_name(dtype, *map(axes.size_of, (*shape, labels.depth))) for shape in shapes]
-    return Match(result.value, inputs, compute, ", ".join([" by ".join(sizes), *call.words]))
+    detail = choice.after(", ".join([" by ".join(sizes), *call.words]))
+    return Match(result.value, inputs, compute, detail)
 
 
 def _check_is_faster(labels: Labels) -> None:

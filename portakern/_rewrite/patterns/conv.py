@@ -12,6 +12,7 @@ from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.graph import Role
 from portakern._rewrite.match import Match, Operands, Pattern, is_on_mesh, precision_of, type_name
 from portakern._rewrite.patterns.depthwise_conv import channels_last
+from portakern._rewrite.patterns.narrowed import convolution_choice
 from portakern._rewrite.terms import Term
 
 
@@ -28,6 +29,7 @@ def _find(term: Term) -> Match:
         or not all(isinstance(n, int | np.integer) for pair in params["padding"] for n in pair)
         or kernel.role == Role.QUANTIZED
         or is_on_mesh(image, kernel)
+        or (choice := convolution_choice(node)).format
     ):
         raise Mismatch
     padding = tuple((int(before), int(after)) for before, after in params["padding"])
@@ -43,7 +45,8 @@ def _find(term: Term) -> Match:
             y = conv(x, w, input_dilation=spread if max(spread) > 1 else None, **options)
         return y.transpose(np.argsort(channels_last(result)).tolist())
 
-    return Match(term.value, [image, kernel], compute, f"by {type_name('float32', *kernel.shape)}")
+    detail = choice.after(f"by {type_name('float32', *kernel.shape)}")
+    return Match(term.value, [image, kernel], compute, detail)
 
 
 CONV = Pattern("dense_conv", ("conv_general_dilated",), _find)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from portakern._dispatch import dispatch
 from portakern._ops import cross_entropy as op
+from portakern._ops.compute_formats import Choice
 from portakern._ops.cross_entropy.loss import NO_GRADIENT, NO_LABEL_GRADIENT
 from portakern._rewrite import axes, remat
 from portakern._rewrite.axes import Axis, Layout, Mismatch
@@ -63,6 +64,7 @@ class _Projection:
     product: Product
     logits: Logits
     kept: slice | None
+    choice: Choice
 
     @classmethod
     def read(cls, value: Value, dimension: int, constants: Constants) -> "_Projection":
@@ -73,7 +75,8 @@ class _Projection:
             product = attempt(Product.read, start, columns)
             if product and not product.batch and axes.flat(product.columns) == axes.flat(columns):
                 rows, logits = _rows(term, dimension), Logits.after(steps)
-                return cls(value, dimension, rows, list(vocabulary), product, logits, kept)
+                choice = product.choice("linear_cross_entropy")
+                return cls(value, dimension, rows, list(vocabulary), product, logits, kept, choice)
         for start, _ in paths(term, lambda term: term.op == "remat2"):
             raise remat.last_product_outside(start.core)
         raise Mismatch
@@ -125,7 +128,8 @@ class _Projection:
             row = row if bias.amount == 1 else row.astype(x.dtype) * bias.amount
             w = jnp.concatenate([w, jnp.expand_dims(row, int(transposed))], int(transposed))
             x = jnp.concatenate([x, jnp.ones_like(x[..., :1])], -1)
-        return {"x": x, "w": w, "transposed": transposed, "logits_soft_cap": logits.cap}
+        options = {"logits_soft_cap": logits.cap, "compute_format": self.choice.format}
+        return {"x": x, "w": w, "transposed": transposed, **options}
 
     def _x(self, operands: Operands) -> Any:
         x, depth = self.product.x, self.product.depth
@@ -257,6 +261,7 @@ def _find(log: Term) -> Match:
 
     beside = {"its argmax": predictions, "an entropy": any(u.statistic.entropies for u in uses)}
     detail += "".join(f", with {word}" for word, is_there in beside.items() if is_there)
+    detail = projection.choice.after(detail)
     return Match(last.term.value, inputs, compute, detail, others=[u.term.value for u in earlier])
 
 

@@ -114,16 +114,19 @@ def _find(term: Term) -> Match:
     check_private(starts, term.value, inputs, "the hidden values")
     # Computing them again saves little while they are smaller than the weights' gradients.
     are_few = at_most(rows, axes.size_of(first.depth))
+    choice = first.choice("matmul", second, down)
 
     def fused(*arrays: jax.Array) -> jax.Array:
         with precision():
-            return gated_mlp(*arrays, activation=activation)
+            return gated_mlp(*arrays, activation=activation, compute_format=choice.format)
 
     def keeping_hidden_values(x: jax.Array, gate: Any, up: Any, down: Any) -> jax.Array:
         with precision():
             return by_three_matmuls(x, gate, up, down, activation)
 
-    multiply = differentiated_as(fused, keeping_hidden_values) if are_few else fused
+    multiply = (
+        differentiated_as(fused, keeping_hidden_values) if are_few and not choice.format else fused
+    )
 
     def compute(operands: Operands) -> Any:
         x = operands.arranged(first.x, *down.rows, first.depth).astype(dtype)
@@ -131,7 +134,7 @@ def _find(term: Term) -> Match:
         y = multiply(x, gating, up, down.matrix(operands))
         return axes.arrange(y, (*down.rows, tuple(down.columns)), term.layout)
 
-    return Match(term.value, inputs, compute, f"{activation}, by {first.description}")
+    return Match(term.value, inputs, compute, choice.after(f"{activation}, by {first.description}"))
 
 
 def _same_input(first: Product, second: Product) -> bool:

@@ -6,9 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from portakern._ops.compute_formats import Choice
 from portakern._ops.matmul import matmul, matmul_transposed
 from portakern._ops.ragged_dot import ragged_dot
-from portakern._rewrite import axes
+from portakern._rewrite import axes, formats
 from portakern._rewrite.axes import Axis, Layout, Mismatch
 from portakern._rewrite.graph import Node, Role
 from portakern._rewrite.match import (
@@ -65,6 +66,12 @@ class Product:
     def description(self) -> str:
         return type_name(self.weight.dtype, *self.weight.value.shape)
 
+    def choice(self, op: str, *others: "Product") -> Choice:
+        """Its format in `op`, which may compute `others` too."""
+        sizes = map(axes.size_of, (axes.flat(*self.rows), self.depth, self.columns))
+        weights, nodes = zip(*((p.weight.value, p.node) for p in (self, *others)), strict=True)
+        return formats.choose(op, [*sizes], self.x.value, weights, nodes)
+
     def input(self, operands: Operands, dtype: Any) -> Any:
         return operands.arranged(self.x, *self.rows, self.depth).astype(dtype)
 
@@ -80,34 +87,42 @@ def _likeness(term: Term, contracted: list[Axis], columns: Sequence[Axis]) -> tu
 
 
 def _find(term: Term) -> Match:
-    product = Product.read(term)
+    return as_matmul(term, Product.read(term))
+
+
+def as_matmul(term: Term, product: Product) -> Match:
     weight = product.weight
     float_type(weight)
     dtype, precision = float_type(product.x, term), precision_of(product.node)
     if not product.columns:
         raise Mismatch
-    stack = _stack(product)
+    stack, choice = _stack(product), product.choice("ragged_dot" if product.batch else "matmul")
+    stack = (
+        stack if product.batch or not choice.format else []
+    )  # Rounding copies the weight anyway.
 
     def multiply(operands: Operands) -> Any:
         x = product.input(operands, dtype)
         w = product.matrix(operands, transposed=product.is_transposed)
         with precision():
-            y = (matmul_transposed if product.is_transposed else matmul)(x, w)
+            function = matmul_transposed if product.is_transposed else matmul
+            y = function(x, w, compute_format=choice.format)
         return axes.arrange(y, (*product.rows, tuple(product.columns)), term.layout)
 
     def multiply_stack(operands: Operands) -> Any:
         rows, columns = axes.flat(*product.rows), axes.without(product.columns, stack)
         x = operands.arranged(product.x, stack + rows, product.depth).astype(dtype)
         w = operands.arranged(weight, stack, product.depth, columns)
+        sizes = jnp.full(axes.size_of(stack), axes.size_of(rows), jnp.int32)
         with precision():
-            y = ragged_dot(x, w, jnp.full(axes.size_of(stack), axes.size_of(rows), jnp.int32))
+            y = ragged_dot(x, w, sizes, compute_format=choice.format)
         return axes.arrange(y, (tuple(stack + rows), tuple(columns)), term.layout)
 
     return Match(
         term.value,
         [product.x.value, weight.value],
         multiply_stack if stack else multiply,
-        f"by {product.description}",
+        choice.after(f"by {product.description}"),
         op="ragged_dot" if stack else None,
     )
 

@@ -92,7 +92,8 @@ class _Layer:
     @property
     def detail(self) -> str:
         parts = ["bias"] * (self.bias is not None) + [self.activation]
-        return ", ".join([*(p for p in parts if p != "identity"), f"by {self.product.description}"])
+        words = [*(p for p in parts if p != "identity"), f"by {self.product.description}"]
+        return self.product.choice("matmul").after(", ".join(words))
 
 
 def _is_taken(product: Product) -> bool:
@@ -108,6 +109,7 @@ def _is_taken(product: Product) -> bool:
         and not at_most(rows, (size - 1) // _WEIGHTS_PER_ROW)
         and (is_in_order or product.is_transposed or is_cheap_to_copy(product.weight, rows))
         and not is_on_mesh(product.x.value, product.weight.value)
+        and product.choice("matmul").format is None
     )
 
 

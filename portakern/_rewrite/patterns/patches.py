@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from portakern._ops.matmul import matmul, matmul_transposed
-from portakern._rewrite import axes
+from portakern._rewrite import axes, formats
 from portakern._rewrite.axes import Mismatch
 from portakern._rewrite.graph import Role
 from portakern._rewrite.match import (
@@ -38,10 +38,13 @@ def _find(term: Term) -> Match:
     ):
         raise Mismatch
     # The patches would be copied whole, where the convolution gathers a few at a time.
-    are_many = not at_most(math.prod(term.value.shape) // term.value.shape[result[1]], _FEW_PATCHES)
-    if are_many and math.prod(window) > 1 and attempt(CONV.find, term):
-        raise Mismatch
+    outputs = term.value.shape[result[1]]
+    count, size = (math.prod(each.value.shape) // outputs for each in (term, kernel))
     float_type(kernel)
+    choice = formats.choose("matmul", (count, size, outputs), image.value, [kernel.value], [node])
+    is_copied = not at_most(count, _FEW_PATCHES) and math.prod(window) > 1
+    if is_copied and not choice.format and attempt(CONV.find, term):
+        raise Mismatch
     dtype, precision = float_type(image, term), precision_of(node)
     columns = term.layout[result[1]]
     stored = tuple(columns if d == theirs[0] else g for d, g in enumerate(kernel.layout))
@@ -57,15 +60,14 @@ def _find(term: Term) -> Match:
         # No window reaches a remainder at the edge.
         x = jax.lax.slice(operands[image.value], [0] * len(layout), list(map(axes.size_of, layout)))
         x = axes.arrange(x, layout, (*rows, depth)).astype(dtype)
+        function, order = (matmul_transposed, -1) if theirs[0] == 0 else (matmul, 1)
+        w = operands.arranged(kernel, *(depth, columns)[::order])
         with precision():
-            if theirs[0] == 0:
-                y = matmul_transposed(x, operands.arranged(kernel, columns, depth))
-            else:
-                y = matmul(x, operands.arranged(kernel, depth, columns))
+            y = function(x, w, compute_format=choice.format)
         return axes.arrange(y, (*rows, columns), term.layout)
 
     detail = f"patches by {type_name(kernel.dtype, *kernel.value.shape)}"
-    return Match(term.value, [image.value, kernel.value], compute, detail)
+    return Match(term.value, [image.value, kernel.value], compute, choice.after(detail))
 
 
 PATCHES = Pattern("matmul", ("conv_general_dilated",), _find)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from portakern._ops.ragged_dot import ragged_dot
+from portakern._rewrite import axes, formats
 from portakern._rewrite.match import (
     Leave,
     Match,
@@ -34,13 +35,17 @@ def _find(term: Term) -> Match:
     order = (*numbers.rhs_group_dimensions, *depth)
     stack = [rhs.layout[d] for d in (*order, 3 - sum(order))]
 
+    experts, *matrix = map(axes.size_of, stack)
+    rows = lhs.value.shape[0] // experts
+    choice = formats.choose("ragged_dot", (rows, *matrix), lhs.value, [rhs.value], [node])
+
     def compute(operands: Operands) -> Any:
-        x = operands.arranged(lhs, *lhs.layout).astype(dtype)
+        x, w = operands.arranged(lhs, *lhs.layout).astype(dtype), operands.arranged(rhs, *stack)
         with precision():
-            return ragged_dot(x, operands.arranged(rhs, *stack), operands[sizes])
+            return ragged_dot(x, w, operands[sizes], compute_format=choice.format)
 
     detail = f"by {type_name(rhs.dtype, *rhs.value.shape)}"
-    return Match(term.value, [lhs.value, rhs.value, sizes], compute, detail)
+    return Match(term.value, [lhs.value, rhs.value, sizes], compute, choice.after(detail))
 
 
 RAGGED_DOT = Pattern("ragged_dot", ("ragged_dot_general",), _find)

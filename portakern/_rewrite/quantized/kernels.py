@@ -71,7 +71,9 @@ def call_op(computation: Computation, input_format: str | None, operands: Sequen
     with jax.default_matmul_precision(computation.precision):
         if function is None:
             given["x"], given["w"] = as_stored(given["x"], given["w"])
-            return dispatch(op, computation.required, **given | {"transposed": False})
+            return dispatch(
+                op, computation.required, **given | {"transposed": False, "compute_format": None}
+            )
         given = op.localise(**given)
         options = {name: given[name] for name in op.options if name != "transposed"}
         options["input_format"] = options["input_format"] or input_format

@@ -1,5 +1,6 @@
 """A language model that predicts each next token, and its usual block."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from portakern._ops.compute_formats import format_for
 from portakern._ops.cross_entropy import wide_loss
 from portakern._quant import QuantizedArray
 from portakern.models._blocks.attention import Attention
@@ -138,6 +140,8 @@ class Decoder(Model):
 
     def _features(self, tokens: Any, positions: Any = None, cache: Any = None) -> jax.Array:
         positions = np.arange(tokens.shape[1], dtype=np.int32) if positions is None else positions
+        if self._compute_format:
+            cache = dataclasses.replace(cache or NoCache(), compute_format=self._compute_format)
         return self.after_layers(self._hidden(tokens, positions, cache)[0])
 
     def _losses(self, x: jax.Array, tokens: Any, mask: Any, reduction: str) -> jax.Array:
@@ -152,7 +156,8 @@ class Decoder(Model):
         weight = (self.embed.embedding if self.head is None else self.head.kernel).get_value()
         transposed = self.head is None and not isinstance(weight, QuantizedArray)
         cap = self._config.logits_soft_cap
-        return _next_token_loss(x, weight, tokens, mask, transposed, cap, reduction)
+        options = transposed, cap, reduction, self._compute_format
+        return _next_token_loss(x, weight, tokens, mask, *options)
 
     def _logits(self, features: jax.Array) -> jax.Array:
         logits = self.embed.attend(features) if self.head is None else self.head(features)
@@ -202,13 +207,21 @@ def _next_tokens(tokens: Any, mask: Any, vocabulary: int) -> jax.Array:
     return jnp.pad(labels, ((0, 0), (0, 1)), constant_values=-100)[:, 1:]
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6), inline=True)
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7), inline=True)
 def _next_token_loss(
-    x: Any, weight: Any, tokens: Any, mask: Any, transposed: bool, cap: float | None, reduction: str
+    x: Any,
+    weight: Any,
+    tokens: Any,
+    mask: Any,
+    transposed: bool,
+    cap: float | None,
+    reduction: str,
+    compute_format: str | None,
 ) -> jax.Array:
-    capping: dict[str, Any] = {} if cap is None else {"logits_soft_cap": cap}
+    chosen = format_for(compute_format, "linear_cross_entropy", x, weight)
+    options: dict[str, Any] = {"logits_soft_cap": cap, "compute_format": chosen}
     labels = _next_tokens(tokens, mask, weight.shape[not transposed])
-    return wide_loss(x, weight, labels, reduction, transposed=transposed, **capping)
+    return wide_loss(x, weight, labels, reduction, transposed=transposed, **options)
 
 
 @functools.partial(jax.jit, static_argnums=3, inline=True)

@@ -8,6 +8,7 @@ import jax
 from flax import nnx
 
 from portakern._ops.attention import dot_product_attention
+from portakern._ops.compute_formats import attend_in
 from portakern.models._blocks.mlp import MLP
 from portakern.models._blocks.settings import count_layers, read_activation
 from portakern.models._blocks.weights import FROM_HIDDEN, INTO_HIDDEN
@@ -68,6 +69,7 @@ class FullAttention(nnx.Module):
 
     def __init__(self, settings: EncoderSettings, make: Parts) -> None:
         self.head_dim, wide = settings.head_dim, settings.heads * settings.head_dim
+        self.compute_format = make.compute_format
         self.query, self.key, self.value = (
             make.linear(settings.features, wide, bias) for bias in settings.biases
         )
@@ -80,7 +82,8 @@ class FullAttention(nnx.Module):
         """`memory` is another sequence's keys and values, and `options` are the op's."""
         query = self.query(x)
         memory = self.keys_and_values(x) if memory is None else memory
-        out = dot_product_attention(self._in_heads(query), *memory, **options)
+        arrays = self._in_heads(query), *memory
+        out = attend_in(self.compute_format, dot_product_attention, arrays, **options)
         return self.out(out.reshape(query.shape))
 
     def _in_heads(self, x: jax.Array) -> jax.Array:

@@ -44,7 +44,7 @@ class RoutedExperts(MoE):
         )
         if use_bias:
             self.router = make.linear(features, count, use_bias=True)
-            self.router.input_format = None
+            self.router.input_format = self.router.compute_format = None
 
     def __call__(self, x: Any) -> jax.Array:
         return self.mix(x)

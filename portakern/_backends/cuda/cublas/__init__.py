@@ -13,7 +13,6 @@ from portakern._backends.cuda.cublas.slabs import Products
 from portakern.extend import ACTIVATIONS, Call, Kernel, QuantizedArray, Slower, gated_mlp_backward
 
 _SLABS = (1 << 24, 1 << 26)  # in elements
-_FIRST_CHIP_FOR = {"int8": chips.TURING, "fp8": chips.ADA}  # that has such tensor cores
 
 
 def _weights(call: Call) -> tuple[Any, ...]:
@@ -35,7 +34,9 @@ def _configure(call: Call) -> list[dict[str, Any]]:
     weights, input_format = _weights(call), call.options["input_format"]
     types = (operands.level_type(w, input_format, call.arrays[0].dtype) for w in weights)
     eight_bit = any(dtype is not None for dtype in types)
-    eight_bit = eight_bit and chips.chip_of(call).capability >= _FIRST_CHIP_FOR[input_format]
+    eight_bit = (
+        eight_bit and chips.chip_of(call).capability >= chips.FIRST_WITH_8_BITS[input_format]
+    )
     is_large = max(math.prod(w.shape) for w in weights) > _SLABS[0]
     return [{"slab": slab, "eight_bit": eight_bit} for slab in _SLABS[: 1 + is_large]]
 
