@@ -74,11 +74,15 @@ def _row(name: str, size: str, mode: str, peers: Sequence[str], rounds: int) -> 
     return row
 
 
-def _rows(name: str, options: argparse.Namespace) -> dict[str, Row]:
-    if options.cache:
-        jax.config.update("jax_compilation_cache_dir", str(options.cache / "xla"))
+def keep_programs(folder: Path | None) -> None:
+    if folder:
+        jax.config.update("jax_compilation_cache_dir", str(folder / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(options.cache.resolve() / "inductor")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder.resolve() / "inductor")
+
+
+def _rows(name: str, options: argparse.Namespace) -> dict[str, Row]:
+    keep_programs(options.cache)
     rows = {}
     for size, mode in itertools.product(options.sizes, options.modes):
         rows[f"{name}, {size}, {mode}"] = row = _row(
@@ -127,12 +131,12 @@ def _table(rows: Mapping[str, Row]) -> Iterator[str]:
             if (row := rows.get(f"{name}, {size}, {mode}")) and row["seconds"]:
                 ours, cells = row["seconds"][ACCELERATED] * 1e3, []
                 for ratio in map(ratios(row).get, (PLAIN, PYTORCH)):
-                    cells += [_figure(ours * ratio), f"**{ratio:.2f}**"] if ratio else ["", ""]
-                memory = " of ".join(_figure(n / 2**20) for n in row["temporary_bytes"].values())
-                yield f"| {' | '.join([name, _figure(ours), *cells, memory])} |"
+                    cells += [figure(ours * ratio), f"**{ratio:.2f}**"] if ratio else ["", ""]
+                memory = " of ".join(figure(n / 2**20) for n in row["temporary_bytes"].values())
+                yield f"| {' | '.join([name, figure(ours), *cells, memory])} |"
 
 
-def _figure(number: float) -> str:
+def figure(number: float) -> str:
     return f"{number:,.0f}" if number >= 100 else f"{number:.{1 if number >= 10 else 2}f}"
 
 

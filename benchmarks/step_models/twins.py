@@ -37,7 +37,7 @@ def inference(name: str, model: Model, compiled: bool) -> Callable[[], Tensor]:
     return torch.no_grad()(lambda: predict(*inputs))
 
 
-def training(name: str, model: Model, compiled: bool) -> Callable[[], Any]:
+def training(name: str, model: Model, compiled: bool, autocast: bool = False) -> Callable[[], Any]:
     twin, inputs = _twin(name, model)
     labels = torch.tensor(model.labels).long()
     optimizer = torch.optim.AdamW(
@@ -59,7 +59,8 @@ def training(name: str, model: Model, compiled: bool) -> Callable[[], Any]:
     metrics_of = torch.compile(metrics_of, dynamic=False) if compiled else metrics_of
 
     def step() -> Any:
-        metrics = metrics_of(*inputs)
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            metrics = metrics_of(*inputs)
         metrics[0].backward()
         optimizer.step()
         optimizer.zero_grad()

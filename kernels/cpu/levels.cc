@@ -78,8 +78,9 @@ void RoundVector(Rows<float> values, int64_t depth, Rounding rounding, bool are_
       Store(scales[k / span], peaks < kInfinity ? peaks / 127.0F : Splat(kNan));
     }
     for (int64_t k = group.begin; k < group.end; k += Levels::kDepth) {
-      const U32 word =
-          Levels::Word([&](int i) { return RoundToInt(Load(values[k + i]) * factor); });
+      // The bound keeps the product from being fused with the rounding, which would move ties.
+      const U32 word = Levels::Word(
+          [&](int i) { return RoundToInt(Min(Load(values[k + i]) * factor, Splat(127.0F))); });
       Write(values[k / Levels::kDepth], word ^ bias * 0x01010101U);
     }
   });

@@ -46,7 +46,8 @@ def from_bfloat16(function: Function, kept: Sequence[jax.Array], *others: jax.Ar
     def widened(narrow: list[jax.Array], *others: jax.Array) -> jax.Array:
         return function(*map(jnp.astype, narrow, dtypes), *others)
 
-    return widened([a if a.dtype.itemsize == 2 else a.astype(jnp.bfloat16) for a in kept], *others)
+    narrow = [a if a.dtype.itemsize == 2 else rounded(a, "bfloat16", ()).levels for a in kept]
+    return widened(narrow, *others)
 
 
 def kept_matmul(

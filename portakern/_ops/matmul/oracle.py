@@ -22,10 +22,12 @@ def in_format(
         x = rotated(np.pad(x, ((0, 0), (0, -x.shape[1] % 64))), 64).value
     parts = np.split(x, range(group, x.shape[1], group) if format == "int8" else [], 1)
     for i, part in enumerate(parts):
-        peaks = abs(part).max(1, keepdims=True, initial=1e-300)
+        peaks = abs(part).max(1, keepdims=True, initial=2.0**-119)
         steps = peaks / 127 if format == "int8" else 2 ** np.floor(np.log2(peaks) - 7)
         steps = np.where(np.isfinite(peaks), steps, np.nan)
-        parts[i] = nearest_level(np.nan_to_num(part / steps), format) * steps
+        # The op scales in float32, which settles the ties that 16-bit values are full of.
+        scaled = (part * (1 / steps).astype(np.float32)).astype(np.float32)
+        parts[i] = nearest_level(np.nan_to_num(scaled), format) * steps
     return np.concatenate(parts, 1)
 
 
