@@ -1,7 +1,7 @@
 """The gated feed-forward block of Llama and its kin."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from portakern._ops.matmul import (
     product_kind,
 )
 from portakern._ops.matmul.inner import InnerProduct
-from portakern._ops.matmul.kept import from_bfloat16
+from portakern._ops.matmul.kept import keeping_bfloat16
 from portakern._ops.matmul.rounding import check_compute_format
 from portakern._ops.mixing import is_mixed
 from portakern._quant.inputs import check_input_format
@@ -121,26 +121,13 @@ def by_three_matmuls(
     formats = {"input_format": input_format, "compute_format": compute_format}
     multiply = functools.partial(matmul, **formats, implementation=implementation)
     wide = x if x.dtype == jax.numpy.bfloat16 else x.astype(check.accumulator(x))
-    gating = _gated_keeping_little if compute_format else _gated
-    hidden = gating(activation, multiply(wide, gate), multiply(wide, up))
+    gating, both = functools.partial(_gated, activation), (multiply(wide, w) for w in (gate, up))
+    hidden = keeping_bfloat16(gating, *both) if compute_format else gating(*both)
     return multiply(hidden, down).astype(x.dtype)
 
 
 def _gated(activation: str, gates: jax.Array, ups: jax.Array) -> jax.Array:
     return ACTIVATIONS[activation](gates) * ups
-
-
-_gated_keeping_little = jax.custom_jvp(_gated, nondiff_argnums=(0,))
-
-
-@_gated_keeping_little.defjvp
-def _gated_jvp(
-    activation: str, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    def change(*arrays: jax.Array) -> jax.Array:
-        return jax.jvp(functools.partial(_gated, activation), arrays[:2], arrays[2:])[1]
-
-    return _gated(activation, *primals), from_bfloat16(change, primals, *tangents)
 
 
 def _portable(

@@ -50,6 +50,22 @@ def from_bfloat16(function: Function, kept: Sequence[jax.Array], *others: jax.Ar
     return widened(narrow, *others)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def keeping_bfloat16(function: Function, *arrays: jax.Array) -> jax.Array:
+    """`function(*arrays)`, whose slopes the backward pass finds from 16-bit copies of those."""
+    return function(*arrays)
+
+
+@keeping_bfloat16.defjvp
+def _slopes_from_copies(
+    function: Function, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    def change(*arrays: jax.Array) -> jax.Array:
+        return jax.jvp(function, arrays[: len(primals)], arrays[len(primals) :])[1]
+
+    return keeping_bfloat16(function, *primals), from_bfloat16(change, primals, *tangents)
+
+
 def kept_matmul(
     x: jax.Array,
     w: jax.Array,

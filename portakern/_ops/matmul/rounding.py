@@ -14,7 +14,7 @@ COMPUTE_FORMATS = ("bfloat16", "int8", "fp8")
 _ROTATION = 64
 # A sum of the former fits in an int32 eight times over.
 _LONG_GROUP, _SHORT_GROUP = 1 << 14, 1 << 10
-_LEAST_PEAK = 8 << 23  # the bits of 2 ** -119, below which a scale's inverse would overflow
+_LEAST_PEAK = 2.0**-119  # Below it, a scale's inverse would overflow.
 _EXPONENT = 0xFF << 23
 
 
@@ -39,15 +39,15 @@ def rounded(x: jax.Array, format: str, axes: tuple[int, ...]) -> Rounded:
         wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         return Rounded(jax.lax.reduce_precision(wide, 8, 7).astype(jnp.bfloat16), None)
     x = x.astype(jnp.float32)
-    # As integers, since XLA's largest float may pass over a NaN.
-    bits = jnp.abs(x).view(jnp.int32).max(axes, keepdims=True, initial=_LEAST_PEAK)
+    peaks = jnp.abs(x).max(axes, keepdims=True, initial=_LEAST_PEAK)
     if format == "int8":
-        peaks, level = bits.view(jnp.float32), 127
+        level = 127
         levels = jnp.round(x * (level / peaks)).astype(jnp.int8)
     else:  # A float loses nothing to a scale that is a power of two, which is exact.
-        peaks, level = (bits & _EXPONENT).view(jnp.float32), 128
+        peaks, level = (peaks.view(jnp.int32) & _EXPONENT).view(jnp.float32), 128
         levels = round_to_e4m3(x * (level / peaks)).astype(jnp.float8_e4m3fn)
-    return Rounded(levels, jnp.where(bits < _EXPONENT, peaks / level, jnp.nan))
+    # XLA's largest float may pass over a NaN, which a sum never does.
+    return Rounded(levels, peaks / level + (x - x).sum(axes, keepdims=True))
 
 
 @dataclasses.dataclass(frozen=True)

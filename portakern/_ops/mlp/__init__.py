@@ -14,6 +14,7 @@ from portakern._ops import gated_mlp
 from portakern._ops.define import op
 from portakern._ops.matmul import matmul, matmul_transposed
 from portakern._ops.matmul.inner import InnerProduct
+from portakern._ops.matmul.kept import keeping_bfloat16
 
 ACTIVATIONS = gated_mlp.ACTIVATIONS | {"identity": lambda x: x}
 _jit = functools.partial(
@@ -50,6 +51,21 @@ def mlp(
     """`dense(x, up, bias) @ down`. `transposed` is said of both weights."""
     options = {"activation": activation, "transposed": transposed}
     return dispatch(MLP, implementation, x=x, up=up, bias=bias, down=down, **options)[0]
+
+
+def rounded_dense(
+    x: jax.Array,
+    up: jax.Array,
+    bias: jax.Array,
+    *,
+    activation: str,
+    transposed: bool,
+    compute_format: str,
+) -> jax.Array:
+    """As `dense`. Autodiff would keep several float32 arrays for the activation's slope."""
+    multiply = matmul_transposed if transposed else matmul
+    hidden = multiply(x, up, compute_format=compute_format) + bias
+    return hidden if activation == "identity" else keeping_bfloat16(ACTIVATIONS[activation], hidden)
 
 
 def _dense(

@@ -1,11 +1,12 @@
 """`activation(x @ w + bias)` in float32, and that times a second weight."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 
-from portakern._ops.mlp import dense, mlp
+from portakern._ops.mlp import dense, mlp, rounded_dense
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Mismatch
 from portakern._rewrite.graph import Node, Role, Value
@@ -99,18 +100,21 @@ class _Layer:
 def _is_taken(product: Product) -> bool:
     rows, size = axes.size_of(axes.flat(*product.rows)), axes.size_of(product.weight.axes)
     is_in_order = product.weight.axes == axes.flat(product.depth, product.columns)
+    is_modest = at_most(size, _LARGEST_WEIGHT)
+    pays = is_modest and not at_most(rows, max(_FEW_ROWS, (size - 1) // _WEIGHTS_PER_ROW))
     return (
         bool(product.columns)
         and not product.batch
         and product.weight.value.role == Role.STORED
         and product.x.dtype == product.weight.dtype == product.node.outputs[0].dtype == jnp.float32
-        and not at_most(rows, _FEW_ROWS)
-        and at_most(size, _LARGEST_WEIGHT)
-        and not at_most(rows, (size - 1) // _WEIGHTS_PER_ROW)
+        and (pays or _is_rounded(product))
         and (is_in_order or product.is_transposed or is_cheap_to_copy(product.weight, rows))
         and not is_on_mesh(product.x.value, product.weight.value)
-        and product.choice("matmul").format is None
     )
+
+
+def _is_rounded(product: Product) -> bool:
+    return product.choice("matmul").format is not None
 
 
 def _ends(product: Term) -> list[Value]:
@@ -140,14 +144,16 @@ def _dense(term: Term) -> Match:
     product = layer.product
     check_private(product.node.outputs, term.value, layer.inputs, "the product's results")
     precision, transposed = precision_of(product.node), product.is_transposed
+    format = product.choice("matmul").format
+    function = functools.partial(rounded_dense, compute_format=format) if format else dense
 
     def compute(operands: Operands) -> jax.Array:
         arrays = layer.arrays(operands, product.columns, transposed)
         with precision():
-            y = dense(*arrays, activation=layer.activation, transposed=transposed)
+            y = function(*arrays, activation=layer.activation, transposed=transposed)
         return axes.arrange(y, (*product.rows, tuple(product.columns)), term.layout)
 
-    return Match(term.value, layer.inputs, compute, layer.detail)
+    return Match(term.value, layer.inputs, compute, layer.detail, op=format and "matmul")
 
 
 def _find_mlp(term: Term) -> Match:
@@ -167,6 +173,8 @@ def _mlp(term: Term) -> Match:
     check_private(up.node.outputs, term.value, inputs, "the hidden values")
     precision, transposed = precision_of(up.node, down.node), down.is_transposed
     rows = axes.size_of(axes.flat(*up.rows))
+    if _is_rounded(up) or _is_rounded(down):
+        raise Mismatch
     if up.is_transposed != transposed and not is_cheap_to_copy(up.weight, rows):
         raise Mismatch
 

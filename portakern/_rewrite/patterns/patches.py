@@ -60,6 +60,8 @@ def _find(term: Term) -> Match:
         # No window reaches a remainder at the edge.
         x = jax.lax.slice(operands[image.value], [0] * len(layout), list(map(axes.size_of, layout)))
         x = axes.arrange(x, layout, (*rows, depth)).astype(dtype)
+        # Or else XLA gathers the patches again, and slowly, for each rounding of them.
+        x = jax.lax.optimization_barrier(x) if choice.format else x
         function, order = (matmul_transposed, -1) if theirs[0] == 0 else (matmul, 1)
         w = operands.arranged(kernel, *(depth, columns)[::order])
         with precision():
