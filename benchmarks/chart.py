@@ -1,4 +1,4 @@
-"""Draws the whole steps' ratios."""
+"""Draws the manual's charts."""
 
 import statistics
 from collections.abc import Mapping
@@ -34,5 +34,20 @@ def draw(machine: str, panels: Mapping[str, Ratios], path: Path) -> None:
         axes.set_title(title)
     figure.legend(*every[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.suptitle(f"Speed of a whole step under pk.accelerate\n{machine}", fontsize="medium")
+    _save(figure, path)
+
+
+def draw_losses(title: str, curves: Mapping[str, Mapping[int, float]], path: Path) -> None:
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for (name, losses), marker in zip(curves.items(), "o+xs", strict=False):
+        axes.plot(list(losses), list(losses.values()), marker=marker, fillstyle="none", label=name)
+    axes.set(title=title, xlabel="Step", ylabel="Held-out loss")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend()
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "portakern"}):
         figure.savefig(path, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import step_models
 import timing
+import training
 from step_models import MODELS, distance
 from steps import JaxStep, figure, keep_programs
-from timing import PLAIN, PYTORCH
+from timing import OURS, PLAIN, PYTORCH
 
 import portakern as pk
 
@@ -98,6 +99,14 @@ def _products(sizes: Sequence[int], rounds: int) -> None:
         print(f"{rows} x {depth} x {columns}, {name}: {taken.median * 1e3:.1f} ms")
 
 
+def _language_model(rounds: int) -> None:
+    trainers = {name: training.Trainer(name, "float32") for name in (OURS, "bfloat16", "int8")}
+    for name, taken in timing.in_turns(trainers, rounds).items():
+        peak = trainers[name].peak_bytes / 2**20
+        print(f"SmolLM2-135M, {name}: {taken.median:.2f} s, {peak:.0f} MiB", flush=True)
+        trainers[name].process.communicate()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
@@ -108,6 +117,7 @@ def main() -> None:
     options = parser.parse_args()
     print(timing.machine())
     _products(_PRODUCT, options.rounds)
+    _language_model(options.rounds)
     if rows := {name: timing.in_new_process(_steps, name, options) for name in options.models}:
         _print_table(rows)
 

@@ -30,14 +30,18 @@ def _accelerated_loss(model: Any, tokens: Any) -> Any:
 
 
 def _jax_step(
-    tokens: np.ndarray, dtype: str, kernel: str | None = None, function: Any = None
+    tokens: np.ndarray,
+    dtype: str,
+    kernel: str | None = None,
+    function: Any = None,
+    compute_format: str | None = None,
 ) -> Step:
     import jax
     import optax
 
     import portakern as pk
 
-    model = pk.models.load(MODEL, device="cpu", dtype=dtype)
+    model = pk.models.load(MODEL, device="cpu", dtype=dtype, compute_format=compute_format)
     optimizer = optax.adamw(LEARNING_RATE, weight_decay=0.01)
     # Unless the step count is placed as a result is, the second step would compile again.
     state = [model, jax.device_put(optimizer.init(model), jax.devices("cpu")[0])]
@@ -79,6 +83,8 @@ _STEPS: dict[str, Callable[[np.ndarray, str], Step]] = {
     "portable": functools.partial(_jax_step, kernel="xla"),
     "plain JAX": functools.partial(_jax_step, function=_plain_loss),
     "accelerated": functools.partial(_jax_step, function=_accelerated_loss),
+    "bfloat16": functools.partial(_jax_step, compute_format="bfloat16"),
+    "int8": functools.partial(_jax_step, compute_format="int8"),
     "PyTorch": _torch_step,
 }
 

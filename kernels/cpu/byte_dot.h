@@ -109,6 +109,8 @@ struct Levels {
   static constexpr int64_t kDepth = 2;
   static constexpr uint32_t kBias = 0;
 #endif
+  // Only with VNNI has laying a quantized weight out been seen to beat reading it as it is packed.
+  static constexpr bool kTakesCodes = kBias != 0;
 
   // A word for each lane, of level(0) to level(kDepth - 1).
   template <class Level>
@@ -121,16 +123,16 @@ struct Levels {
     return word;
   }
 
-  PK_INLINE static void AddProduct(F32& sum, const float* word, F32 words) {
+  PK_INLINE static void AddProduct(I32& sum, const float* word, F32 words) {
     const I32 left = Splat(Read<int32_t>(word));
     if constexpr (kDepth == 4) {
       ByteDot<7> dot;  // It hands both operands to the instruction as they are.
-      dot.Start(BitCast<I32>(sum));
+      dot.Start(sum);
       dot.Add(BitCast<U32>(left), BitCast<I32>(words));
-      sum = BitCast<F32>(dot.Sum());
+      sum = dot.Sum();
     } else {
       const I32 products = PairProducts(BitCast<I16>(left), BitCast<I16>(words));
-      sum = InOrder(BitCast<F32>(BitCast<I32>(sum) + products));
+      sum = InOrder(sum + products);
     }
   }
 };

@@ -30,7 +30,7 @@ struct Rows {
 enum class Into { kOverwrite, kAdd };
 
 // A tile of a product, in registers.
-template <class Form, int kRows, int kVectors>
+template <class Form, int kRows, int kVectors, class Sum = F32>
 class GemmSums {
  public:
   // One step of the depth: a column of the left operand, by a row of the right.
@@ -44,25 +44,31 @@ class GemmSums {
     }
   }
 
-  // Sets each sum to function(row, vector, sum).
-  template <class Function>
-  PK_INLINE void Replace(Function function) {
+  // Every row starts from these bits.
+  PK_INLINE void Start(const float* row) {
     PK_UNROLL for (int r = 0; r < kRows; ++r) {
-      PK_UNROLL for (int v = 0; v < kVectors; ++v) sums_[r][v] = function(r, v, sums_[r][v]);
+      PK_UNROLL for (int v = 0; v < kVectors; ++v) sums_[r][v] = Read<Sum>(row + v * kLanes);
     }
   }
 
   PK_INLINE void Leave(Rows<float> out, Into into) const {
+    Leave(out, into, [](int, int, F32 sum) { return sum; });
+  }
+
+  // Leaves finish(row, vector, sum) for each.
+  template <class Finish>
+  PK_INLINE void Leave(Rows<float> out, Into into, Finish finish) const {
     PK_UNROLL for (int r = 0; r < kRows; ++r) {
       PK_UNROLL for (int v = 0; v < kVectors; ++v) {
         float* to = out[r] + v * kLanes;
-        Store(to, into == Into::kAdd ? Load(to) + sums_[r][v] : sums_[r][v]);
+        const F32 sum = finish(r, v, sums_[r][v]);
+        Store(to, into == Into::kAdd ? Load(to) + sum : sum);
       }
     }
   }
 
  private:
-  F32 sums_[kRows][kVectors] = {};
+  Sum sums_[kRows][kVectors] = {};
 };
 
 // out[rows, columns] = left[rows, depth] * right[depth, columns]. The columns are rounded up to

@@ -92,13 +92,13 @@ void SumSpans(const float* row, const Weight& weight, float* sums) {
 
 Rounding LevelRoundingOf(int64_t rows, const Weight& weight, bool as_int8) {
   // From here on, laying a weight out costs less than it saves. It sums in another order.
-  constexpr int64_t kManyRows = 96;
+  constexpr int64_t kManyRows = 256, kLongGroup = 128;
   if (!as_int8) return weight.rounding;
-  const bool is_plain = weight.format == Format::kInt8 && !weight.HasShifts();
   const Rounding rounding{weight.Groups() > 1 ? weight.group_size
                                               : RoundUp(weight.rows + 1, kLevelPiece)};
-  const bool gains = is_plain && rows >= kManyRows && !weight.batch_invariant;
-  return gains && rounding.FitsPieces() ? rounding : Rounding{};
+  const bool gains = Levels::kTakesCodes && rows >= kManyRows && rounding.group >= kLongGroup;
+  const bool may = !weight.HasShifts() && !weight.batch_invariant && rounding.FitsPieces();
+  return gains && may ? rounding : Rounding{};
 }
 
 void Inputs::PrepareLevels(const Workers& workers, Matrix x, int64_t rows, int64_t depth) {

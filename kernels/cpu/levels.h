@@ -1,5 +1,4 @@
-// Rounds an operand to int8 levels while it is packed. portakern/_ops/matmul/rounding.py defines
-// it.
+// Rounds an operand to int8 levels while it is packed, as _ops/matmul/rounding.py defines.
 #pragma once
 
 #include <functional>

@@ -1,5 +1,4 @@
-// Products of many int8 rows: a panel of the weight is laid out in levels, and is used for them
-// all.
+// Products of many int8 rows: a panel of the weight is laid out in levels once, for all of them.
 
 #include "products.h"
 
@@ -30,19 +29,19 @@ void RoundFloats(const Weight& weight, Range depth, Range columns, int64_t spans
   RoundLines(lines, columns, depth, weight.rounding, 0, write);
 }
 
+template <class Codes>
 void CopyCodes(const Weight& weight, Range depth, Range columns, int64_t span,
                const LevelPanel& panel) {
   weight.DecodeGroups(depth, span, columns, panel.scales, panel.scales);
   for (int64_t n = 0; n < columns.size(); n += kLanes) {
-    // A column's blocks follow each other, so its quads are one run.
-    const PackedBlock quads = weight.BlockAt(depth.begin / kRowBlock, columns.begin + n);
     const Rows<float> to = panel.At(n);
-    for (int64_t k = 0; k < panel.words; ++k) {
-      const int64_t row = k * Levels::kDepth;
-      const U32 bytes = (Read<U32>(quads.words + row / 4 * quads.stride) ^ 0x80808080U) >>
-                        static_cast<uint32_t>(row % 4 * 8);
-      const auto level = [&](int i) { return BitCast<I32>(bytes << (24 - 8 * i)) >> 24; };
-      Write(to[k], Levels::kDepth == 4 ? bytes : Levels::Word(level));
+    for (int64_t first = 0; first < depth.size(); first += kRowBlock) {
+      const PackedBlock block =
+          weight.BlockAt((depth.begin + first) / kRowBlock, columns.begin + n);
+      PK_UNROLL for (int quad = 0; quad < kBlockQuads; ++quad) {
+        const U32 biased = Codes::Bytes(block, quad) + (128U - Codes::kBias) * 0x01010101U;
+        if (first / 4 + quad < panel.words) Write(to[first / 4 + quad], biased ^ 0x80808080U);
+      }
     }
   }
 }
@@ -52,11 +51,11 @@ void FindStarts(const LevelPanel& panel, int64_t columns, int64_t span_words) {
   const auto biases = BitCast<float>(Levels::kBias * 0x01010101U);
   for (int64_t n = 0; n < columns; n += kLanes) {
     ForEachPiece({0, panel.words}, span_words, [&](Range span) {
-      F32 sum = {};
+      I32 sum = {};
       for (int64_t k = span.begin; k < span.end; ++k) {
         Levels::AddProduct(sum, &biases, Load(panel.At(n)[k]));
       }
-      Write(panel.starts[span.begin / span_words] + n, -BitCast<I32>(sum));
+      Write(panel.starts[span.begin / span_words] + n, -sum);
     });
   }
 }
@@ -76,10 +75,8 @@ template <int kRows, int kVectors>
   }
   const float *x = tile.x.data, *strip = tile.strip;
   for (int64_t span = 0, left = tile.words; left > 0; ++span, left -= tile.span_words) {
-    GemmSums<Levels, kRows, kVectors> sums;
-    if constexpr (Levels::kBias != 0) {
-      sums.Replace([&](int, int v, F32) { return Load(tile.starts[span] + v * kLanes); });
-    }
+    GemmSums<Levels, kRows, kVectors, I32> sums;
+    if constexpr (Levels::kBias != 0) sums.Start(tile.starts[span]);
     const int64_t count = std::min(left, tile.span_words), stride = tile.x.stride;
     _Pragma("GCC unroll 2") for (int64_t k = 0; k < count; ++k) {
       sums.Add(x++, stride, strip);
@@ -87,10 +84,9 @@ template <int kRows, int kVectors>
     }
     const float *scales = tile.scales[span], *x_scales = tile.x_scales[span];
     // The product of the two scales alone may be too small for a float32.
-    sums.Replace([&](int r, int v, F32 sum) {
-      return ToFloat(BitCast<I32>(sum)) * Load(scales + v * kLanes) * x_scales[r];
+    sums.Leave(out, span ? Into::kAdd : into, [&](int r, int v, I32 sum) {
+      return ToFloat(sum) * Load(scales + v * kLanes) * x_scales[r];
     });
-    sums.Leave(out, span ? Into::kAdd : into);
   }
 }
 
@@ -134,8 +130,10 @@ void LevelProduct(const Inputs& inputs, Range rows, const Weight& weight, Range 
       thread_local Scratch<float> scratch;
       const Rows<float> room{scratch.Reserve((words + 2 * spans) * kPanelColumns), kPanelColumns};
       const LevelPanel panel{room[0], words, room.From(words, 0), room.From(words + spans, 0)};
-      if (weight.IsQuantized()) {
-        CopyCodes(weight, down, part, span, panel);
+      if (Levels::kTakesCodes && weight.IsQuantized()) {
+        WithConstant<8>(weight.bits, [&](auto bits) {
+          CopyCodes<IntegerCodes<decltype(bits)::value>>(weight, down, part, span, panel);
+        });
       } else {
         RoundFloats(weight, down, part, spans, panel);
       }

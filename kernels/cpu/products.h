@@ -45,7 +45,7 @@ constexpr int64_t kPanelColumns = 128;
 void PanelProduct(const Inputs& inputs, Range rows, const Weight& weight, Range depth,
                   Range columns, Rows<float> out, Into into);
 
-// The same for inputs in levels, by a weight that has a rounding or is in int8.
+// The same for inputs in levels, by a weight that has a rounding or holds integers.
 void LevelProduct(const Inputs& inputs, Range rows, const Weight& weight, Range depth,
                   Range columns, Rows<float> out, Into into);
 

@@ -209,10 +209,11 @@ def _compute_formats() -> Iterator[Case]:
 
 
 def _many_int8_rows() -> Iterator[Case]:
-    yield _of(Quantized("int8"), (101, 1100, 130), "int8")
-    yield _of(Quantized("int8", 128, "float32", outer=True), (97, 333, 45), "int8")
-    yield _of(Quantized("int8", 2100, "float16"), (96, 2100, 288), "int8")
-    yield dataclasses.replace(_extremes("int8", 0, 96), name="int8_all_codes_0_96_rows")
+    yield _of(Quantized("int4", 128), (259, 1100, 130), "int8")
+    yield _of(Quantized("int8", 128, "float32", outer=True), (257, 333, 45), "int8")
+    yield _of(Quantized("int8", 2100, "float16"), (256, 2100, 48), "int8")
+    yield _of(Quantized("int3", 256), (256, 300, 19), "int8")
+    yield dataclasses.replace(_extremes("int8", 0, 256), name="int8_all_codes_0_256_rows")
 
 
 CASES = [
