@@ -33,7 +33,7 @@ nav:
   - Quantize it: [quantize-weights.md, quantization.md]
   - Run a checkpoint: [models.md, encoders.md, tokenizers.md, checkpoints.md, gguf.md, saving.md]
   - Serve it: [serving.md, cache.md]
-  - Train it: [training.md]
+  - Train it: [training.md, compute-formats.md]
   - Manage the device: [devices.md, precompile.md, tuning.md, support.md, cuda.md, tpu.md]
   - Write an op, a kernel or a family: [own-ops.md, backends.md, families.md, architecture.md]
   - Look up: [performance.md, reference.md, changelog.md]

@@ -92,8 +92,9 @@ def _objection(module: Any, ours: type) -> str | None:
         if isinstance(held, jax.Array | np.ndarray) and held.dtype not in _arguments.FLOATS:
             return f"{name} holds {held.dtype}"
     if not isinstance(module, ours):
-        if getattr(module, "input_format", None) is not None:
-            return "it has an input_format of its own, which would round its inputs"
+        for name in ("input_format", "compute_format"):
+            if getattr(module, name, None) is not None:
+                return f"it has its own {name}, which would round its inputs"
         if ours in (LayerNorm, RMSNorm) and not isinstance(module.epsilon, numbers.Real):
             return f"epsilon must be a number, got {type(module.epsilon).__name__}"
     return _arguments.objection(vars(module))

@@ -13,6 +13,7 @@ from cuda import decoders
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import portakern as pk
 from portakern._backends import cuda
 from portakern._dispatch import registry
 
@@ -79,6 +80,18 @@ def compile_step(chip, layers, settings):
         lowered.compile({"xla_dump_to": folder})
         (thunks,) = pathlib.Path(folder).glob("*thunk_sequence_after_thunk_passes.txt")
         return thunks.read_text()
+
+
+def compile_training(chip, compute_format):
+    """The text of the gradients of an MLP with two weights."""
+
+    def loss(x, up, down):
+        return jax.numpy.square(jax.nn.gelu(x @ up) @ down).mean()
+
+    step = jax.grad(pk.accelerate(loss, compute_format=compute_format), (0, 1, 2))
+    shapes = (4, 512, 1024), (1024, 4096), (4096, 1024)
+    lowered = _lowered_for(chip, step, *(jax.ShapeDtypeStruct(s, "float32") for s in shapes))
+    return lowered.compile({"xla_gpu_enable_triton_gemm": False}).as_text()
 
 
 def _lowered(call, kernel):

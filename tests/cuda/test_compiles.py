@@ -44,6 +44,11 @@ def varied(call, wrt=(), x64=False, **arguments):
     return dataclasses.replace(call, arguments=call.arguments | arguments, wrt=wrt, x64=x64)
 
 
+def cublas_products(text):
+    found = re.findall(r'= \((\w+)\[.*custom_call_target="__cublas\$lt\$matmul(\$f8)?"', text)
+    return ["".join(parts) for parts in found]
+
+
 def by_channel(format, input_format):
     return varied(calls.matmul(256, (4096, 14336), format, "channel"), input_format=input_format)
 
@@ -64,9 +69,21 @@ _PROMPT = calls.matmul(256, (4096, 14336), "int4")
 )
 def test_many_rows_reach_cublas_with_about_one_slab_in_memory(worker, call, products):
     text, temporaries = worker(compiler.compile_as_chosen, call)
-    found = re.findall(r'= \((\w+)\[.*custom_call_target="__cublas\$lt\$matmul(\$f8)?"', text)
-    assert ["".join(parts) for parts in found] == products
+    assert cublas_products(text) == products
     assert temporaries < 56 << 20  # half of one weight in 16 bits
+
+
+@pytest.mark.parametrize(
+    ("chip", "compute_format", "product"),
+    [("h100", "fp8", "f32$f8"), ("h100", "int8", "s32"), ("a100", "int8", "s32")],
+)
+def test_training_has_three_8_bit_products_for_each_weight(worker, chip, compute_format, product):
+    text = worker(compiler.compile_training, chip, compute_format)
+    found = cublas_products(text)
+    assert [each for each in found if each != "f32"] == [product] * 6
+    widths = re.findall(r'= \(f32\[([\d,]+)\].*custom_call_target="__cublas\$lt\$matmul"', text)
+    assert all("64" in shape.split(",") for shape in widths)  # the rotations of int8
+    assert " dot(" not in text
 
 
 def launches(thunks):

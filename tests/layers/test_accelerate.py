@@ -87,9 +87,9 @@ class Square(nnx.Linear):
 
 
 class Tagged(nnx.Linear):
-    def __init__(self, size, rngs):
+    def __init__(self, size, name, rngs):
         super().__init__(size, size, rngs=rngs)
-        self.input_format = "int8"
+        setattr(self, name, "int8")
 
 
 def test_a_table_of_integers_is_left():
@@ -121,7 +121,8 @@ def test_a_narrow_layer_norm_rounds_its_input_as_flax_does():
             lambda r: nnx.RMSNorm(4, epsilon=nnx.Param(jnp.ones(())), rngs=r),
             "epsilon must be a number",
         ),
-        (lambda r: Tagged(4, r), "input_format of its own"),
+        (lambda r: Tagged(4, "input_format", r), "its own input_format"),
+        (lambda r: Tagged(4, "compute_format", r), "its own compute_format"),
         (lambda r: nnx.Conv(4, 4, 3, rngs=r), "no kernel for Conv"),
     ],
 )

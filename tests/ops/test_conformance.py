@@ -42,6 +42,9 @@ def test_native(case):
     if "groups_of_24" in case.name:
         assert outcome.declined == "it takes groups of a multiple of 16 rows, not 24"
         return
+    if case.arguments.get("compute_format") == "fp8":
+        assert outcome.declined == "it has no fp8 products"
+        return
     assert outcome.passed, outcome
     calls = native_calls(outcome.compiled.as_text())
     assert calls or "no_rows" in case.name  # XLA drops a call whose results are empty.
