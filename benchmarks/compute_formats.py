@@ -46,11 +46,9 @@ def _steps(name: str, options: argparse.Namespace) -> Seconds:
     errors = {
         label: distance(step.first[2], ours["float32"].first[2]) for label, step in ours.items()
     }
-    print(
-        f"{name}: ms: {', '.join(f'{rival} {taken * 1e3:.1f}' for rival, taken in seconds.items())};",
-        f"worst gradient's error {errors['bfloat16']:.3f} in bfloat16, {errors['int8']:.3f} in int8",
-        flush=True,
-    )
+    times = ", ".join(f"{rival} {taken * 1e3:.2f}" for rival, taken in seconds.items())
+    worst = ", ".join(f"{label} {error:.3f}" for label, error in errors.items() if error)
+    print(f"{name}: ms: {times}; the worst gradient's error: {worst or 0}", flush=True)
     if theirs := [seconds.pop(rival) for rival in rivals if rival.startswith(PYTORCH)]:
         seconds[PYTORCH] = min(theirs)
     return seconds

@@ -162,7 +162,7 @@ class Dense(_Checked, nn.Dense):
     """
 
     input_format: str | None = None
-    compute_format: str | None = None
+    compute_format: str | None = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
     def __call__(self, inputs: Any) -> jax.Array:
@@ -176,7 +176,7 @@ class Embed(_Checked, nn.Embed):
     """`flax.linen.Embed`. `embedding` may be the `QuantizedArray` of the transposed table."""
 
     input_format: str | None = None
-    compute_format: str | None = None
+    compute_format: str | None = dataclasses.field(default=None, kw_only=True)
 
     def setup(self) -> None:
         shape = (self.num_embeddings, self.features)
@@ -234,7 +234,7 @@ class MultiHeadDotProductAttention(_Checked, nn.MultiHeadDotProductAttention):
     attention_fn: Callable[..., jax.Array] = attention_fn
     score_mod: Callable[..., Any] | None = None
     mask_mod: Callable[..., Any] | None = None
-    compute_format: str | None = None
+    compute_format: str | None = dataclasses.field(default=None, kw_only=True)
 
     @nn.nowrap
     def _intercept(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
@@ -296,7 +296,7 @@ class GatedMLP(_Checked):
     kernel_init: Initializer = nn.initializers.lecun_normal()
     bias_init: Initializer = nn.initializers.zeros_init()
     input_format: str | None = None
-    compute_format: str | None = None
+    compute_format: str | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _arguments.check_sizes(hidden_features=self.hidden_features)
@@ -335,7 +335,7 @@ class MoE(_Checked):
     router_init: Initializer = nn.initializers.lecun_normal()
     expert_init: Initializer = _experts.default_expert_init
     input_format: str | None = None
-    compute_format: str | None = None
+    compute_format: str | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         _arguments.check_sizes(hidden_features=self.hidden_features)

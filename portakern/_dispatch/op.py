@@ -75,7 +75,6 @@ class Op(Generic[Parameters, Returned]):
     probes: Callable[..., Iterable[Any]] | None
     prove: Callable[..., Any]
     backward: Callable[..., Mapping[str, Any]] | None = None
-    backward_option: str | None = None
     differentiable_options: tuple[str, ...] = ()
     residual_option: str | None = None
     localise: Callable[..., dict[str, Any]] = dict
@@ -85,6 +84,7 @@ class Op(Generic[Parameters, Returned]):
     composite: bool = False
     kind: "Callable[[Call], Mapping[str, Any]] | None" = None
     saves_products: bool = False
+    backward_option: str | None = None
 
     def __post_init__(self) -> None:
         # So that `help`, `inspect` and `jax.jit` see the function. A frozen class refuses setattr.

@@ -78,7 +78,7 @@ def test_supports_sees_types_options_and_the_chip():
     call = calls[0]
     assert (call.op, call.platform, call.precision) == ("matmul", "cpu", "highest")
     assert call.chip == jax.devices()[0].device_kind
-    assert call.options == {"input_format": "int8", "transposed": False}
+    assert call.options == {"input_format": "int8", "transposed": False, "compute_format": None}
     assert call.arrays[0] == jax.ShapeDtypeStruct(X.shape, X.dtype)
     assert (call.arrays[1].format, call.arrays[1].shape) == ("int8", (4, 3))
     assert isinstance(call.arrays[1].codes, jax.ShapeDtypeStruct)
@@ -102,7 +102,7 @@ def test_supports_must_give_none_or_a_reason(answer):
         ({"backward": 1}, "backward must be a function"),
         ({"options": "input_format"}, "options must be a sequence"),
         ({"options": None}, "options must be a sequence"),
-        ({"options": ["bias"]}, r"options \(input_format, transposed\)"),
+        ({"options": ["bias"]}, r"options \(input_format, transposed, compute_format\)"),
         ({"priority": "high"}, "priority must be a number"),
         ({"priority": float("nan")}, "priority must be a number"),
     ],

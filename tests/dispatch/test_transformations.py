@@ -293,7 +293,8 @@ def test_the_table_has_every_op_and_every_cpu_kernel():
         return [(r.op, r.kernel) for r in explained if not r.inside]
 
     chosen = {row: records(row) for row in (*ROWS, *paged_table.ROWS, *decoding_table.ROWS)}
-    assert {op for ((op, _),) in chosen.values()} == set(registry._ops)
+    # Only a derivative calls kept_matmul, which tests/ops/test_compute_formats.py transforms.
+    assert {op for ((op, _),) in chosen.values()} == set(registry._ops) - {"kept_matmul"}
     assert all((kernel == "native") == bool(row.native) for row, ((_, kernel),) in chosen.items())
 
 

@@ -65,7 +65,7 @@ def test_weights_stay_as_stored_unless_a_dtype_is_given():
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_quantizing_while_loading_is_quantizing_afterwards(family):
+def test_quantizing_while_loading_is_quantizing_afterwards(family, all_optimised):
     model, floats = loaded(family, quantize="int4", input_format="int8"), loaded(family)
     pairs = [
         (model.embed.embedding, floats.embed.embedding[...].T, "int8"),

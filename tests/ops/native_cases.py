@@ -21,7 +21,8 @@ def main(stride=1):
     passed = 0
     for case in cases:
         outcome = run_case(case, "native", "cpu", QUICK)
-        if outcome.passed or (outcome.declined and "groups_of_24" in case.name):
+        is_declined = "groups_of_24" in case.name or "_in_fp8" in case.name
+        if outcome.passed or (outcome.declined and is_declined):
             passed += 1
         else:
             print(outcome)

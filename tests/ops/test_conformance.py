@@ -48,8 +48,11 @@ def test_native(case):
     assert outcome.passed, outcome
     calls = native_calls(outcome.compiled.as_text())
     assert calls or "no_rows" in case.name  # XLA drops a call whose results are empty.
-    if case.op == "matmul":
-        has_native_weight_gradient = "w" in case.wrt and case.dtype != "float16"
+    if case.op == "matmul" and case.name.startswith(("no_rows_in", "no_inputs_in")):
+        assert len(calls) == 1
+    elif case.op == "matmul":
+        is_rounded = case.arguments.get("compute_format") is not None
+        has_native_weight_gradient = "w" in case.wrt and (case.dtype != "float16" or is_rounded)
         has_native_weight_gradient &= "wide_weight" not in case.name
         has_native_weight_gradient &= not case.arguments.get("input_format")
         assert len(calls) == 1 + ("x" in case.wrt) + has_native_weight_gradient

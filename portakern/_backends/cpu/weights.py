@@ -115,11 +115,15 @@ def product(
     """`x @ w`, or `x @ w.T`; ragged, given `group_sizes`. It does not start until `after` exist."""
     as_int8 = rounds_inside(input_format, w)
     x = x if as_int8 else rounded_for(x, w, input_format)
-    x, w = in_format(rounding and rounding.format, x, w)
+    x, w = in_format(rounding.format if rounding else None, x, w)
     operands, numbers = pack([w], transposed)
     handler, sizes = ("matmul", ()) if group_sizes is None else ("ragged_dot", (group_sizes,))
     out = jax.ShapeDtypeStruct((*x.shape[:-1], columns(w, transposed)), dtype)
-    attributes = {"weights": numbers, "as_int8": as_int8, "rounding": describe(rounding)}
+    attributes: dict[str, Any] = {
+        "weights": numbers,
+        "as_int8": as_int8,
+        "rounding": describe(rounding),
+    }
     return library.call(handler, out, x, *sizes, *operands, *after, **attributes)
 
 
@@ -161,8 +165,8 @@ def sum_over_rows(
     sizes = (
         jnp.full(1, math.prod(left.shape[:-1]), jnp.int32) if group_sizes is None else group_sizes
     )
-    left, right = in_format(rounding and rounding.format, left, right)
+    left, right = in_format(rounding.format if rounding else None, left, right)
     out = jax.ShapeDtypeStruct((len(sizes), left.shape[-1], right.shape[-1]), dtype)
-    attributes = {"weights": pack([])[1], "rounding": describe(rounding)}
+    attributes: dict[str, Any] = {"weights": pack([])[1], "rounding": describe(rounding)}
     found = library.call("ragged_weight_gradient", out, left, sizes, right, **attributes)
     return found[0] if group_sizes is None else found

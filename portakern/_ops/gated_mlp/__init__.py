@@ -118,8 +118,10 @@ def by_three_matmuls(
     compute_format: str | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    formats = {"input_format": input_format, "compute_format": compute_format}
-    multiply = functools.partial(matmul, **formats, implementation=implementation)
+    formats: dict[str, Any] = {"input_format": input_format, "compute_format": compute_format}
+    multiply: Callable[..., jax.Array] = functools.partial(
+        matmul, **formats, implementation=implementation
+    )
     wide = x if x.dtype == jax.numpy.bfloat16 else x.astype(check.accumulator(x))
     gating, both = functools.partial(_gated, activation), (multiply(wide, w) for w in (gate, up))
     hidden = keeping_bfloat16(gating, *both) if compute_format else gating(*both)

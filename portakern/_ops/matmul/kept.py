@@ -148,8 +148,9 @@ KEPT_MATMUL = op(
     name="kept_matmul",
     axes=_axes,
     cases=f"{__package__}.rounded_cases:KEPT_CASES",
-    probes=(),
+    probes=f"{__package__}.probes:kept_probes",
     interface=kept_matmul,
+    kind=lambda call: {"compute_format": call.options["compute_format"]},
     result_types=lambda levels, w, transposed, dtype, **_: [
         jax.ShapeDtypeStruct((*levels.shape[:-1], w.shape[not transposed]), dtype)
     ],

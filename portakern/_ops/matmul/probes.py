@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 
 from portakern._ops.matmul import matmul, matmul_transposed
+from portakern._ops.matmul.kept import kept_matmul
 from portakern._trials.probe import Floats, Model, Probe, products
 
 
@@ -15,3 +16,9 @@ def probes(model: Model, dtype: str) -> Iterator[Probe]:
         if "float" in kind.weight and kind.rows != model.rows[-1]:  # a tied head, while generating
             embedding = Floats((model.vocabulary, model.width), kind.weight, model.width)
             yield Probe("matmul", matmul_transposed, (x, embedding))
+
+
+def kept_probes(model: Model, dtype: str) -> Iterator[Probe]:
+    x = Floats((model.rows[-1], model.width), dtype)
+    w = Floats((model.width, model.hidden), dtype, model.width)
+    yield Probe("kept_matmul", lambda w, x: kept_matmul(x, w, compute_format="int8"), (w, x), 1)

@@ -36,7 +36,8 @@ def _find(term: Term) -> Match:
     node = term.node
     call, types = node.params["computation"], [value.aval for value in node.inputs]
     while isinstance(call, Mapped):
-        call, types = call.of, call._example(types)
+        types = list(call._example(types))
+        call = call.of
     if not isinstance(call, Forward) or call.op.name not in _WEIGHTS or call.with_residual:
         raise Mismatch
     values, weights = call.arguments(node.inputs), _WEIGHTS[call.op.name]
