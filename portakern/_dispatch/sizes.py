@@ -1,4 +1,4 @@
-"""Lets a portable form suit its blocks and types to the platform that it is being lowered for."""
+"""Lets a portable form suit its blocks and operands to the platform that it is being lowered for."""
 
 import dataclasses
 from contextlib import AbstractContextManager
@@ -21,13 +21,10 @@ class BlockSize:
         return self.accelerator if _for_accelerator.value else self.cpu
 
 
-def as_factor(array: jax.Array) -> jax.Array:
-    """The same values, in a type that the platform's XLA can multiply in any layout.
-
-    Where a CPU has bfloat16 products, older ones fail at run time if they have folded a transpose.
-    """
+def as_left_factor(array: jax.Array) -> jax.Array:
+    """On a CPU with bfloat16 products, an older XLA fails if it folds a transpose in there."""
     may_fail = jax.__version_info__ < (0, 12) and not _for_accelerator.value
-    return array.astype("float32") if may_fail and array.dtype == "bfloat16" else array
+    return jax.lax.optimization_barrier(array) if may_fail and array.dtype == "bfloat16" else array
 
 
 def sized_for(platform: str) -> AbstractContextManager[Any]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from portakern._dispatch import BlockSize, Call, Op, dispatch, leading_axes
 from portakern._dispatch.leaves import format_of
 from portakern._dispatch.registry import PORTABLE
-from portakern._dispatch.sizes import as_factor
+from portakern._dispatch.sizes import as_left_factor
 from portakern._ops import arguments as check
 from portakern._ops.define import op
 from portakern._ops.matmul.kept import bilinear, kept_matmul, rounded_weight_gradient
@@ -199,7 +199,7 @@ def weight_gradient(
 
 def wide_dot(x: jax.Array, w: jax.Array) -> jax.Array:
     dtype = x.dtype if x.dtype == w.dtype else check.accumulator(x, w)
-    factors = (as_factor(array.astype(dtype)) for array in (x, w))
+    factors = as_left_factor(x.astype(dtype)), w.astype(dtype)
     return jnp.dot(*factors, preferred_element_type=check.accumulator(x, w))
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch.sizes import as_factor
+from portakern._dispatch.sizes import as_left_factor
 from portakern._quant.hadamard import rotate
 from portakern._quant.inputs import round_to_e4m3
 
@@ -113,8 +113,8 @@ def _dot(rounding: Rounding, left: jax.Array, right: jax.Array) -> jax.Array:
     rows, columns = rounding._operand(left), rounding._operand(right)
     sums = jnp.einsum(
         "...gk,ngk->...gn",
-        as_factor(rows.levels),
-        as_factor(columns.levels),
+        as_left_factor(rows.levels),
+        columns.levels,
         # By default, FP8 tensor cores never move their short sums into float32.
         precision="highest" if rounding.format == "fp8" else "default",
         preferred_element_type=jnp.int32 if rounding.format == "int8" else jnp.float32,
