@@ -1,4 +1,4 @@
-"""Lets a portable form suit its blocks and operands to the platform that it is being lowered for."""
+"""Lets a portable form suit its blocks and operands to the platform that it is lowered for."""
 
 import dataclasses
 from contextlib import AbstractContextManager
@@ -22,9 +22,11 @@ class BlockSize:
 
 
 def as_left_factor(array: jax.Array) -> jax.Array:
-    """On a CPU with bfloat16 products, an older XLA fails if it folds a transpose in there."""
-    may_fail = jax.__version_info__ < (0, 12) and not _for_accelerator.value
-    return jax.lax.optimization_barrier(array) if may_fail and array.dtype == "bfloat16" else array
+    """The same values, in a type that the platform's XLA can multiply in any layout."""
+    if jax.__version_info__ >= (0, 12) or _for_accelerator.value or array.dtype != "bfloat16":
+        return array
+    # Where a CPU has bfloat16 products, an older XLA fails at run time on a transposed one.
+    return jax.lax.optimization_barrier(array.astype("float32"))
 
 
 def sized_for(platform: str) -> AbstractContextManager[Any]:
