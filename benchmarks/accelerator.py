@@ -31,9 +31,9 @@ from accelerator_workloads import CUDNN, FIRST, OTHERS, PLAIN, PYTORCH, Workload
 
 import portakern as pk
 from portakern._dispatch import registry
+from portakern._dispatch.leaves import is_quantized
+from portakern._dispatch.tuning.race import describe, mismatch, seconds_in_turns
 from portakern._trials.probe import MODELS, Floats, Model, Probe
-from portakern._trials.run import describe
-from portakern._tune import measure
 
 _SECONDS, _SECONDS_A_WORKLOAD = 450, 120
 _TINY = Model(128, 256, 2, 1, 512, 128, (1, 16, 128))
@@ -50,7 +50,7 @@ Inputs = Sequence[Sequence[Any]]  # for each copy, a cotangent and the arguments
 
 def _in_jax(probe: Probe, inputs: Inputs) -> tuple[Run, Any]:
     """A call to time, and the first copy's results."""
-    program = measure.program_of(probe)
+    program = probe.program
     compiled = jax.jit(lambda inputs: [program(*each) for each in inputs]).lower(inputs).compile()
     return functools.partial(compiled, inputs), compiled(inputs)[0]
 
@@ -124,25 +124,39 @@ def run_workload(name: str, tiny: bool) -> dict[str, Any]:
     return result | {"failed": not result["problems"].keys() <= {PLAIN, CUDNN, PYTORCH}}
 
 
+def _reference(function: Callable[..., Any], *args: Any) -> Any:
+    """The portable forms' result in full float32."""
+
+    def wide(array: Any) -> Any:
+        is_float = not is_quantized(array) and jnp.issubdtype(array.dtype, jnp.floating)
+        return array.astype(jnp.float32) if is_float else array
+
+    def widened(*args: Any) -> Any:
+        return function(*jax.tree.map(wide, args, is_leaf=is_quantized))
+
+    with pk.use("xla"), jax.default_matmul_precision("highest"):
+        return jax.device_get(jax.jit(widened)(*args))
+
+
 def _time_call(work: Workload, copies: int) -> dict[str, Any]:
     """Checks each rival against the portable form in float32, and times those that are right."""
     args = [jax.jit(make)(jax.random.key(seed)) for seed, make in enumerate(work.probe.makers)]
     result = jax.eval_shape(work.probe.function, *args)
     first = [Floats(result.shape, result.dtype.name)(jax.random.key(-1)), *args]
-    expected = measure.reference(measure.program_of(work.probe), *first)
+    expected = _reference(work.probe.program, *first)
     inputs = [first, *(jax.tree.map(jnp.copy, first) for _ in range(copies - 1))]
     runs, problems = {}, {}
     for rival, build in _rivals(work, inputs):
         try:
             run, got = build()
-            problem = measure.mismatch(got, expected)
+            problem = mismatch(got, expected)
         except Exception as error:  # A kernel or its compiler may raise anything.
             problem = describe(error)
         if problem:
             problems[rival] = problem
         else:
             runs[rival] = run
-    times = measure.seconds_in_turns(list(runs.values()))
+    times = seconds_in_turns(list(runs.values()))
     return {
         "default": pk.explain(work.probe.function, *args)[0].kernel,
         "seconds": {rival: t / copies for rival, t in zip(runs, times, strict=True)},
@@ -154,7 +168,7 @@ def _time_call(work: Workload, copies: int) -> dict[str, Any]:
 def _time_memory(size: int) -> dict[str, Any]:
     run = functools.partial(jax.jit(jnp.sum), jnp.ones(size // 4, jnp.float32))
     run()
-    return {"seconds": {PLAIN: measure.seconds_in_turns([run])[0]}, "bytes": size}
+    return {"seconds": {PLAIN: seconds_in_turns([run])[0]}, "bytes": size}
 
 
 def _time_decoding(sizes: Model, layers: int, dtype: str, format: str | None) -> dict[str, Any]:
@@ -167,7 +181,7 @@ def _time_decoding(sizes: Model, layers: int, dtype: str, format: str | None) ->
         return {"seconds": {}, "skipped": f"its {size / 2**30:.0f} GiB of weights do not fit"}
     run = decoding.decoder_of(make(), sizes.context // 8)
     run()
-    return {"seconds": {_DEFAULT: measure.seconds_in_turns([run])[0] / decoding.STEPS}}
+    return {"seconds": {_DEFAULT: seconds_in_turns([run])[0] / decoding.STEPS}}
 
 
 def _bytes(tree: Any) -> int:

@@ -19,7 +19,6 @@ _BUILT_IN = tuple(
     importlib.metadata.EntryPoint(name, f"portakern._backends.{name}:load", "built-in")
     for name in ("cpu", "cuda", "tpu")
 )
-NATIVE = _BUILT_IN[0].value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +29,9 @@ class Kernel:
       sources: gives what the kernel is made of besides its Python package: the path of a file or
         a folder, or other text, such as a library's version. When that changes, the kernel is
         verified again and its tuning is dropped.
+      compact_scales: it takes weights of GGUF's K types as they are held, with the int8 leaves
+        `scale_multiples` and `offset_multiples`, and for each 256 rows the float16 `scale_units`
+        and `offset_units`. Otherwise their scales are multiplied out for it.
     """
 
     op: Any  # the op or its name
@@ -43,6 +45,7 @@ class Kernel:
     configure: Callable[[Any], Sequence[Mapping[str, Any]]] | None = None
     verify: bool = False
     sources: Callable[[], Iterable[Path | str]] | None = None
+    compact_scales: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Backend:
       empty_cache: releases a device's cached memory and returns the bytes released.
       compute_formats: takes an op's name and a device kind, and gives each `compute_format` in
         which that op is faster there than in floats. Without it, none is.
+      is_measured: whether its kernels' priorities were timed on a device like this one. They are
+        then not raced there, unless the user asks.
     """
 
     platform: str
@@ -68,6 +73,7 @@ class Backend:
     memory_stats: Callable[[jax.Device], Mapping[str, Any] | None] | None = None
     empty_cache: Callable[[jax.Device], int] | None = None
     compute_formats: Callable[[str, str], Sequence[str]] | None = None
+    is_measured: Callable[[jax.Device], bool] | None = None
 
 
 # Re-entrant, because a plugin may call into portakern while it is being imported.

@@ -33,6 +33,15 @@ extern "C" {
   return portakern::HasPairDot() ? "bfloat16 int8" : "int8";
 }
 
+// Whether these kernels have been timed against XLA's on a processor like this one.
+[[gnu::visibility("default")]] int portakern_is_measured() {
+#if defined(__AVX2__) && !defined(SIMDE_VERSION)
+  return __builtin_cpu_is("amd") ? 1 : 0;
+#else
+  return 0;
+#endif
+}
+
 [[gnu::visibility("default")]] const char* portakern_jaxlib_version() {
   return PORTAKERN_JAXLIB_VERSION;
 }

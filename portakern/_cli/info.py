@@ -13,7 +13,8 @@ import jax
 from portakern import _plugins, _versions, device
 from portakern._backends.cpu import library
 from portakern._checkpoints.source import one_line
-from portakern._dispatch import explain, registry, tuned, verification
+from portakern._dispatch import explain, registry
+from portakern._dispatch.tuning import autotune, records, verification
 from portakern._trials.probe import MODELS
 from portakern.device._detection import platforms
 
@@ -91,11 +92,13 @@ def _kernels(platform: str) -> dict[str, Any]:
 
 def _tuning(found: dict[str, list[jax.Device]]) -> dict[str, Any]:
     kinds = {
-        platform: len(tuned.measurements(platform.lower(), devices[0].device_kind))
+        platform: len(records.measurements(platform.lower(), devices[0].device_kind))
         for platform, devices in found.items()
     }
-    state = tuned.state()
-    return {"file": state.path and str(state.path), "kinds": kinds, "problem": state.problem}
+    raced = [name for name, devices in found.items() if autotune.is_on(name.lower(), devices[0])]
+    state = records.state()
+    file = state.path and str(state.path)
+    return {"file": file, "kinds": kinds, "problem": state.problem, "autotuning": raced}
 
 
 def _size(count: int | None) -> str:
@@ -121,6 +124,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     used = [f"{n} kinds of call on {platform}" for platform, n in tuning["kinds"].items() if n]
     summary = f"{', '.join(used) or 'none'} in {tuning['file']}" if tuning["file"] else "off"
     yield f"\nTuning: {tuning['problem'] or summary}"
+    yield f"Autotuning at first use: {', '.join(tuning['autotuning']) or 'off'}"
     for platform, ops in report["kernels"].items():
         yield f"\nKernels on {platform}, for a typical call"
         yield from (f"  {op:<22} {choice['kernel']}" for op, choice in ops.items())

@@ -1,20 +1,20 @@
 """The rule that picks a call's kernel and its settings."""
 
-import contextlib
-import contextvars
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-from portakern._dispatch import registry, tuned
+from portakern._dispatch import registry
 from portakern._dispatch.op import Call, Op
 from portakern._dispatch.registry import PORTABLE
 from portakern._dispatch.settings import Settings, as_text, offered
-from portakern._dispatch.tuning_file import Result
-from portakern._dispatch.verification import Standing
+from portakern._dispatch.tuning import race, records
+from portakern._dispatch.tuning.findings import Findings, Kernels, TransientError
+from portakern._dispatch.tuning.store import Result
+from portakern._dispatch.tuning.verification import Standing
 from portakern._plugins import Kernel
 
-_trial = contextvars.ContextVar[Sequence[Result] | None]("trial", default=None)
+_CLEAR_WIN = 0.93  # of the default's time. With less of a lead, noise would decide.
 
 
 class Slower(str):
@@ -31,16 +31,7 @@ class Choice:
     settings: Settings = dataclasses.field(default_factory=dict)
     call: Call | None = None
     verification: str | None = None
-
-
-@contextlib.contextmanager
-def trying(*results: Result) -> Iterator[None]:
-    """A new function that is lowered in the block follows these in place of the tuning file."""
-    token = _trial.set(results)
-    try:
-        yield
-    finally:
-        _trial.reset(token)
+    times: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
 
 def choose(
@@ -52,9 +43,12 @@ def choose(
     preferred: str | None,
     obstacle: str | None,
     standing: Callable[[Kernel], Standing],
+    timings: Callable[[Kernels, Kernels, bool], Findings],
 ) -> Choice:
     """Picks the kernel for a call. `obstacle` is a reason that rules out every kernel."""
-    wanted = required or preferred
+    entered, entrant = race.entrant.get() or (None, None)
+    entrant = entrant if entered is op and not required else None
+    wanted = required or (entrant.kernel if entrant else preferred)
     here, rejected = _on_platform(op, call)
     able: dict[str, Kernel | None] = {}
     for kernel in here:
@@ -69,23 +63,34 @@ def choose(
             rejected.pop(kernel.name, None)
     able[PORTABLE] = None
 
-    if (results := _trial.get()) is None:
-        results = tuned.results_for(op, call, {PORTABLE: None} | {k.name: k for k in here})
-    unfit = [n for n, k in able.items() if k and _has_only_failed_settings(k, call, results)]
-    results = [result for result in results if result.problem or result.kernel not in unfit]
+    if entrant:
+        return _as_entered(entrant, able, call)
+    found = timings({PORTABLE: None} | {k.name: k for k in here}, dict(able), wanted in able)
+    unfit = [n for n, k in able.items() if k and _has_only_failed_settings(k, call, found.results)]
+    results = [result for result in found.results if result.problem or result.kernel not in unfit]
+    found = dataclasses.replace(found, results=results)
+    times = {r.label: r.seconds for r in results if r.seconds is not None and r.kernel in able}
     while not required or required in able:
-        name, reasons = _rank(list(able), wanted, results)
+        name, reasons = _rank(list(able), wanted, found)
         if (winner := able[name]) is None:
-            return Choice(None, rejected | reasons, call=call)
-        # Only now, so that a kernel which would not have run is never tried.
-        if (found := standing(winner)).problem is None:
+            return Choice(None, rejected | reasons, call=call, times=times)
+        # Only now, so that a kernel which would not have run is never verified.
+        if (verdict := standing(winner)).problem is None:
             settings = _settings(winner, call, results)
-            return Choice(winner, rejected | reasons, None, settings, call, found.note)
+            found.check_runs_here(call.op, Result(name, settings))
+            return Choice(winner, rejected | reasons, None, settings, call, verdict.note, times)
         del able[name]
-        rejected[name] = found.problem
+        rejected[name] = verdict.problem
     reason = rejected.get(required, f"no such kernel is installed for {call.op}")
     failure = f"implementation={required!r} cannot run this {call.op} on {call.platform}"
     return Choice(None, rejected, f"{failure}: {reason}.")
+
+
+def _as_entered(entrant: Result, able: Kernels, call: Call) -> Choice:
+    if entrant.kernel not in able:
+        raise TransientError  # The race's call was cut down to a size that it declines.
+    kernel, timed = able[entrant.kernel], dataclasses.replace(entrant, seconds=0)
+    return Choice(kernel, {}, None, _settings(kernel, call, [timed]) if kernel else {}, call)
 
 
 def _on_platform(op: Op, call: Call) -> tuple[list[Kernel], dict[str, str]]:
@@ -122,23 +127,22 @@ def _has_only_failed_settings(kernel: Kernel, call: Call, results: Sequence[Resu
     return bool(failed) and failed.issuperset(map(as_text, offered(kernel, call)))
 
 
-def _rank(
-    able: Sequence[str], wanted: str | None, results: Sequence[Result]
-) -> tuple[str, dict[str, str]]:
+def _rank(able: Sequence[str], wanted: str | None, found: Findings) -> tuple[str, dict[str, str]]:
     """The winner among the kernels that can run, given by priority, and why the others lost."""
-    times = {result.kernel: _seconds(result) for result in sorted(results, key=_seconds)[::-1]}
-    problems = {r.kernel: r.problem for r in results if times[r.kernel] == math.inf}
+    times = {
+        result.kernel: _seconds(result) for result in sorted(found.results, key=_seconds)[::-1]
+    }
+    problems = {r.kernel: r.problem for r in found.results if times[r.kernel] == math.inf}
     problems.pop(PORTABLE, None)  # It is the last resort whatever happened.
     sound = [name for name in able if name not in problems]
     if wanted in able:
         winner, why = str(wanted), "was asked for"
-    elif sound[0] not in times:  # Tuning says nothing against a kernel that it never saw.
-        winner, why = sound[0], "has priority"
     else:
-        winner = min(sound, key=lambda name: times.get(name, math.inf))
-        why = "was fastest in `portakern tune`"
+        winner = _clearly_fastest(sound, times)
+        is_fastest = times.get(winner) == min(times.get(name, math.inf) for name in sound)
+        why = f"was fastest in {found.origin}" if is_fastest else "has priority"
     reasons = {
-        name: f"it failed in `portakern tune`: {problems[name]}"
+        name: f"it failed in {found.origin}: {problems[name]}"
         if name in problems
         else f"{winner} {why}"
         for name in able
@@ -147,17 +151,25 @@ def _rank(
     return winner, reasons
 
 
+def _clearly_fastest(names: Sequence[str], times: Mapping[str, float]) -> str:
+    """Or else the first. The clock says nothing against one that it never saw."""
+    fastest = min(names, key=lambda name: times.get(name, math.inf))
+    return fastest if times.get(fastest, 0) < _CLEAR_WIN * times.get(names[0], 0) else names[0]
+
+
 def _settings(kernel: Kernel, call: Call, results: Sequence[Result]) -> Settings:
     """Only what the kernel offers for this very call, which the file cannot add to."""
     times = {as_text(r.settings): _seconds(r) for r in results if r.kernel == kernel.name}
-
-    def rank(settings: Settings) -> tuple[bool, float]:
-        """The timed ones, then the untried, then the failed."""
-        seconds = times.get(as_text(settings))
-        return seconds == math.inf, math.inf if seconds is None else seconds
-
-    return min(offered(kernel, call), key=rank)
+    offers = {as_text(settings): settings for settings in offered(kernel, call)}
+    timed = [text for text in offers if times.get(text, math.inf) < math.inf]
+    untried = [text for text in offers if text not in times]
+    return offers[_clearly_fastest(timed or untried or list(offers), times)]
 
 
 def _seconds(result: Result) -> float:
     return math.inf if result.seconds is None else result.seconds
+
+
+def fingerprint() -> tuple[int, ...]:
+    """Changes with the kernels and the tuning, for caches beyond `jax.clear_caches`."""
+    return (records.generation(), *map(id, registry.registered()))

@@ -10,13 +10,13 @@ import jax
 
 from portakern import _compat
 from portakern._dispatch import inside
-from portakern._dispatch.computation import Computation, Decision, Types, bare
-from portakern._dispatch.estimate import Argument, estimate
 from portakern._dispatch.op import Site
 from portakern._dispatch.primitives import call_p, tangent_p
 from portakern._dispatch.registry import PORTABLE
-from portakern._dispatch.rewritten import call_of
-from portakern._dispatch.sharding import mesh_of
+from portakern._dispatch.rules.computation import Computation, Decision, Types, bare
+from portakern._dispatch.rules.rewritten import call_of
+from portakern._dispatch.sharding.estimate import Argument, estimate
+from portakern._dispatch.sharding.shards import mesh_of
 from portakern._dispatch.site import site_for
 from portakern._dispatch.sizes import sized_for
 from portakern.device._detection import platform_of, resolve
@@ -35,6 +35,8 @@ class Record:
       settings: those that the kernel gets from its `configure`.
       verification: for a kernel with `verify=True`, "verified" or why it was not.
       inside: the op whose portable form makes this call, if any.
+      times: the seconds that each kernel took with its settings, in a race or in `portakern tune`.
+        A large call is timed on a part of it.
     """
 
     op: str
@@ -45,6 +47,7 @@ class Record:
     settings: dict[str, Any]
     verification: str | None = None
     inside: str | None = None
+    times: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 class Explanation(list[Record]):
@@ -59,11 +62,13 @@ class Explanation(list[Record]):
                 " ".join([record.kernel, *(f"{k}={v}" for k, v in record.settings.items())])
                 + (f" ({record.verification})" if record.verification else ""),
                 "; ".join(f"{name}: {reason}" for name, reason in record.rejected.items()),
+                ", ".join(f"{name} {taken * 1e3:.3g}" for name, taken in record.times.items()),
             )
             for record in self
         )
-        rows = [("op", "calls", "kernel", "rejected")]
-        rows += [(op, str(n), kernel, rejected) for (op, kernel, rejected), n in counts.items()]
+        is_timed = any(record.times for record in self)
+        rows = [("op", "calls", "kernel", "rejected", "ms" * is_timed)]
+        rows += [(op, str(count), *rest) for (op, *rest), count in counts.items()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -72,6 +77,8 @@ def explain(
     fn: Callable[..., Any], *args: Any, platform: str | None = None, chip: str | None = None
 ) -> Explanation:
     """Lists the kernel that each op in `fn(*args)` gets. `fn` is not compiled or run.
+
+    For a device that is here, kernels are verified and raced as they would be at first use.
 
     >>> x, w = jnp.ones((2, 64)), pk.quantize(jnp.ones((64, 16)), "int4")
     >>> pk.explain(pk.matmul, x, w, platform="rocm")[0].kernel
@@ -98,7 +105,7 @@ def explain(
     for where, decision, outer in decisions(fn, args, platform, chip):
         choice, direction = decision.choice, decision.direction
         name, settings = choice.kernel.name if choice.kernel else PORTABLE, dict(choice.settings)
-        details = direction, where, settings, choice.verification, outer
+        details = direction, where, settings, choice.verification, outer, dict(choice.times)
         records.append(Record(decision.op, name, choice.rejected, *details))
     return records
 

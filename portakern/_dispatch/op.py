@@ -58,6 +58,10 @@ class Op(Generic[Parameters, Returned]):
         residuals.
       kind: takes a `Call`, and gives what sets it apart for tuning, beyond its dtype and format.
         Under "rows" is its size, where that is not the first array's count of rows.
+      work: a call's multiply-adds, where they are many more than its operands' elements.
+      stand_in: gives the arguments, by name, that random values would not suit in a race: a
+        value to broadcast, a function of the random ones, or None to leave the option out. Without
+        it, a call that has integers is not raced.
       cases: gives the calls that kernels are checked on.
       probes: takes a model's sizes and a dtype, and gives the calls that kernels are timed on.
       prove: tries a kernel on cases like a call's. It is a field because the cases lie above
@@ -85,6 +89,8 @@ class Op(Generic[Parameters, Returned]):
     kind: "Callable[[Call], Mapping[str, Any]] | None" = None
     saves_products: bool = False
     backward_option: str | None = None
+    work: Callable[..., int] | None = None
+    stand_in: Callable[..., Mapping[str, Any]] | None = None
 
     def __post_init__(self) -> None:
         # So that `help`, `inspect` and `jax.jit` see the function. A frozen class refuses setattr.

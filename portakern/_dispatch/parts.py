@@ -10,9 +10,9 @@ from typing import Any
 import jax
 
 from portakern._dispatch import inside, registry
-from portakern._dispatch.computation import Backward, Decision
 from portakern._dispatch.op import Op, Site
 from portakern._dispatch.primitives import call_p, forward_for
+from portakern._dispatch.rules.computation import Backward, Decision
 
 
 def by_kernel(op: Op, /, **arguments: Any) -> jax.Array | None:

@@ -15,22 +15,23 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from portakern._compat import Primitive, outside_vmap, unchecked_variance
-from portakern._dispatch import partitioning, registry
-from portakern._dispatch.computation import (
+from portakern._dispatch import registry
+from portakern._dispatch.leaves import is_inexact
+from portakern._dispatch.op import BATCH, Axes, Op, Site
+from portakern._dispatch.rules.computation import (
     Arrays,
     Backward,
     Computation,
     Tangent,
     bare,
 )
-from portakern._dispatch.forward import Forward
-from portakern._dispatch.leaves import is_inexact
-from portakern._dispatch.mapped import mapped_over
-from portakern._dispatch.op import BATCH, Axes, Op, Site
-from portakern._dispatch.sharding import mesh_of, per_shard, per_split
+from portakern._dispatch.rules.forward import Forward
+from portakern._dispatch.rules.mapped import mapped_over
+from portakern._dispatch.rules.splits import Splits
+from portakern._dispatch.sharding import partitioning
+from portakern._dispatch.sharding.shards import mesh_of, per_shard, per_split
 from portakern._dispatch.site import site_for
 from portakern._dispatch.sizes import sized_for
-from portakern._dispatch.splits import Splits
 from portakern._quant import QuantizedArray
 
 call_p = Primitive("portakern")

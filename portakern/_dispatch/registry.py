@@ -12,7 +12,6 @@ from typing import Any
 import jax
 
 from portakern import _plugins
-from portakern._dispatch import tuned
 from portakern._dispatch.op import OPS, Call, Op
 from portakern._dispatch.settings import Settings
 from portakern._plugins import Kernel
@@ -89,11 +88,11 @@ def register(
       options: the op's other arguments that the kernel honours.
       supports: takes a `Call` and returns None, or the reason for declining it.
       priority: the highest wins, and the later registration among equals. The portable form
-        stands at 0, so a kernel below that runs only when it is asked for by name, or where
-        `portakern tune` found it fastest.
+        stands at 0. A kernel below that is not raced at first use, so it runs only when it is asked
+        for by name, or where `portakern tune` found it fastest.
       configure: takes a `Call` that the kernel supports, and returns a non-empty sequence of
         mappings of static settings, such as block sizes, best guess first. `forward` and
-        `backward` get the first, or the one that `portakern tune` found fastest, as keywords.
+        `backward` get the first, or the one that was clearly fastest, as keywords.
       verify: the kernel must match the portable form on a device before its first use there.
         If it does not, there is one warning, and the next kernel takes over.
 
@@ -162,8 +161,9 @@ def _check(kernel: Kernel) -> None:
         )
     if not isinstance(kernel.priority, numbers.Real) or math.isnan(kernel.priority):
         raise ValueError(f"priority must be a number, got {kernel.priority!r}.")
-    if not isinstance(kernel.verify, bool):
-        raise ValueError(f"verify must be True or False, got {kernel.verify!r}.")
+    for flag in ("verify", "compact_scales"):
+        if not isinstance(value := getattr(kernel, flag), bool):
+            raise ValueError(f"{flag} must be True or False, got {value!r}.")
 
 
 def _load_backends() -> None:
@@ -197,11 +197,6 @@ def kernels(op: Op) -> list[tuple[str, Kernel]]:
     """The op's kernels on every platform, oldest first."""
     _load_backends()
     return [entry for entry in _table() if entry[1].op == _key(op)]
-
-
-def is_native(kernel: Kernel) -> bool:
-    """Whether it is a built-in CPU kernel. A vendor's may have the same name."""
-    return any(kernel is own for _, own in _supplied.get(_plugins.NATIVE, ()))
 
 
 def names_on(platform: str, op: str) -> list[str]:
@@ -238,6 +233,5 @@ def is_customised(names: Sequence[str]) -> bool:
     return preference.value not in (None, "native", "cuda") or not known <= {*_RESERVED_NAMES}
 
 
-def fingerprint() -> tuple[int, ...]:
-    """Changes with the kernels and the tuning, for caches beyond `jax.clear_caches`."""
-    return (tuned.generation(), *(id(kernel) for _, kernel in _registered))
+def registered() -> list[Kernel]:
+    return [kernel for _, kernel in _registered]

@@ -73,7 +73,7 @@ def op(
     if "options" not in fields:
         fields["arrays"], fields["options"] = _parameters(name, signature)
     if internals:
-        fields |= {"portable": function, "axes": axes}
+        fields = {"stand_in": lambda **_: {}} | fields | {"portable": function, "axes": axes}
     else:
         named = signatures.parse(name, axes, fields["arrays"])
         fields |= plain.fields(name, function, signature, named, lambda: defined)

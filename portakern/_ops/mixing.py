@@ -6,7 +6,7 @@ import jax
 
 from portakern._dispatch import leading_axes
 from portakern._dispatch.op import Axes
-from portakern._dispatch.sharding import per_shard
+from portakern._dispatch.sharding.shards import per_shard
 from portakern._quant import QuantizedArray
 from portakern._quant.array import reorder
 from portakern._quant.hadamard import rotate

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from portakern._dispatch.op import Axes
-from portakern._dispatch.sharding import per_shard
+from portakern._dispatch.sharding.shards import per_shard
 
 
 def cleared(array: jax.Array, axes: Axes, kept: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.core import ShapedArray
 
-from portakern._dispatch.computation import bare
+from portakern._dispatch.rules.computation import bare
 
 # A `jax.named_scope` for code that moves a batch's rows about and puts each back unaffected by the
 # others, which its primitives cannot show.

@@ -10,7 +10,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from portakern import _compat
-from portakern._dispatch.computation import restricted
+from portakern._dispatch.rules.computation import restricted
 from portakern._ops.matmul import kept
 from portakern._rewrite import sources
 

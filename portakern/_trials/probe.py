@@ -74,6 +74,14 @@ class Probe:
     trained: int = 0
     typical: bool = False
 
+    def program(self, cotangent: Any, *args: Any) -> tuple[Any, Any]:
+        """The result and the gradients."""
+        if not self.trained:
+            return self.function(*args), ()
+        varied, fixed = args[: self.trained], args[self.trained :]
+        result, pull_back = jax.vjp(lambda *varied: self.function(*varied, *fixed), *varied)
+        return result, pull_back(cotangent)
+
 
 @dataclasses.dataclass(frozen=True)
 class Product:

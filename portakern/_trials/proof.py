@@ -9,15 +9,17 @@ import jax
 import numpy as np
 
 from portakern._dispatch import registry
-from portakern._dispatch.computation import Types
-from portakern._dispatch.forward import Forward
 from portakern._dispatch.leaves import arrays_in, is_quantized, leading_dtype
 from portakern._dispatch.primitives import call_p
-from portakern._dispatch.verdicts import Verdict
+from portakern._dispatch.rules.computation import Types
+from portakern._dispatch.rules.forward import Forward
+from portakern._dispatch.tuning.findings import TransientError
+from portakern._dispatch.tuning.race import describe, is_out_of_memory
+from portakern._dispatch.tuning.store import Result
 from portakern._plugins import Kernel
 from portakern._trials import examples, table
 from portakern._trials.case import Case, Draw, Maker
-from portakern._trials.run import PortableFormError, describe, run_case
+from portakern._trials.run import PortableFormError, run_case
 from portakern._trials.weights import Quantized, weight_of
 
 _MOST_PLAIN_CASES = 3
@@ -29,14 +31,14 @@ _MOST_ELEMENTS = 1 << 25
 
 def prove(
     forward: Forward, types: Types, kernel: Kernel, options: Sequence[str], device: jax.Device
-) -> Verdict:
+) -> list[Result]:
     """With no `options` it tries the plain cases, and otherwise those that show the options."""
     op, arguments = forward.op, forward.arguments(types)
     arrays = {name: arguments[name] for name in op.arrays}
     dtype = leading_dtype(list(arrays.values())) or "float32"
     has_gradient = kernel.backward is not None or op.residual_option in kernel.options
     ran: list[Case] = []
-    failed: list[Verdict] = []
+    failed: list[Result] = []
 
     def reaches(case: Case) -> Collection[str]:
         if failed:
@@ -47,14 +49,15 @@ def prove(
         except PortableFormError:
             return ()
         except Exception as error:  # A kernel or its compiler may raise anything.
-            lasting = not (isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error))
-            failed.append(Verdict(f"{case}: {describe(error)}", lasting=lasting))
+            failed.append(Result(kernel.name, {}, problem=f"{case}: {describe(error)}"))
+            if is_out_of_memory(error):
+                raise TransientError(*failed) from error
             return ()
         if outcome.declined:
             return ()
         ran.append(case)
         if not outcome.passed:
-            failed.append(Verdict(repr(outcome)))
+            failed.append(Result(kernel.name, {}, problem=repr(outcome)))
         return case.shows or ()
 
     try:
@@ -69,7 +72,9 @@ def prove(
         missed = not ran
     if missed and _is_small(arguments):
         reaches(_itself(forward, types, dtype))
-    return failed[0] if failed else Verdict(tried=len(ran), lasting=bool(ran))
+    if not (failed or ran):
+        raise TransientError
+    return failed or [Result(kernel.name, {}, seconds=0)]
 
 
 def _like(case: Case, arrays: dict[str, Any], dtype: str) -> Case:

@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._dispatch import explain, use, verification
+from portakern._dispatch import explain, use
 from portakern._dispatch.leaves import is_inexact, is_quantized
 from portakern._dispatch.registry import PORTABLE
+from portakern._dispatch.tuning import verification
+from portakern._dispatch.tuning.race import describe, unchecked
 from portakern._trials.case import Case, Draw, is_traced
 from portakern._trials.sums import Sum
 from portakern.device._detection import DeviceLike, is_available, resolve
@@ -111,10 +113,6 @@ def depends_on(case: Case, option: str, device: jax.Device) -> bool:
     )
 
 
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
-
-
 @contextlib.contextmanager
 def _context(case: Case, kernel: str) -> Iterator[None]:
     with (
@@ -123,12 +121,7 @@ def _context(case: Case, kernel: str) -> Iterator[None]:
         # An accelerator's default is to multiply float32 in fewer bits.
         jax.default_matmul_precision(None if case.dtype == "bfloat16" else "highest"),
         jax.enable_x64(case.dtype == "float64"),
-        # A program's own checks must not fail a kernel: some cases hold NaN on purpose.
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.transfer_guard("allow"),
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
+        unchecked(),
     ):
         yield
 

@@ -82,6 +82,10 @@ def empty_cache(platform: str, device: jax.Device) -> int | None:
     return released
 
 
+def is_measured(platform: str, device: jax.Device) -> bool:
+    return any(answer is True for _, answer in _results("is_measured", platform, device))
+
+
 def is_running() -> bool:
     """Whether this thread is inside a hook."""
     return any(vars(_running).values())

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from portakern._dispatch import registry
+from portakern._dispatch.choice import fingerprint
 from portakern._precompile import precompile
 from portakern.device._placement import zeros_on
 from portakern.models._blocks.decoder import Decoder
@@ -163,7 +163,7 @@ def signature_of(model: Decoder, batch: int, positions: int) -> _Signature:
             yield jax.ShapeDtypeStruct((*leading, *shape), dtype or model.dtype, sharding=sharding)
 
     types, caches = tuple(map(_type_of, weights)), tuple(tuple(arrays(x)) for x in states)
-    return _Signature(structure, types, states, caches, batch, home, registry.fingerprint())
+    return _Signature(structure, types, states, caches, batch, home, fingerprint())
 
 
 class Session:

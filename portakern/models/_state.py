@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from portakern._dispatch.sharding import per_shard
+from portakern._dispatch.sharding.shards import per_shard
 from portakern._ops.attention import dot_product_attention
 from portakern._ops.compute_formats import attend_in
 from portakern._ops.decoding.cache import rope_write, written

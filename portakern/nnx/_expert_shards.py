@@ -7,8 +7,8 @@ import jax
 
 from portakern._dispatch.names import Name
 from portakern._dispatch.op import Axes, leading_axes
-from portakern._dispatch.sharding import per_split
-from portakern._dispatch.splits import Split, Splits
+from portakern._dispatch.rules.splits import Split, Splits
+from portakern._dispatch.sharding.shards import per_split
 from portakern._ops.matmul import depth_axis
 from portakern._quant import QuantizedArray
 

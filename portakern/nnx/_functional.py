@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from portakern._dispatch.sharding import mesh_of
+from portakern._dispatch.sharding.shards import mesh_of
 from portakern._ops.arguments import as_indices
 from portakern._ops.compute_formats import format_for
 from portakern._ops.gated_mlp import gated_mlp

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from portakern._dispatch import registry
-from portakern._dispatch.sharding import mesh_of
+from portakern._dispatch.sharding.shards import mesh_of
 from portakern._ops.decoding import PARTS, products
 from portakern._quant import QuantizedArray
 from portakern.nnx import _qwix

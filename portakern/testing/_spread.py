@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterator, Sequence
 import jax
 
 from portakern._dispatch import registry
+from portakern._dispatch.tuning.race import describe
 from portakern._trials import table
 from portakern._trials.case import Case
-from portakern._trials.run import Outcome, depends_on, describe, run_case
+from portakern._trials.run import Outcome, depends_on, run_case
 from portakern.device._detection import platform_of
 from portakern.testing._cases import CASES
 

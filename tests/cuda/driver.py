@@ -45,7 +45,7 @@ def _call(first, second=None, *, code, name="kernel", grid=(1,), threads=32, sta
     result = jax.ShapeDtypeStruct((len(_SEEN),), np.uint32)
     in_place = None if start is None else {0: start}
     sizes = {"grid": grid, "threads": threads, "in_place": in_place}
-    return launcher.launch(Program(name, code), "sm_80", [first, second], [result], **sizes)[0]
+    return launcher.call(Program(name, code), "sm_80", [first, second], [result], **sizes)[0]
 
 
 def _named(report):

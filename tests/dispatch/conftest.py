@@ -1,7 +1,7 @@
 import pytest
 from dispatch.helpers import restoring_registry
 
-from portakern._dispatch import tuned, tuning_file
+from portakern._dispatch.tuning import autotune, records, store
 
 
 @pytest.fixture
@@ -12,8 +12,9 @@ def restored_registry():
 
 @pytest.fixture
 def tuning_path(tmp_path, monkeypatch):
-    """The tuning file that is in force during a test. It does not exist yet."""
-    monkeypatch.setenv(tuning_file.VARIABLE, str(path := tmp_path / "tuning.json"))
-    tuned.reload()
+    """The tuning file that is in force during a test. It does not exist yet. Nothing is raced."""
+    monkeypatch.setenv(store.VARIABLE, str(path := tmp_path / "tuning.json"))
+    monkeypatch.setenv(autotune.VARIABLE, "off")
+    records.reload()
     yield path
-    tuned.reload()
+    records.reload()

@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import portakern as pk
-from portakern._dispatch.splits import Split
+from portakern._dispatch.rules.splits import Split
 from portakern._ops.attention.schedule import Schedule
 
 KINDS = {"explicit": AxisType.Explicit, "automatic": AxisType.Auto}

@@ -14,8 +14,7 @@ from dispatch.commands import command
 import portakern as pk
 from portakern import _plugins
 from portakern._backends.cuda.nvrtc import compiler, files
-from portakern._dispatch import sources
-from portakern._tune import measure
+from portakern._dispatch.tuning import race, sources
 
 FILES = {
     "glue/__init__.py": "import engine\ndef forward(x):\n"
@@ -106,7 +105,7 @@ def test_a_verdict_is_not_inherited(vendor):
 
 @pytest.mark.usefixtures("restored_registry")
 def test_tuning_is_not_inherited(vendor, tuning_path, monkeypatch):
-    monkeypatch.setattr(measure, "seconds_in_turns", lambda runs: range(len(runs), 0, -1))
+    monkeypatch.setattr(race, "seconds_in_turns", lambda runs, _: range(len(runs), 0, -1))
     op_with(vendor({}), priority=-1)
     assert command("tune", "--op=doubled")[0] == 0
     assert json.loads(tuning_path.read_text())["version"] == 1

@@ -9,7 +9,8 @@ from dispatch.commands import command, register, rms_norm
 from dispatch.helpers import native_calls
 
 import portakern as pk
-from portakern._dispatch import registry, tuning_file
+from portakern._dispatch import registry
+from portakern._dispatch.tuning import race, store
 from portakern._trials.probe import MODELS, Model
 from portakern._tune import measure
 
@@ -24,7 +25,7 @@ def _tiny_model(monkeypatch):
 
 @pytest.fixture
 def the_last_is_fastest(monkeypatch):
-    monkeypatch.setattr(measure, "seconds_in_turns", lambda runs: range(len(runs), 0, -1))
+    monkeypatch.setattr(race, "seconds_in_turns", lambda runs, _: range(len(runs), 0, -1))
 
 
 def few_rows(call):
@@ -79,7 +80,7 @@ def test_what_prevents_storing_is_said_before_measuring(tuning_path, monkeypatch
         (tuning_path / "below", "File exists"),
         ("off", "no file to write to"),
     ]:
-        monkeypatch.setenv(tuning_file.VARIABLE, str(location))
+        monkeypatch.setenv(store.VARIABLE, str(location))
         status, text = command("tune")
         assert (status, text.count("\n")) == (1, 1)
         assert message in text
@@ -101,7 +102,7 @@ def test_each_op_is_measured_with_the_real_clock(tuning_path, monkeypatch):
     monkeypatch.setattr(measure.Tuner, "_conformance_failure", lambda *_: None)
     status, text = command("tune")
     assert status == 0, text
-    (measured,) = tuning_file.read(tuning_path).values()
+    (measured,) = store.read(tuning_path).values()
     assert len(measured) >= 7
     for results in measured.values():
         assert {result.kernel for result in results} == {"xla", "native"}

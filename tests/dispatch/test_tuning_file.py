@@ -10,8 +10,9 @@ import jax
 import pytest
 
 import portakern as pk
-from portakern._dispatch import registry, tuned, tuning_file
-from portakern._dispatch.tuning_file import Key, Result
+from portakern._dispatch import choice
+from portakern._dispatch.tuning import records, store
+from portakern._dispatch.tuning.store import Key, Result
 
 SAMPLE = Path(__file__).with_name("tuning_v1.json").read_text()
 KEY = Key("acme", "Acme One", "0.1.0", "0.10.2")
@@ -21,7 +22,7 @@ MEASURED = {'{"op": "rope"}': [Result("xla", {}, 0.5)]}
 @pytest.fixture(autouse=True)
 def _acme(tuning_path, restored_registry, monkeypatch):
     """A platform with the sample's kernels and versions."""
-    monkeypatch.setattr(tuning_file, "key_for", lambda p, chip: Key(p, chip, "0.1.0", "0.10.2"))
+    monkeypatch.setattr(store, "key_for", lambda p, chip: Key(p, chip, "0.1.0", "0.10.2"))
 
     def blocks(call):
         return [{"block": 32}, {"block": 64}] if call.arrays[0].shape[1] == 8 else [{"block": 64}]
@@ -93,9 +94,8 @@ def test_a_file_that_an_editor_saved_again(tuning_path, encoding):
         (SAMPLE.replace('"version": 1', '"version": 2'), "format version 2.*Upgrade"),
         (SAMPLE.replace("0.1.0", "0.0.9"), "stale.*portakern 0.0.9"),
         (SAMPLE.replace("0.10.2", "0.9.0"), "stale.*jaxlib 0.9.0"),
-        (SAMPLE.replace("rocket", "gone"), "stale.*'gone'"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_damaged_or_stale_file_is_ignored_with_one_warning(tuning_path, text, message):
     tuning_path.write_text(text)
@@ -105,26 +105,33 @@ def test_a_damaged_or_stale_file_is_ignored_with_one_warning(tuning_path, text, 
     assert str(tuning_path) in str(caught[0].message)
 
 
+def test_a_kernel_that_is_gone_gets_one_warning(tuning_path):
+    tuning_path.write_text(SAMPLE.replace("rocket", "gone"))
+    with pytest.warns(RuntimeWarning, match="stale.*'gone'") as caught:
+        assert record().kernel == record(129).kernel == "rocket"
+    assert len(caught) == 1
+
+
 def test_off_turns_it_off_and_the_default_is_in_the_cache(tuning_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tuning_path.parent))
     (tuning_path.parent / "portakern").mkdir()
     (tuning_path.parent / "portakern" / "tuning.json").write_text(SAMPLE)
-    monkeypatch.setenv(tuning_file.VARIABLE, "off")
+    monkeypatch.setenv(store.VARIABLE, "off")
     assert record().kernel == "rocket"
-    monkeypatch.delenv(tuning_file.VARIABLE)
-    before = registry.fingerprint()
-    tuned.reload()
+    monkeypatch.delenv(store.VARIABLE)
+    before = choice.fingerprint()
+    records.reload()
     assert record().kernel == "anvil"
-    assert registry.fingerprint() != before
+    assert choice.fingerprint() != before
 
 
 def test_an_update_keeps_everything_else(tuning_path):
     tuning_path.write_text(json.dumps(json.loads(SAMPLE) | {"note": "mine"}))
-    before = tuning_file.read(tuning_path)[KEY]
+    before = store.read(tuning_path)[KEY]
     keys = [KEY, *(dataclasses.replace(KEY, device_kind=str(i)) for i in range(7))]
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda key: tuning_file.update(tuning_path, key, MEASURED), keys))
-    assert tuning_file.read(tuning_path) == dict.fromkeys(keys, MEASURED) | {KEY: before | MEASURED}
+        list(pool.map(lambda key: store.update(tuning_path, key, MEASURED), keys))
+    assert store.read(tuning_path) == dict.fromkeys(keys, MEASURED) | {KEY: before | MEASURED}
     assert json.loads(tuning_path.read_text())["note"] == "mine"
 
 
@@ -135,7 +142,7 @@ def test_a_write_that_is_cut_short_leaves_the_old_file(tuning_path, monkeypatch)
     tuning_path.write_text(SAMPLE)
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
-        tuning_file.update(tuning_path, KEY, MEASURED)
+        store.update(tuning_path, KEY, MEASURED)
     assert [path.read_text() for path in tuning_path.parent.iterdir()] == [SAMPLE]
 
 
@@ -143,6 +150,6 @@ def test_each_damaged_file_is_kept_beside_the_new_one(tuning_path):
     backups = []
     for text in ("{first", "{second"):
         tuning_path.write_text(text)
-        backups.append(tuning_file.update(tuning_path, KEY, MEASURED))
+        backups.append(store.update(tuning_path, KEY, MEASURED))
     assert [backup.read_text() for backup in backups] == ["{first", "{second"]
-    assert tuning_file.read(tuning_path) == {KEY: MEASURED}
+    assert store.read(tuning_path) == {KEY: MEASURED}

@@ -15,24 +15,30 @@ from dispatch.commands import register, rms_norm
 
 import portakern as pk
 from portakern import _plugins
-from portakern._dispatch import verification
+from portakern._dispatch.tuning import findings, records, sources, store, verification
 
 pytestmark = pytest.mark.usefixtures("restored_registry")
 X = np.full((3, 5), 2, np.float32)
 
 
 @pytest.fixture(autouse=True)
-def verdicts(tmp_path, monkeypatch):
-    """The folder of stored verdicts, which starts empty."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def verdicts(tuning_path, monkeypatch):
+    """The store, which starts empty."""
     monkeypatch.delenv(verification.VARIABLE, raising=False)
     new_process(monkeypatch)
-    return tmp_path / "portakern" / "verified"
+    return tuning_path
 
 
 def new_process(monkeypatch):
-    monkeypatch.setattr(verification, "_known", {})
-    monkeypatch.setattr(verification, "_warned", set())
+    records.reload()
+    monkeypatch.setattr(findings, "_warned", set())
+
+
+def stored_in(path):
+    """Each result, with the key of its record."""
+    return [
+        (key, r) for key, kinds in store.read(path).items() for each in kinds.values() for r in each
+    ]
 
 
 def doubled(x, *, gain=2.0):
@@ -63,14 +69,15 @@ def test_a_right_kernel_is_tried_once_and_the_verdict_is_stored(verdicts, monkey
     np.testing.assert_array_equal(op(X), 2 * X)
     assert shapes == [(2, 4), X.shape]
     assert "mine (verified)" in repr(pk.explain(op, X))
-    (stored,) = (json.loads(path.read_text()) for path in verdicts.iterdir())
-    assert (stored["problem"], stored["jax"]) == (None, jax.__version__)
-    assert jax.devices()[0].device_kind == "cpu" != stored["device_kind"]
+    ((key, result),) = stored_in(verdicts)
+    assert (result.kernel, result.problem) == ("mine", None)
+    assert jax.devices()[0].device_kind == "cpu" != key.device_kind
 
     new_process(monkeypatch)
     assert explained(op, X)[0].verification == "verified"
     assert len(shapes) == 2
     monkeypatch.setattr(jax, "__version__", "99")
+    monkeypatch.setattr(sources, "_digests", {})
     new_process(monkeypatch)
     assert explained(op, X)[0].verification == "verified"
     assert len(shapes) == 3
@@ -168,12 +175,12 @@ def test_an_edited_kernel_is_tried_again():
 def test_a_store_that_is_damaged_or_cannot_be_written_costs_only_another_try(verdicts, monkeypatch):
     op = add_doubled(jnp.negative)
     explained(op, X)
-    (path,) = verdicts.iterdir()
     for text in ("", "[]", '{"problem": null}'):
-        path.write_text(text)
+        verdicts.write_text(text)
         new_process(monkeypatch)
         assert explained(op, X)[0].kernel == "xla"
-    monkeypatch.setenv("XDG_CACHE_HOME", str(path))
+        assert len(stored_in(verdicts)) == 1
+    monkeypatch.setenv(store.VARIABLE, str(verdicts / "below"))
     new_process(monkeypatch)
     assert explained(op, X)[0].kernel == "xla"
 
@@ -191,7 +198,8 @@ def test_on_a_plugin_and_in_a_job_all_processes_reach_one_choice(tmp_path):
         address = f"127.0.0.1:{free.getsockname()[1]}"
 
     def run(index):
-        settings = {"XDG_CACHE_HOME": str(tmp_path / str(index)), "JAX_PLATFORMS": "cpu,acme"}
+        settings = {store.VARIABLE: str(tmp_path / f"{index}.json"), "JAX_PLATFORMS": "cpu,acme"}
+        settings["PORTAKERN_AUTOTUNE"] = ""
         arguments = "-m", "dispatch.verifying_process", address, str(index)
         output = support.run_python(*arguments, path=tmp_path, timeout=600, **settings)
         return json.loads(output.splitlines()[-1])
@@ -199,13 +207,18 @@ def test_on_a_plugin_and_in_a_job_all_processes_reach_one_choice(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(run, range(2)))
     for result in results:
+        assert result["race"]["rejected"]["wrong"].startswith("it failed in its race: its error")
         assert result["float32"] == {"kernel": "anvil", "values": [1.0], "warnings": []}
         assert (result["float16"]["kernel"], result["float16"]["values"]) == ("xla", [1.0])
         (warning,) = result["float16"]["warnings"]
         assert "--device acme --op rms_norm --kernel anvil" in warning
     assert "(process 1)" in results[0]["float16"]["warnings"][0]
+    # Each process finds another kernel slow, and the first one's clock decides for both.
+    assert results[0]["race"] == results[1]["race"]
+    assert results[0]["race"]["kernel"] != "slow on 0"
+    assert results[0]["race"]["times"].keys() == {"slow on 0", "slow on 1", "xla"}
     # A machine keeps only what it found itself.
     for index, failures in enumerate((0, 1)):
-        stored = [json.loads(path.read_text()) for path in (tmp_path / str(index)).rglob("*.json")]
-        assert [verdict["platform"] for verdict in stored] == ["acme"] * 2
-        assert sum(bool(verdict["problem"]) for verdict in stored) == failures
+        stored = stored_in(tmp_path / f"{index}.json")
+        assert [key.platform for key, result in stored if result.kernel == "anvil"] == ["acme"] * 2
+        assert sum(bool(result.problem) for _, result in stored) == failures + 1

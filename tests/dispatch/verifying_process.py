@@ -1,10 +1,12 @@
 """One of the two processes of test_verify.py. On the second, the kernel is wrong in float16."""
 
+import functools
 import json
 import sys
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from dispatch.commands import rms_norm
 
@@ -34,5 +36,21 @@ for dtype in ("float32", "float16"):
         "values": values,
         "warnings": [str(warning.message) for warning in caught],
     }
+
+
+def sine(x, repeats=0):
+    """The repeats change nothing but the time."""
+    wasted = jax.lax.fori_loop(0, repeats, lambda _, y: jnp.sin(y), x)
+    return jnp.where(wasted > 2, 0, jnp.sin(x))
+
+
+raced = pk.op(lambda x: jnp.sin(x), name="sine")
+pk.register(raced, platform="acme", name="wrong", forward=jnp.negative, priority=3)
+for slow in range(2):
+    kernel = functools.partial(sine, repeats=50 * (slow == index))
+    pk.register(raced, platform="acme", name=f"slow on {slow}", forward=kernel, priority=2 - slow)
+with warnings.catch_warnings(action="ignore"):
+    (record,) = pk.explain(raced, jax.ShapeDtypeStruct((1 << 20,), "float32"), platform="acme")
+results["race"] = {name: getattr(record, name) for name in ("kernel", "times", "rejected")}
 jax.distributed.shutdown()
 print(json.dumps(results))

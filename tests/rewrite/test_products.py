@@ -11,7 +11,7 @@ from layers.support import assert_close, jit, normal
 from rewrite.support import arguments_of, calls, changed, check, integers, reasons, with_gradients
 
 import portakern as pk
-from portakern._dispatch.rewritten import call_of
+from portakern._dispatch.rules.rewritten import call_of
 from portakern._rewrite.quantized.frame import graph_of
 
 LOSS = {"linear_cross_entropy": 1}

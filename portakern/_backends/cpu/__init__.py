@@ -31,9 +31,13 @@ def load() -> Backend:
     kernels += matmul.KERNELS
     return Backend(
         "cpu",
-        kernels=[dataclasses.replace(kernel, sources=library.sources) for kernel in kernels],
+        kernels=[
+            dataclasses.replace(kernel, sources=library.sources, compact_scales=True)
+            for kernel in kernels
+        ],
         properties=lambda device: {"kernel_isa": library.load().instruction_set},
         compute_formats=_compute_formats,
+        is_measured=lambda device: library.load().is_measured,
     )
 
 

@@ -66,6 +66,7 @@ class Library:
     usable: tuple[str, ...] = ()
     problem: str | None = None
     fast_formats: tuple[str, ...] = ()  # those that it multiplies faster than float32
+    is_measured: bool = False  # whether its kernels were timed against XLA's on such a processor
 
 
 @functools.cache
@@ -87,11 +88,12 @@ def load() -> Library:
         library = _open(name)
         capsules = {h: jax.ffi.pycapsule(getattr(library, f"portakern_{h}")) for h in _HANDLERS}
         fast_formats = tuple(_text(library.portakern_fast_formats).split())
+        is_measured = bool(library.portakern_is_measured())
     except (OSError, AttributeError) as error:
         return _unavailable(f"{error}; reinstall portakern")
     for handler, capsule in capsules.items():
         jax.ffi.register_ffi_target(f"portakern_{handler}", capsule, platform="cpu")
-    return Library(name, usable, fast_formats=fast_formats)
+    return Library(name, usable, fast_formats=fast_formats, is_measured=is_measured)
 
 
 def call(

@@ -189,6 +189,18 @@ def _axes(**arguments: Any) -> Any:
     return operands, [per_head, per_head[:3]][: 1 + arguments["return_residual"]]
 
 
+def _work(query: Any, value: Any, **_: Any) -> int:
+    return math.prod(query.shape[:3]) * value.shape[1] * (query.shape[3] + value.shape[3])
+
+
+def _everything_seen(query: Any, key: Any, **_: Any) -> dict[str, Any]:
+    """Nothing is known of what a mod reads, so a race leaves those out."""
+    queries, keys = query.shape[1], key.shape[1]
+    values = {"mask": True, "segment_ids": 0, "query_offset": keys - queries}
+    values |= {"query_seq_lengths": queries, "key_value_seq_lengths": keys}
+    return {**values, "scale": query.shape[3] ** -0.5, **dict.fromkeys(mods.NAMES)}
+
+
 ATTENTION = op(
     portable.forward,
     name="dot_product_attention",
@@ -219,5 +231,7 @@ ATTENTION = op(
     axes=_axes,
     differentiable_options=("bias", "sinks", "score_mod"),
     residual_option="return_residual",
+    work=_work,
+    stand_in=_everything_seen,
     on_shard=ring.on_shard,
 )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._dispatch.op import BATCH
-from portakern._dispatch.sharding import per_shard
+from portakern._dispatch.sharding.shards import per_shard
 from portakern._ops import arguments as check
 
 POSITION_ARGUMENTS = ("query_seq_lengths", "key_value_seq_lengths", "query_offset")

@@ -8,12 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import partial_eval
 
-from portakern._dispatch.computation import Arrays, Computation, Decision, Indices, Types, bare
-from portakern._dispatch.forward import Forward
 from portakern._dispatch.names import Name
 from portakern._dispatch.op import Axes, Site
-from portakern._dispatch.rewritten import Rewrite, Rewritten, changed, on_types
-from portakern._dispatch.splits import Split, Splits
+from portakern._dispatch.rules.computation import (
+    Arrays,
+    Computation,
+    Decision,
+    Indices,
+    Types,
+    bare,
+)
+from portakern._dispatch.rules.forward import Forward
+from portakern._dispatch.rules.rewritten import Rewrite, Rewritten, changed, on_types
+from portakern._dispatch.rules.splits import Split, Splits
 from portakern._ops.attention import mods
 from portakern._ops.attention.schedule import Schedule
 from portakern._ops.attention.shard import Along, Shard, named, unnamed

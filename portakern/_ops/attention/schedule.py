@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch.splits import Split
+from portakern._dispatch.rules.splits import Split
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,10 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch.computation import Arrays
-from portakern._dispatch.forward import Forward
 from portakern._dispatch.op import Site
-from portakern._dispatch.rewritten import changed
+from portakern._dispatch.rules.computation import Arrays
+from portakern._dispatch.rules.forward import Forward
+from portakern._dispatch.rules.rewritten import changed
 from portakern._ops import arguments as check
 from portakern._ops.attention import dropout, mods
 from portakern._ops.attention.checks import POSITION_LIMIT

@@ -4,6 +4,7 @@ The portable form is XLA's own convolution, so a platform with no kernel loses n
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -67,6 +68,7 @@ CONV = op(
     interface=conv,
     axes=_axes,
     cases=f"{__name__}.cases:CASES",
+    work=lambda x, w, strides, **_: x.size // x.shape[-1] * w.size // math.prod(strides),
     probes=f"{__name__}.probes:probes",
     result_types=_result_types,
 )

@@ -13,7 +13,13 @@ from portakern._dispatch.op import Axes
 from portakern._ops import arguments as check
 from portakern._ops.cross_entropy import loss, portable
 from portakern._ops.define import op
-from portakern._ops.matmul import check_activations, check_weight, is_rounded_by, product_kind
+from portakern._ops.matmul import (
+    check_activations,
+    check_weight,
+    is_rounded_by,
+    multiply_adds,
+    product_kind,
+)
 from portakern._ops.matmul.rounding import check_compute_format
 from portakern._ops.mixing import as_stored
 from portakern._ops.padding import cleared
@@ -252,6 +258,7 @@ CROSS_ENTROPY = op(
     probes=f"{__name__}.probes:probes",
     interface=linear_cross_entropy,
     kind=product_kind,
+    work=lambda x, w, **_: multiply_adds(x, w),
     composite=True,
     arrays=("x", "w", "labels"),
     options={

@@ -98,6 +98,7 @@ ROPE_WRITE = op(
         jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (query, keys, values)
     ],
     differentiable_options=("norm_scales",),
+    work=lambda **_: 0,  # A race would time a copy of the cache, which a model donates.
     kind=lambda made: {"rows": made.arrays[0].shape[1]},
     **FIELDS,
 )

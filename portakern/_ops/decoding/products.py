@@ -9,7 +9,7 @@ from portakern._dispatch import leading_axes
 from portakern._ops.decoding.shared import EPSILON, FIELDS, call, check_shape
 from portakern._ops.define import op
 from portakern._ops.gated_mlp import gated_mlp
-from portakern._ops.matmul import check_weight, matmul, product_kind
+from portakern._ops.matmul import check_weight, matmul, multiply_adds, product_kind
 from portakern._ops.norms import rms_norm
 
 
@@ -67,6 +67,7 @@ QKV_PROJECTION = op(
     axes=lambda x, **_: ({"x": _rows(x)}, [_rows(x)] * 3),
     result_types=lambda x, query, key, value, **_: [_like(x, w) for w in (query, key, value)],
     differentiable_options=("norm_scale", "biases"),
+    work=lambda x, query, key, value, **_: multiply_adds(x, query, key, value),
     kind=product_kind,
     **FIELDS,
 )
@@ -101,6 +102,7 @@ RESIDUAL_MATMUL = op(
     axes=lambda x, **_: ({"x": _rows(x), "residual": _rows(x)}, [_rows(x)]),
     result_types=lambda x, w, **_: [_like(x, w)],
     differentiable_options=("bias",),
+    work=lambda x, w, **_: multiply_adds(x, w),
     kind=product_kind,
     **FIELDS,
 )
@@ -146,6 +148,7 @@ RESIDUAL_GATED_MLP = op(
     interface=residual_gated_mlp,
     axes=lambda x, **_: ({"x": _rows(x)}, [_rows(x)]),
     result_types=lambda x, down, **_: [_like(x, down)],
+    work=lambda x, gate, up, down, **_: multiply_adds(x, gate, up, down),
     kind=product_kind,
     **FIELDS,
 )

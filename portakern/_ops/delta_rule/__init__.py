@@ -117,6 +117,12 @@ def _axes(key: Any, **_: Any) -> Any:
     return operands | {"log_decay": values[:3], "beta": values[:3]}, [values, state]
 
 
+def _stable(key: Any, **_: Any) -> dict[str, Any]:
+    """Values with which the state does not grow."""
+    keys = {"key": lambda values: values * key.shape[3] ** -0.5, "lengths": key.shape[1]}
+    return {**keys, "log_decay": lambda values: -abs(values), "beta": abs}
+
+
 DELTA_RULE = op(
     portable.forward,
     name="gated_delta_rule",
@@ -126,5 +132,7 @@ DELTA_RULE = op(
     interface=gated_delta_rule,
     kind=lambda call: {"rows": call.arrays[0].shape[1]},
     result_types=_result_types,
+    work=lambda query, value, **_: 3 * value.size * query.shape[3],
+    stand_in=_stable,
     differentiable_options=("state",),
 )

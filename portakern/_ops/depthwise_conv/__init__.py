@@ -1,6 +1,7 @@
 """A convolution of each channel with its own taps."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -170,6 +171,7 @@ DEPTHWISE_CONV = op(
     interface=depthwise_conv,
     axes=_axes,
     cases=f"{__name__}.cases:CASES",
+    work=lambda x, w, strides, **_: x.size // x.shape[-1] * w.size // math.prod(strides),
     probes=f"{__name__}.probes:probes",
     result_types=_result_types,
 )

@@ -16,6 +16,7 @@ from portakern._ops.matmul import (
     depth_axis,
     is_rounded_by,
     matmul,
+    multiply_adds,
     product_kind,
 )
 from portakern._ops.matmul.inner import InnerProduct
@@ -211,5 +212,6 @@ GATED_MLP = op(
     ],
     backward=_backward,
     kind=product_kind,
+    work=lambda x, gate, up, down, **_: multiply_adds(x, gate, up, down),
     composite=True,
 )

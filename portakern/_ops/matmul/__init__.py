@@ -1,6 +1,7 @@
 """The product of activations and a float or quantized weight."""
 
 import functools
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -281,6 +282,12 @@ def product_kind(call: Call) -> dict[str, Any]:
     return {"weight": format_of(call.arrays[1])} | {k: v for k, v in options.items() if v}
 
 
+def multiply_adds(x: Any, *weights: Any) -> int:
+    """Of each row of `x` with one matrix of each weight."""
+    sizes = (math.prod(w.shape[-2:]) for w in weights if w is not None)
+    return math.prod(x.shape[:-1]) * sum(sizes)
+
+
 MATMUL = op(
     _portable,
     name="matmul",
@@ -290,6 +297,7 @@ MATMUL = op(
     interface=matmul,
     result_types=_result_types,
     kind=product_kind,
+    work=lambda x, w, **_: multiply_adds(x, w),
     backward=_rounded_backward,
     backward_option="compute_format",
 )

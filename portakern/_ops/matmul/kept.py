@@ -155,4 +155,5 @@ KEPT_MATMUL = op(
         jax.ShapeDtypeStruct((*levels.shape[:-1], w.shape[not transposed]), dtype)
     ],
     backward=_backward,
+    work=lambda levels, w, **_: math.prod(levels.shape[:-1]) * math.prod(w.shape),
 )

@@ -12,7 +12,7 @@ import jax
 from portakern._dispatch import dispatch, leading_axes
 from portakern._ops import gated_mlp
 from portakern._ops.define import op
-from portakern._ops.matmul import matmul, matmul_transposed
+from portakern._ops.matmul import matmul, matmul_transposed, multiply_adds
 from portakern._ops.matmul.inner import InnerProduct
 from portakern._ops.matmul.kept import keeping_bfloat16
 
@@ -149,6 +149,7 @@ _FIELDS: dict[str, Any] = {
     "result_types": _result_types,
     "residual_option": "return_hidden",
     "backward": _backward,
+    "work": lambda x, up, down=None, **_: multiply_adds(x, up, down),
     "composite": True,
     "saves_products": True,
 }

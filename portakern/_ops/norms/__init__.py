@@ -125,6 +125,7 @@ _SHARED: dict[str, Any] = {
     "probes": f"{__name__}.probes:probes",
     "result_types": lambda x, **_: [jax.ShapeDtypeStruct(x.shape, x.dtype)],
     "differentiable_options": ("scale", "bias"),
+    "stand_in": lambda **_: {"traced_epsilon": _EPSILON},
 }
 RMS_NORM = op(_rms_norm, name="rms_norm", interface=rms_norm, **_SHARED)
 LAYER_NORM = op(_layer_norm, name="layer_norm", interface=layer_norm, **_SHARED)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from portakern._dispatch import dispatch
 from portakern._dispatch.names import Name
@@ -156,6 +157,18 @@ def _axes(cache: PagedCache, return_residual: bool, **options: Any) -> Any:
     return operands, [_PER_HEAD, _PER_HEAD[:2]][: 1 + return_residual]
 
 
+def _work(query: Any, cache: PagedCache, page_table: Any, **_: Any) -> int:
+    return 2 * math.prod(query.shape) * page_table.shape[1] * cache.page_size
+
+
+def _full_sequences(query: Any, cache: PagedCache, page_table: Any, **_: Any) -> dict[str, Any]:
+    sequences, reach = page_table.shape[0], page_table.shape[1] * cache.page_size
+    new = np.bincount(np.arange(query.shape[0]) % sequences, minlength=sequences)
+    pages = np.arange(page_table.size).reshape(page_table.shape) % cache.keys.shape[0]
+    values = {"page_table": pages, "lengths": reach, "query_lengths": np.minimum(new, reach)}
+    return {**values, "scale": query.shape[2] ** -0.5, **dict.fromkeys(mods.NAMES)}
+
+
 PAGED_ATTENTION = op(
     portable.attend,
     name="paged_attention",
@@ -164,5 +177,7 @@ PAGED_ATTENTION = op(
     probes=f"{__package__}.probes:probes",
     interface=paged_attention,
     result_types=_result_types,
+    work=_work,
+    stand_in=_full_sequences,
     kind=lambda call: {"rows": call.arrays[0].shape[0]},
 )

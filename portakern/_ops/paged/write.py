@@ -146,5 +146,6 @@ WRITE_CACHE = op(
     probes=f"{__package__}.probes:probes",
     interface=write_cache,
     result_types=_result_types,
+    work=lambda **_: 0,  # A race would time a copy of the cache, which a model donates.
     kind=lambda call: {"rows": call.arrays[1].shape[0]},
 )

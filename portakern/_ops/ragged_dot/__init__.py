@@ -7,18 +7,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from portakern._dispatch import BlockSize, dispatch
 from portakern._dispatch.names import Name
 from portakern._dispatch.op import BATCH
-from portakern._dispatch.sharding import per_shard
+from portakern._dispatch.sharding.shards import per_shard
 from portakern._ops import arguments as check
 from portakern._ops.define import op
 from portakern._ops.matmul import (
     depth_axis,
     input_gradient,
     is_rounded_by,
+    multiply_adds,
     product,
     product_kind,
     rounded_for,
@@ -278,6 +280,12 @@ def _backward(
     return gradients
 
 
+def _even_groups(lhs: Any, rhs: Any, **_: Any) -> dict[str, np.ndarray]:
+    rows, groups = np.arange(lhs.shape[0]), np.arange(rhs.shape[0])
+    sizes = np.bincount(rows % len(groups), minlength=len(groups))
+    return {"group_sizes": sizes, "row_numbers": rows, "group_numbers": groups}
+
+
 RAGGED_DOT = op(
     _portable,
     name="ragged_dot",
@@ -285,6 +293,8 @@ RAGGED_DOT = op(
     probes=f"{__name__}.probes:probes",
     interface=ragged_dot,
     kind=product_kind,
+    work=lambda lhs, rhs, **_: multiply_adds(lhs, rhs),
+    stand_in=_even_groups,
     backward=_backward,
     result_types=lambda lhs, rhs, **_: [
         jax.ShapeDtypeStruct((lhs.shape[0], rhs.shape[2]), lhs.dtype)

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch.computation import Arrays, Computation
-from portakern._dispatch.forward import Forward
-from portakern._dispatch.rewritten import Rewrite, Rewritten, by_hook
-from portakern._dispatch.splits import Splits
+from portakern._dispatch.rules.computation import Arrays, Computation
+from portakern._dispatch.rules.forward import Forward
+from portakern._dispatch.rules.rewritten import Rewrite, Rewritten, by_hook
+from portakern._dispatch.rules.splits import Splits
 
 EXPERTS = "experts"
 

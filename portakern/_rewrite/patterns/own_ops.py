@@ -8,10 +8,10 @@ from typing import Any
 import jax
 
 from portakern._dispatch import dispatch, registry
-from portakern._dispatch.computation import Computation
-from portakern._dispatch.forward import Forward
-from portakern._dispatch.mapped import Mapped
 from portakern._dispatch.primitives import call_p
+from portakern._dispatch.rules.computation import Computation
+from portakern._dispatch.rules.forward import Forward
+from portakern._dispatch.rules.mapped import Mapped
 from portakern._ops.compute_formats import ATTENTION, Choice, Product, attend_in
 from portakern._ops.gated_mlp import gated_mlp
 from portakern._ops.matmul import matmul, matmul_transposed

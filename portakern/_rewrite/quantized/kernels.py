@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._dispatch import dispatch
-from portakern._dispatch.computation import Computation
-from portakern._dispatch.forward import Forward
+from portakern._dispatch.rules.computation import Computation
+from portakern._dispatch.rules.forward import Forward
 from portakern._ops.gated_mlp import gated_mlp
 from portakern._ops.matmul import matmul
 from portakern._ops.mixing import as_stored

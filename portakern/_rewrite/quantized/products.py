@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._dispatch import registry
-from portakern._dispatch.computation import Computation, bare
-from portakern._dispatch.forward import Forward
-from portakern._dispatch.mapped import Mapped
 from portakern._dispatch.primitives import call_p
+from portakern._dispatch.rules.computation import Computation, bare
+from portakern._dispatch.rules.forward import Forward
+from portakern._dispatch.rules.mapped import Mapped
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis, Layout, Mismatch
 from portakern._rewrite.graph import Graph, Node, Value, opened

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._dispatch.sharding import vary_alike
+from portakern._dispatch.sharding.shards import vary_alike
 from portakern._rewrite import axes
 from portakern._rewrite.axes import Axis
 from portakern._rewrite.constants import ELEMENTWISE

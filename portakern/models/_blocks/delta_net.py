@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from portakern._dispatch.sharding import per_shard
+from portakern._dispatch.sharding.shards import per_shard
 from portakern._ops.arguments import accumulator
 from portakern._ops.delta_rule import gated_delta_rule
 from portakern._ops.depthwise_conv import depthwise_conv

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from portakern._dispatch import registry
+from portakern._dispatch.choice import fingerprint
 from portakern._dispatch.site import batch_invariant
 from portakern._ops.paged import PagedCache
 from portakern.device._placement import zeros_on
@@ -53,7 +53,7 @@ class Runner:
         self._weights, structure = jax.tree.flatten(model)
         self._stores = tuple(self._empty_stores(model, cache_format))
         shardings = tuple(leaf.sharding for leaf in jax.tree.leaves(self._stores))
-        fixed = structure, model._states(), home_of(model), shardings, registry.fingerprint()
+        fixed = structure, model._states(), home_of(model), shardings, fingerprint()
         self._program = _program(*fixed)
 
     def batch(self, parts: Sequence[Part], table_width: int, least_size: int = 1) -> Batch:

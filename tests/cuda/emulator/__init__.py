@@ -83,7 +83,7 @@ def _execute(executable, order, sizes, buffers, results):
 
 
 class Emulator:
-    """Stands in for `launcher.launch`. `launched` names the programs that ran to their end."""
+    """Stands in for `launcher.call`. `launched` names the programs that ran to their end."""
 
     def __init__(self, sources):
         self.launched, self.faults, self._sources = [], [], tuple(sources.items())
@@ -138,7 +138,7 @@ def emulating(candidate=0, sources=None):
     kernels = [_on_the_cpu(kernel, candidate) for kernel in nvrtc.KERNELS]
     with (
         mock.patch.object(registry, "_registered", kernels),
-        mock.patch.object(launcher, "launch", emulator.launch),
+        mock.patch.object(launcher, "call", emulator.launch),
         mock.patch.object(launcher, "register", return_value=None),
         mock.patch.object(compiler, "objection", return_value=None),
         mock.patch.object(compiler, "target_for", return_value=NAME),

@@ -80,7 +80,7 @@ def _mlp_backward(
 
 
 _kernel = functools.partial(
-    Kernel, name="cublas", supports=_supports, configure=_configure, priority=1, verify=True
+    Kernel, name="cublas", supports=_supports, configure=_configure, verify=True
 )
 KERNELS = (
     _kernel("matmul", forward=_product, backward=_product_backward, options=("input_format",)),

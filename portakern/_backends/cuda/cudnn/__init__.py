@@ -159,7 +159,6 @@ KERNEL = Kernel(
     ),
     supports=_supports,
     configure=_configure,
-    priority=1,
     verify=True,
     sources=library.sources,
 )

@@ -80,7 +80,6 @@ KERNEL = Kernel(
         "sinks",
     ),
     supports=_supports,
-    priority=launcher.PRIORITY,
     configure=configure,
     verify=True,
 )

@@ -87,17 +87,22 @@ def attend(
         tile_rows=height,
         warps=_WARPS,
     )
-    results = [
-        jax.ShapeDtypeStruct((batch, queries, heads, value_size), query.dtype),
-        jax.ShapeDtypeStruct((batch, queries, heads), jnp.float32),
-    ]
-    shares = [jax.ShapeDtypeStruct((splits, *result.shape), jnp.float32) for result in results]
-    sinks = None if sinks is None else sinks.astype(jnp.float32)
+    results = {
+        "result": jax.ShapeDtypeStruct((batch, queries, heads, value_size), query.dtype),
+        "residual": jax.ShapeDtypeStruct((batch, queries, heads), jnp.float32),
+    }
+    shares = {n: jax.ShapeDtypeStruct((splits, *r.shape), jnp.float32) for n, r in results.items()}
+    inputs = cache._asdict() | {
+        "query": query,
+        "query_offsets": query_offsets,
+        "query_lengths": query_lengths,
+        "key_lengths": key_lengths,
+        "sinks": None if sinks is None else sinks.astype(jnp.float32),
+    }
     out, residual = launcher.launch(
         decode,
         target,
-        [query, *cache, query_offsets, query_lengths, key_lengths, sinks],
-        shares if splits > 1 else results,
+        inputs | (shares if splits > 1 else results),
         grid=(batch * key_heads, splits, tiles),
         threads=_WARPS * LANES,
     )
@@ -106,8 +111,7 @@ def attend(
         out, residual = launcher.launch(
             merge,
             target,
-            [out, residual],
-            results,
+            {"shares": out, "residuals": residual, **results},
             grid=(batch * queries * heads,),
             threads=-(-value_size // LANES) * LANES,
         )

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import re
 from pathlib import Path
 
 _HERE = Path(__file__).parent
@@ -25,3 +26,12 @@ def sources() -> dict[str, str]:
     folder = checkout if (checkout / "product.cu").is_file() else installed("sources")
     paths = sorted(folder.glob("*.cu*")) if folder else []
     return {path.name: path.read_text("utf-8") for path in paths}
+
+
+@functools.cache
+def fields_of(kernel: str, struct: str) -> dict[str, str]:
+    """The type of each field, in order, as the kernel's file or a header declares them."""
+    texts = (text for name, text in sources().items() if name == f"{kernel}.cu" or ".cuh" in name)
+    (body,) = re.findall(rf"^struct {struct} {{\n(.*?)^}};", "".join(texts), re.M | re.S)
+    found = re.findall(r"^  (?:const )?(\w+)\*? (\w+)(?:\[.*?\])?;", body, re.M)
+    return {name: its_type for its_type, name in found}

@@ -4,9 +4,9 @@ import ctypes
 import functools
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jaxlib
@@ -18,7 +18,6 @@ from portakern._backends.cuda.nvrtc.program import Program
 from portakern.extend import Call
 
 NAME = "cuda"
-PRIORITY = 2  # before the kernels that are made for many rows
 LANES = 32
 LONGEST_SIDE = 65_535  # of a grid, after its first
 HANDLER = "portakern_launch"
@@ -32,6 +31,15 @@ CALL_NAMES = {
     "rope_write": "portakern_rope_write",
     "shrink": "portakern_matmul",
 }
+
+
+class InPlace(NamedTuple):
+    """A result that starts as this array, and takes its memory."""
+
+    array: jax.Array
+
+
+_Result = jax.ShapeDtypeStruct | InPlace
 
 
 @functools.cache
@@ -81,6 +89,41 @@ def target_of(call: Call) -> str:
 def launch(
     program: Program,
     target: str,
+    arguments: Mapping[str, Any],
+    *,
+    grid: tuple[int, ...],
+    threads: int,
+) -> Sequence[jax.Array]:
+    """Runs a kernel on the fields of its `Arguments`, by name, and gives its results in their order.
+
+    A field is an array, None for null, the type of a result, `InPlace`, a list for an array of
+    fields, or a mapping for a struct.
+    """
+    pointers = list(_in_order(program.name, "Arguments", arguments))
+    first = next(i for i, each in enumerate(pointers) if isinstance(each, _Result))
+    inputs, results = pointers[:first], pointers[first:]
+    in_place = {i: each.array for i, each in enumerate(results) if isinstance(each, InPlace)}
+    types = [jax.ShapeDtypeStruct(*_type_of(each)) for each in results]
+    return call(program, target, inputs, types, grid=grid, threads=threads, in_place=in_place)
+
+
+def _type_of(result: _Result) -> tuple[tuple[int, ...], Any]:
+    like = result.array if isinstance(result, InPlace) else result
+    return like.shape, like.dtype
+
+
+def _in_order(kernel: str, struct: str, values: Mapping[str, Any]) -> Iterator[Any]:
+    fields = files.fields_of(kernel, struct)
+    if fields.keys() != values.keys():
+        raise TypeError(f"{struct} of {kernel} has {list(fields)}, and got {list(values)}.")
+    for name, its_type in fields.items():
+        for value in values[name] if isinstance(values[name], list) else [values[name]]:
+            yield from _in_order(kernel, its_type, value) if isinstance(value, Mapping) else [value]
+
+
+def call(
+    program: Program,
+    target: str,
     inputs: Sequence[Any],
     results: Sequence[jax.ShapeDtypeStruct],
     *,
@@ -88,7 +131,7 @@ def launch(
     threads: int,
     in_place: Mapping[int, Any] | None = None,
 ) -> Sequence[jax.Array]:
-    """Runs the kernel, whose `Arguments` hold the inputs and then the results. None is null.
+    """Hands the kernel pointers to the inputs and then to the results. None is null.
 
     `in_place` gives, by a result's index, the array that it starts as and whose memory it takes.
     """

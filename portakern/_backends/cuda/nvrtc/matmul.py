@@ -14,9 +14,7 @@ from portakern.extend import Call, Kernel
 
 _FLOATS = (*limits.HALVES, "float32")
 
-kernel = functools.partial(
-    Kernel, name=launcher.NAME, priority=launcher.PRIORITY, configure=product.configure, verify=True
-)
+kernel = functools.partial(Kernel, name=launcher.NAME, configure=product.configure, verify=True)
 
 
 def objection(

@@ -68,7 +68,6 @@ KERNEL = Kernel(
         "return_residual",
     ),
     supports=_supports,
-    priority=launcher.PRIORITY,
     configure=attention.configure,
     verify=True,
 )

@@ -125,27 +125,30 @@ class Product:
             unroll=steps,
             **weights.constants(parts, x.dtype, steps),
         )
-        x = jnp.pad(x, ((0, 0), (0, depth - features)))
-        inputs = [x, norm and norm.scale, sizes, row_scales, residual]
-        inputs += [field for w in parts for field in weights.fields(w)]
-        inputs += biases or [None] * len(columns)
         dtype = jnp.float32 if is_wide else x.dtype
-        results = [jax.ShapeDtypeStruct((rows, count), dtype) for count in columns]
-        return launcher.launch(
-            compiled, self.target, inputs, results, grid=grid, threads=warps * LANES
-        )
+        arguments = {
+            "x": jnp.pad(x, ((0, 0), (0, depth - features))),
+            "norm_scale": norm and norm.scale,
+            "group_sizes": sizes,
+            "row_scales": row_scales,
+            "residual": residual,
+            "weights": list(map(weights.fields, parts)),
+            "biases": list(biases or [None] * len(columns)),
+            "results": [jax.ShapeDtypeStruct((rows, count), dtype) for count in columns],
+        }
+        return launcher.launch(compiled, self.target, arguments, grid=grid, threads=warps * LANES)
 
     def _shrunk(self, x: jax.Array) -> Sequence[jax.Array]:
         """As `_within_float16`, in float16 and in one launch, where XLA takes up to four."""
         warps = min(-(-x.shape[1] // (4 * LANES)), 16)
         compiled = program("shrink", is_float16=True, columns=x.shape[1], warps=warps)
-        results = [
-            jax.ShapeDtypeStruct(x.shape, jnp.float16),
-            jax.ShapeDtypeStruct((len(x),), x.dtype),
-        ]
-        grid = (len(x),)
+        arguments = {
+            "rows": x,
+            "result": jax.ShapeDtypeStruct(x.shape, jnp.float16),
+            "scales": jax.ShapeDtypeStruct((len(x),), x.dtype),
+        }
         return launcher.launch(
-            compiled, self.target, [x], results, grid=grid, threads=warps * LANES
+            compiled, self.target, arguments, grid=(len(x),), threads=warps * LANES
         )
 
     def _steps(self, parts: Sequence[QuantizedArray], row_tiles: int) -> int:

@@ -69,16 +69,22 @@ def _forward(
         norm_scales=stored(norm_scales[0].dtype if norm_scales else query.dtype),
         epsilon=epsilon,
     )
-    frequencies = _frequencies(radians) if len(radians) else None
-    return launcher.launch(
-        compiled,
-        target,
-        [query, key, value, positions, starts, frequencies, *(norm_scales or (None, None))],
-        [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (query, keys, values)],
-        grid=(batch * length, heads + key_heads),
-        threads=launcher.LANES,
-        in_place={1: keys, 2: values},
-    )
+    query_scale, key_scale = norm_scales or (None, None)
+    arguments = {
+        "query": query,
+        "key": key,
+        "value": value,
+        "positions": positions,
+        "starts": starts,
+        "frequencies": _frequencies(radians) if len(radians) else None,
+        "query_scale": query_scale,
+        "key_scale": key_scale,
+        "rotated_query": jax.ShapeDtypeStruct(query.shape, query.dtype),
+        "keys": launcher.InPlace(keys),
+        "values": launcher.InPlace(values),
+    }
+    grid = batch * length, heads + key_heads
+    return launcher.launch(compiled, target, arguments, grid=grid, threads=launcher.LANES)
 
 
 KERNEL = Kernel(
@@ -87,7 +93,6 @@ KERNEL = Kernel(
     forward=_forward,
     options=("scaling", "interleaved", "norm_scales", "epsilon"),
     supports=_supports,
-    priority=launcher.PRIORITY,
     configure=lambda call: [{"target": launcher.target_of(call)}],
     verify=True,
 )

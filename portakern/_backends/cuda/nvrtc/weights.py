@@ -33,9 +33,14 @@ def run_of(w: QuantizedArray, steps: int) -> int:
     return math.gcd(w.group_size if w.scales.shape[-2] > 1 else 0, steps * ROW_BLOCK)
 
 
-def fields(w: QuantizedArray) -> list[Any]:
+def fields(w: QuantizedArray) -> dict[str, Any]:
     """Those of a `Weight`."""
-    return [w.codes, w.scales, _shifts(w), w.outer_scales]
+    return {
+        "codes": w.codes,
+        "scales": w.scales,
+        "shifts": _shifts(w),
+        "outer_scales": w.outer_scales,
+    }
 
 
 def constants(weights: Sequence[QuantizedArray], dtype: Any, steps: int) -> dict[str, Any]:

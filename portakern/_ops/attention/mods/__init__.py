@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._dispatch.sharding import vary_alike
+from portakern._dispatch.sharding.shards import vary_alike
 from portakern._ops import arguments as check
 from portakern._ops.attention.mods import graph
 from portakern._ops.attention.mods.function import Function

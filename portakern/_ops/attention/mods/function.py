@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from portakern._compat import jaxprs_in_params
-from portakern._dispatch.computation import restricted
 from portakern._dispatch.leaves import is_inexact
-from portakern._dispatch.sharding import vary_alike, varying
+from portakern._dispatch.rules.computation import restricted
+from portakern._dispatch.sharding.shards import vary_alike, varying
 from portakern._ops.threefry import threefry2x32
 
 # Calls that only hold a jaxpr. One with a derivative of its own is not among them.

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from portakern._compat import vmapped_mesh_axes
-from portakern._dispatch.computation import Arrays
 from portakern._dispatch.names import trait
 from portakern._dispatch.op import BATCH, Axes
-from portakern._dispatch.splits import Split, Splits
+from portakern._dispatch.rules.computation import Arrays
+from portakern._dispatch.rules.splits import Split, Splits
 from portakern._quant.sharding import units
 
 # The mesh axes that each named dimension is split over.

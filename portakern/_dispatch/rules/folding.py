@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch.computation import Arrays, Flags, Types
 from portakern._dispatch.names import trait
 from portakern._dispatch.op import Axes
+from portakern._dispatch.rules.computation import Arrays, Flags, Types
 
 _SYMBOLIC_SIZE = 64  # what a symbolic dimension counts as, when costs are compared
 

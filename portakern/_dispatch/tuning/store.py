@@ -1,4 +1,4 @@
-"""Reads and writes the file of `portakern tune`, whose format docs/tuning.md defines."""
+"""Reads and writes the tuning file, whose format docs/tuning.md defines."""
 
 import contextlib
 import dataclasses
@@ -50,6 +50,14 @@ class Result:
     problem: str | None = None
     sources: str | None = None
 
+    @property
+    def candidate(self) -> tuple[str, str]:
+        return self.kernel, as_text(self.settings)
+
+    @property
+    def label(self) -> str:
+        return " ".join([self.kernel, *(f"{k}={v}" for k, v in self.settings.items())])
+
 
 # The results for each kind of call, which is named by its JSON text.
 Measurements = dict[str, Sequence[Result]]
@@ -71,15 +79,11 @@ def location() -> Path | None:
     """None if tuning is turned off, or if the user has no home."""
     if chosen := os.environ.get(VARIABLE):
         return None if chosen.lower() == "off" else Path(os.path.expanduser(chosen)).absolute()
-    return (folder := cache_folder()) and folder / "tuning.json"
-
-
-def cache_folder() -> Path | None:
     try:
         cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     except RuntimeError:
         return None
-    return Path(cache, "portakern")
+    return Path(cache, "portakern", "tuning.json")
 
 
 def read(path: Path) -> dict[Key, Measurements]:
@@ -117,7 +121,7 @@ def update(path: Path, key: Key, measurements: Measurements) -> Path | None:
             {"kind": json.loads(kind), "results": list(map(_written, results))}
             for kind, results in measurements.items()
         ]
-        replace(path, json.dumps(document, indent=1) + "\n")
+        _replace(path, json.dumps(document, indent=1) + "\n")
     return backup
 
 
@@ -213,7 +217,7 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def replace(path: Path, text: str) -> None:
+def _replace(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, whenever this is cut short."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:

@@ -8,9 +8,14 @@ from typing import Any
 
 import jax
 
-from portakern._dispatch import inside, registry, verification
+from portakern._dispatch import inside, registry
 from portakern._dispatch.choice import Choice, choose
-from portakern._dispatch.computation import (
+from portakern._dispatch.leaves import is_quantized
+from portakern._dispatch.names import sums_over
+from portakern._dispatch.op import Axes, Call, Op, Site
+from portakern._dispatch.registry import PORTABLE
+from portakern._dispatch.rules import stand_in
+from portakern._dispatch.rules.computation import (
     Arrays,
     Computation,
     Decision,
@@ -19,12 +24,9 @@ from portakern._dispatch.computation import (
     autodiff,
     bare,
 )
-from portakern._dispatch.leaves import is_quantized
-from portakern._dispatch.names import sums_over
-from portakern._dispatch.op import Axes, Call, Op, Site
-from portakern._dispatch.registry import PORTABLE
+from portakern._dispatch.rules.splits import Splits
 from portakern._dispatch.settings import Settings
-from portakern._dispatch.splits import Splits
+from portakern._dispatch.tuning import autotune, verification
 from portakern._plugins import Kernel
 from portakern._quant import QuantizedArray
 
@@ -41,6 +43,7 @@ class Forward(Computation):
     preferred: str | None
     precision: str | None
     with_residual: bool = False
+    differentiated: bool = False
 
     def arguments(self, args: Arrays) -> dict[str, Any]:
         arguments = {**self.op.options, **dict(self.static), **self.tree.unflatten(args)}
@@ -52,7 +55,7 @@ class Forward(Computation):
         return self.op.localise(**self.arguments(args))
 
     def _with_float_scales(self, args: Arrays) -> tuple["Forward", Arrays]:
-        """The call as every kernel but the built-in CPU ones takes it."""
+        """The call as a kernel without `compact_scales` takes it."""
         plain = jax.tree.map(
             lambda x: x._with_float_scales() if is_quantized(x) else x,
             self.tree.unflatten(args),
@@ -99,8 +102,9 @@ class Forward(Computation):
         return self.op.on_shard(self, splits, self.arguments(types)) if self.op.on_shard else self
 
     def decide(self, site: Site, types: Types) -> Decision:
-        plain, types = self._with_float_scales([*map(bare, types)])
-        # The kernel is chosen for the user's call, whether or not a gradient is taken of it.
+        held = [*map(bare, types)]
+        plain, types = self._with_float_scales(held)
+        # Kernels judge the user's call, whether or not a gradient is taken of it.
         arguments = dataclasses.replace(plain, with_residual=False).arguments(types)
         call = Call(
             self.op.name,
@@ -112,6 +116,15 @@ class Forward(Computation):
         )
         objection = None if self.required else self.op.auto_sharding_objection
         prove = functools.partial(self.op.prove, plain, types)
+        lowered = autotune.Lowered(
+            self.op,
+            call,
+            site,
+            self.set_options,
+            self.differentiated,
+            functools.partial(stand_in.work_of, self, held),
+            functools.partial(stand_in.race_for, self, held, site, jax.config.jax_enable_x64),
+        )
         choice = choose(
             self.op,
             call,
@@ -120,6 +133,7 @@ class Forward(Computation):
             preferred=self.preferred,
             obstacle=site.obstacle or (objection if site.auto_sharded else None),
             standing=lambda kernel: verification.standing(kernel, call, self.set_options, prove),
+            timings=functools.partial(autotune.timings, lowered),
         )
         return Decision(self.op.name, "forward", choice)
 
@@ -140,14 +154,15 @@ class Forward(Computation):
 
     def saving(self) -> Computation | None:
         if self.backward or any(kernel.backward for _, kernel in registry.kernels(self.op)):
-            return dataclasses.replace(self, with_residual=self.op.residual_option is not None)
+            with_residual = self.op.residual_option is not None
+            return dataclasses.replace(self, with_residual=with_residual, differentiated=True)
         return None
 
     def saves_products(self) -> bool:
         return self.op.saves_products
 
     def decide_backward(self, site: Site, types: Types) -> Decision:
-        choice = self.decide(site, types).choice
+        choice = (self.saving() or self).decide(site, types).choice
         if choice.kernel and not choice.kernel.backward:
             choice = Choice(None, {**choice.rejected, choice.kernel.name: "it has no backward"})
         return Decision(self.op.name, "backward", choice)
@@ -232,7 +247,7 @@ class Forward(Computation):
     def _invoke(
         self, kernel: Kernel, function: Any, settings: Settings, args: Arrays, *first: Any
     ) -> Any:
-        call, args = (self, args) if registry.is_native(kernel) else self._with_float_scales(args)
+        call, args = (self, args) if kernel.compact_scales else self._with_float_scales(args)
         arguments: Mapping[str, Any] = call._values(args)
         arrays = (arguments[name] for name in self.op.arrays)
         options = {name: arguments[name] for name in kernel.options}

@@ -15,7 +15,7 @@ import numpy as np
 from portakern._dispatch.choice import Choice
 from portakern._dispatch.leaves import is_inexact
 from portakern._dispatch.op import Axes, Site
-from portakern._dispatch.splits import Splits
+from portakern._dispatch.rules.splits import Splits
 
 Arrays = Sequence[Any]
 Types = Sequence[Any]  # anything with a shape and a dtype

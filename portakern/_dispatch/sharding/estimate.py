@@ -14,11 +14,11 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
-from portakern._dispatch.computation import Computation, Types, bare
 from portakern._dispatch.names import is_batch, trait
 from portakern._dispatch.op import HEADS, Axes, Site
-from portakern._dispatch.rewritten import call_of
-from portakern._dispatch.sharding import Assignment, assign_mesh_axes
+from portakern._dispatch.rules.computation import Computation, Types, bare
+from portakern._dispatch.rules.rewritten import call_of
+from portakern._dispatch.sharding.shards import Assignment, assign_mesh_axes
 from portakern._quant.sharding import units
 
 Spec = tuple[tuple[str, ...], ...]  # the mesh axes of each dimension

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._dispatch.computation import (
+from portakern._dispatch.op import Axes, Site
+from portakern._dispatch.rules.computation import (
     Arrays,
     Computation,
     Decision,
@@ -16,8 +17,7 @@ from portakern._dispatch.computation import (
     bare,
     restricted,
 )
-from portakern._dispatch.forward import Forward
-from portakern._dispatch.op import Axes, Site
+from portakern._dispatch.rules.forward import Forward
 
 # The other call, its operands, and what makes this call's results of its own.
 Rewrite = tuple[Computation, Arrays, Callable[[Arrays], Arrays]]

@@ -25,12 +25,12 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from portakern import _compat
-from portakern._dispatch.computation import Backward, Computation, Types, bare
-from portakern._dispatch.estimate import Argument, estimate
-from portakern._dispatch.mapped import Mapped
 from portakern._dispatch.op import Axes, Site
-from portakern._dispatch.rewritten import call_of
-from portakern._dispatch.sharding import (
+from portakern._dispatch.rules.computation import Backward, Computation, Types, bare
+from portakern._dispatch.rules.mapped import Mapped
+from portakern._dispatch.rules.rewritten import call_of
+from portakern._dispatch.sharding.estimate import Argument, estimate
+from portakern._dispatch.sharding.shards import (
     Assignment,
     assign_mesh_axes,
     mesh_of,

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from portakern._dispatch.choice import Slower
-from portakern._dispatch.computation import (
+from portakern._dispatch.op import MAPPED, Axes, Site
+from portakern._dispatch.rules.computation import (
     Arrays,
     Backward,
     Computation,
@@ -25,11 +26,10 @@ from portakern._dispatch.computation import (
     autodiff,
     bare,
 )
-from portakern._dispatch.folding import Folding, bytes_of, foldings, nominal
-from portakern._dispatch.forward import Forward
-from portakern._dispatch.op import MAPPED, Axes, Site
-from portakern._dispatch.rewritten import Rewrite, Rewritten, by_hook, call_of, on_types
-from portakern._dispatch.splits import Splits
+from portakern._dispatch.rules.folding import Folding, bytes_of, foldings, nominal
+from portakern._dispatch.rules.forward import Forward
+from portakern._dispatch.rules.rewritten import Rewrite, Rewritten, by_hook, call_of, on_types
+from portakern._dispatch.rules.splits import Splits
 
 # Copies may take this share of the operands' and results' bytes, or this many bytes.
 _COPIED_SHARE, _FREE_BYTES = 1 / 4, 1 << 16

@@ -1,0 +1,1 @@
+"""One call of an op, and what derivatives and `vmap` make of it."""
