@@ -1,8 +1,8 @@
-"""Checks and times each kernel on the default device, beside XLA, cuDNN and PyTorch if installed.
+"""Checks and times each kernel on the default device, beside XLA and the peers that are installed.
 
-It also times whole-model decoding. It needs no network. The workloads run in a second process,
-which is replaced after any trouble, so a kernel that hangs or crashes costs only its own workload.
-The whole run ends within 8 minutes.
+It also times the engine and a training step. It needs no network. The workloads run in a second
+process, which is replaced after any trouble, so a kernel that hangs or crashes costs only its own
+workload. The whole run ends within 8 minutes.
 """
 
 import argparse
@@ -13,10 +13,12 @@ import json
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,18 @@ import numpy as np
 # A checkout runs without being installed.
 sys.path += [str(Path(__file__).parent), str(Path(__file__).parent.parent)]
 
-from accelerator_workloads import CUDNN, FIRST, OTHERS, PLAIN, PYTORCH, Workload
+from accelerator_workloads import (
+    CUDNN,
+    FIRST,
+    HUMMING,
+    OTHERS,
+    PEERS,
+    PLAIN,
+    PYTORCH,
+    TOKAMAX,
+    InPytorch,
+    Workload,
+)
 
 import portakern as pk
 from portakern._dispatch import registry
@@ -35,37 +48,49 @@ from portakern._dispatch.leaves import is_quantized
 from portakern._dispatch.tuning.race import describe, mismatch, seconds_in_turns
 from portakern._trials.probe import MODELS, Floats, Model, Probe
 
-_SECONDS, _SECONDS_A_WORKLOAD = 450, 120
-_TINY = Model(128, 256, 2, 1, 512, 128, (1, 16, 128))
+_SECONDS, _SECONDS_A_WORKLOAD, _SECONDS_TO_PREPARE = 450, 120, 90
+_TINY = Model(128, 256, 2, 1, 512, 512, (1, 16, 128))
 _LAYERS, _TINY_LAYERS = 32, 2
 _MEMORY, _MEMORY_BYTES = "reading memory", 1 << 30
 _DEFAULT = "portakern"
-_DECODING = {"int4 model, a token": "int4", "bfloat16 model, a token": None}
+_DECODING = {
+    "int4 engine, 1 request": ("int4", 1),
+    "bfloat16 engine, 1 request": (None, 1),
+    "int4 engine, 64 requests": ("int4", 64),
+}
+_TRAINING = "training step"
 _CALLS = FIRST | OTHERS
-WORKLOADS = (_MEMORY, *FIRST, *_DECODING, *OTHERS)
+WORKLOADS = (_MEMORY, *FIRST, *_DECODING, _TRAINING, *OTHERS)
 
 Run = Callable[[], Any]
 Inputs = Sequence[Sequence[Any]]  # for each copy, a cotangent and the arguments
 
 
+def _compiled(probe: Probe, inputs: Inputs) -> jax.stages.Compiled:
+    return jax.jit(lambda inputs: [probe.program(*each) for each in inputs]).lower(inputs).compile()
+
+
 def _in_jax(probe: Probe, inputs: Inputs) -> tuple[Run, Any]:
     """A call to time, and the first copy's results."""
-    program = probe.program
-    compiled = jax.jit(lambda inputs: [program(*each) for each in inputs]).lower(inputs).compile()
+    compiled = _compiled(probe, inputs)
     return functools.partial(compiled, inputs), compiled(inputs)[0]
 
 
-def _in_pytorch(torch: Any, work: Workload, inputs: Inputs) -> tuple[Run, Any]:
+def _in_pytorch(torch: Any, work: Workload, peer: InPytorch, inputs: Inputs) -> tuple[Run, Any]:
     def tensor_of(arg: Any) -> Any:
         is_quantized = isinstance(arg, pk.QuantizedArray)
-        return work.tensor_of(torch, arg) if is_quantized else torch.from_dlpack(arg)
+        return (
+            peer.tensor_of(torch, arg)
+            if is_quantized and peer.tensor_of
+            else torch.from_dlpack(arg)
+        )
 
     tensors = [list(map(tensor_of, each)) for each in jax.block_until_ready(inputs)]
     is_cuda = tensors[0][0].is_cuda
 
     def program(cotangent: Any, *args: Any) -> list[Any]:
         varied = [arg.detach().requires_grad_() for arg in args[: work.probe.trained]]
-        result = work.pytorch(torch, *varied, *args[len(varied) :])
+        result = peer.function(torch, *varied, *args[len(varied) :])
         return [result, *(torch.autograd.grad(result, varied, cotangent) if varied else ())]
 
     def launch() -> Any:
@@ -86,42 +111,75 @@ def _in_pytorch(torch: Any, work: Workload, inputs: Inputs) -> tuple[Run, Any]:
     return run, results
 
 
-def _rivals(work: Workload, inputs: Inputs) -> Iterator[tuple[str, Callable[[], tuple[Run, Any]]]]:
-    def in_jax(function: Callable[..., Any]) -> Any:
-        return lambda: _in_jax(dataclasses.replace(work.probe, function=function), inputs)
-
-    platform = pk.device.get_device()
+def _probes(work: Workload, args: Sequence[Any]) -> Iterator[tuple[str, Probe]]:
+    """The rivals in JAX: each kernel that takes the call, and the peers."""
+    platform, functions = pk.device.get_device(), {}
     for kernel in registry.names_on(platform, work.probe.op):
         with pk.use(kernel):
-            chosen = pk.explain(work.probe.function, *inputs[0][1:])[0].kernel
-        if chosen == kernel:
-            yield kernel, in_jax(functools.partial(work.probe.function, implementation=kernel))
-    for name, function in work.peers.items():
-        if name != CUDNN or platform == "cuda":
-            yield name, in_jax(function)
-    with contextlib.suppress(ImportError):
-        if work.pytorch:
-            import torch
+            if pk.explain(work.probe.function, *args)[0].kernel == kernel:
+                functions[kernel] = functools.partial(work.probe.function, implementation=kernel)
+    for name, function in (functions | work.peers).items():
+        if not isinstance(function, InPytorch) and (name != CUDNN or platform == "cuda"):
+            yield name, dataclasses.replace(work.probe, function=function)
 
-            if platform == "cpu" or (platform in ("cuda", "rocm") and torch.cuda.is_available()):
-                torch.cuda.empty_cache()
-                yield PYTORCH, lambda: _in_pytorch(torch, work, inputs)
+
+def _rivals(work: Workload, inputs: Inputs) -> Iterator[tuple[str, Callable[[], tuple[Run, Any]]]]:
+    for name, probe in _probes(work, inputs[0][1:]):
+        yield name, functools.partial(_in_jax, probe, inputs)
+    with contextlib.suppress(ImportError):
+        for name, peer in work.peers.items():
+            if isinstance(peer, InPytorch):
+                import torch
+
+                platform = pk.device.get_device()
+                if platform == "cpu" or (
+                    platform in ("cuda", "rocm") and torch.cuda.is_available()
+                ):
+                    torch.cuda.empty_cache()
+                    yield name, functools.partial(_in_pytorch, torch, work, peer, inputs)
+
+
+def _sizes_and_dtype(tiny: bool) -> tuple[Model, str]:
+    device = pk.device.DeviceInfo()
+    is_before_ampere = device.platform == "cuda" and float(device.compute_capability) < 8
+    return _TINY if tiny else MODELS["large"], "float16" if is_before_ampere else "bfloat16"
+
+
+def _workload(name: str, tiny: bool) -> Workload:
+    work = _CALLS[name](*_sizes_and_dtype(tiny))
+    return dataclasses.replace(work, copies=min(work.copies, 2)) if tiny else work
+
+
+def prepare(names: Sequence[str], tiny: bool) -> None:
+    """Compiles the calls side by side, into JAX's cache. An error will show when its call runs."""
+
+    def compile_all(name: str) -> None:
+        work = _workload(name, tiny)
+        args = [jax.eval_shape(make, jax.random.key(0)) for make in work.probe.makers]
+        inputs = [[jax.eval_shape(work.probe.function, *args), *args]] * work.copies
+        for _, probe in _probes(work, args):
+            with contextlib.suppress(Exception):
+                _compiled(probe, inputs)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for name in filter(_CALLS.__contains__, names):
+            pool.submit(compile_all, name)
 
 
 def run_workload(name: str, tiny: bool) -> dict[str, Any]:
-    device = pk.device.DeviceInfo()
-    is_before_ampere = device.platform == "cuda" and float(device.compute_capability) < 8
-    dtype, sizes = "float16" if is_before_ampere else "bfloat16", _TINY if tiny else MODELS["large"]
+    sizes, dtype = _sizes_and_dtype(tiny)
     if name == _MEMORY:
         result = _time_memory(_MEMORY_BYTES >> 10 * tiny)
     elif name in _DECODING:
-        result = _time_decoding(sizes, _TINY_LAYERS if tiny else _LAYERS, dtype, _DECODING[name])
+        result = _time_decoding(sizes, _TINY_LAYERS if tiny else _LAYERS, dtype, *_DECODING[name])
     else:
-        work = _CALLS[name](sizes, dtype)
-        result = _time_call(work, min(work.copies, 2) if tiny else work.copies)
-    where = f"{device.kind}, jax {jax.__version__}{', float16 for bfloat16' * is_before_ampere}"
+        result = (
+            _time_training(sizes, dtype) if name == _TRAINING else _time_call(_workload(name, tiny))
+        )
+    where = f"{pk.device.DeviceInfo().kind}, jax {jax.__version__}"
+    where += ", float16 for bfloat16" * (dtype == "float16")
     result = {"device": where, "default": None, "problems": {}} | result
-    return result | {"failed": not result["problems"].keys() <= {PLAIN, CUDNN, PYTORCH}}
+    return result | {"failed": not result["problems"].keys() <= set(PEERS)}
 
 
 def _reference(function: Callable[..., Any], *args: Any) -> Any:
@@ -138,13 +196,13 @@ def _reference(function: Callable[..., Any], *args: Any) -> Any:
         return jax.device_get(jax.jit(widened)(*args))
 
 
-def _time_call(work: Workload, copies: int) -> dict[str, Any]:
+def _time_call(work: Workload) -> dict[str, Any]:
     """Checks each rival against the portable form in float32, and times those that are right."""
     args = [jax.jit(make)(jax.random.key(seed)) for seed, make in enumerate(work.probe.makers)]
     result = jax.eval_shape(work.probe.function, *args)
     first = [Floats(result.shape, result.dtype.name)(jax.random.key(-1)), *args]
     expected = _reference(work.probe.program, *first)
-    inputs = [first, *(jax.tree.map(jnp.copy, first) for _ in range(copies - 1))]
+    inputs = [first, *(jax.tree.map(jnp.copy, first) for _ in range(work.copies - 1))]
     runs, problems = {}, {}
     for rival, build in _rivals(work, inputs):
         try:
@@ -159,7 +217,7 @@ def _time_call(work: Workload, copies: int) -> dict[str, Any]:
     times = seconds_in_turns(list(runs.values()))
     return {
         "default": pk.explain(work.probe.function, *args)[0].kernel,
-        "seconds": {rival: t / copies for rival, t in zip(runs, times, strict=True)},
+        "seconds": {rival: t / work.copies for rival, t in zip(runs, times, strict=True)},
         "bytes": _bytes(args),
         "problems": problems,
     }
@@ -171,17 +229,31 @@ def _time_memory(size: int) -> dict[str, Any]:
     return {"seconds": {PLAIN: seconds_in_turns([run])[0]}, "bytes": size}
 
 
-def _time_decoding(sizes: Model, layers: int, dtype: str, format: str | None) -> dict[str, Any]:
-    """One sequence, an eighth of the way through the context."""
-    import accelerator_decoding as decoding  # Only this needs Flax.
+def _time_decoding(
+    sizes: Model, layers: int, dtype: str, format: str | None, requests: int
+) -> dict[str, Any]:
+    """A step, in which each request gets a token, an eighth of the way through the context."""
+    import accelerator_models as models  # Only these need Flax.
 
-    make = decoding.model_maker(sizes, layers, dtype, format)
+    make = models.model_maker(sizes, layers, dtype, format)
     size, limit = _bytes(jax.eval_shape(make)), pk.device.memory_stats()["limit"]
     if limit and size > limit:
         return {"seconds": {}, "skipped": f"its {size / 2**30:.0f} GiB of weights do not fit"}
-    run = decoding.decoder_of(make(), sizes.context // 8)
-    run()
-    return {"seconds": {_DEFAULT: seconds_in_turns([run])[0] / decoding.STEPS}}
+    return {"seconds": {_DEFAULT: models.seconds_a_step(make(), requests, sizes.context // 8)}}
+
+
+def _time_training(sizes: Model, dtype: str) -> dict[str, Any]:
+    """A way whose loss is not plain JAX's is not timed."""
+    import accelerator_models as models
+
+    steps, arguments = models.training_steps(sizes, dtype)
+    losses = {name: step(*arguments)[0] for name, step in steps.items()}
+    problems = {name: p for name in steps if (p := mismatch(losses[name], losses[PLAIN]))}
+    runs = {
+        n: functools.partial(step, *arguments) for n, step in steps.items() if n not in problems
+    }
+    times = seconds_in_turns(list(runs.values()))
+    return {"seconds": dict(zip(runs, times, strict=True)), "problems": problems}
 
 
 def _bytes(tree: Any) -> int:
@@ -252,18 +324,24 @@ def ratios(results: dict[str, Any]) -> Iterator[str]:
         return min(times(name).values(), default=None)
 
     row, decode = "int4 matmul, 1 row", "decode attention"
-    yardsticks = [(name, "cuDNN's speed", times(name).get(CUDNN)) for name in results]
+    peers = {CUDNN: "cuDNN's speed", TOKAMAX: "Tokamax's speed", HUMMING: "Humming's speed"}
+    yardsticks = [(name, what, times(name).get(p)) for p, what in peers.items() for name in results]
     yardsticks += [
         (row, "the fastest bfloat16 matmul's speed", fastest("bfloat16 matmul, 1 row")),
         (row, "the speed of PyTorch's int4", times(row).get(PYTORCH)),
-        ("int4 model, a token", "the bfloat16 model's speed", fastest("bfloat16 model, a token")),
+        (
+            "int4 engine, 1 request",
+            "the bfloat16 model's speed",
+            fastest("bfloat16 engine, 1 request"),
+        ),
+        (_TRAINING, "plain JAX's speed", times(_TRAINING).get(PLAIN)),
     ]
     if times(decode) and (reading := fastest(_MEMORY)):
         share = results[decode]["bytes"] / results[_MEMORY]["bytes"]
         yardsticks.append((decode, "the speed of only reading its bytes", reading * share))
     for name, what, theirs in yardsticks:
         for rival, ours in times(name).items():
-            if theirs and rival not in (PLAIN, CUDNN, PYTORCH):
+            if theirs and rival not in PEERS:
                 yield f"{name}: {rival} has {theirs / ours:.2f} times {what}"
 
 
@@ -277,10 +355,18 @@ def main() -> int:
     if not names:
         parser.error(f"no workload matches. They are: {'; '.join(WORKLOADS)}")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room.
-    results = {}
-    for name, result in results_of(names, arguments.tiny):
-        results[name] = result
-        _print(name, result)
+    results, deadline = {}, time.monotonic() + _SECONDS
+    with tempfile.TemporaryDirectory() as programs:
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", programs)
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        context = multiprocessing.get_context("spawn")
+        preparing = context.Process(target=prepare, args=(names, arguments.tiny), daemon=True)
+        preparing.start()
+        preparing.join(_SECONDS_TO_PREPARE)
+        preparing.kill()
+        for name, result in results_of(names, arguments.tiny, deadline - time.monotonic()):
+            results[name] = result
+            _print(name, result)
     print("", *ratios(results), sep="\n")
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=2) + "\n")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,13 @@ import jax
 import jax.numpy as jnp
 
 import portakern as pk
+from portakern._ops.paged.probes import probes as paged_probes
 from portakern._trials.probe import Floats, GroupSizes, Integers, Model, Probe
 from portakern.extend import unpack, untile
 
 PLAIN, CUDNN, PYTORCH = "plain JAX", "jax.nn with cuDNN", "PyTorch"
+TOKAMAX, HUMMING = "Tokamax", "Humming"
+PEERS = (PLAIN, CUDNN, PYTORCH, TOKAMAX, HUMMING)
 # A short call is repeated on this many copies in one program, so that neither the cost of a launch
 # nor a cache that holds the weight decides its time.
 _COPIES = 16
@@ -20,17 +24,31 @@ _EXPERTS = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class Workload:
-    """`peers` are JAX functions. `pytorch` takes the module, then the arguments as tensors.
+class InPytorch:
+    """`function` takes the module, then the arguments as tensors.
 
-    `tensor_of` makes PyTorch's form of a quantized weight, before the clock starts.
+    `tensor_of` makes its form of a quantized weight, before the clock starts.
     """
 
-    probe: Probe
-    peers: dict[str, Callable[..., Any]]
-    pytorch: Callable[..., Any] | None = None
-    copies: int = 1
+    function: Callable[..., Any]
     tensor_of: Callable[[Any, pk.QuantizedArray], Any] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """A peer is a JAX function, or one in PyTorch."""
+
+    probe: Probe
+    peers: dict[str, Callable[..., Any] | InPytorch] = dataclasses.field(default_factory=dict)
+    copies: int = 1
+
+
+def _tokamax(name: str, **options: Any) -> dict[str, Any]:
+    if not importlib.util.find_spec("tokamax"):
+        return {}
+    return {
+        TOKAMAX: functools.partial(getattr(importlib.import_module("tokamax"), name), **options)
+    }
 
 
 def attention(
@@ -41,12 +59,17 @@ def attention(
     key = Floats((batch, model.context, model.key_heads, size), dtype)
     ours = functools.partial(pk.dot_product_attention, is_causal=not decode, logits_soft_cap=cap)
     probe = Probe("dot_product_attention", ours, (query, key, key), trained)
-    if cap:  # No peer has one.
-        return Workload(probe, {})
-    plain = functools.partial(jax.nn.dot_product_attention, is_causal=not decode)
-    peers = {PLAIN: plain, CUDNN: functools.partial(plain, implementation="cudnn")}
-    pytorch = functools.partial(_pytorch_attention, is_causal=not decode)
-    return Workload(probe, peers, pytorch, _COPIES // 4 if decode else 1)
+    peers = _tokamax("dot_product_attention", is_causal=not decode, logits_soft_cap=cap)
+    if not cap:  # The others have none.
+        plain = functools.partial(jax.nn.dot_product_attention, is_causal=not decode)
+        peers |= {PLAIN: plain, CUDNN: functools.partial(plain, implementation="cudnn")}
+        peers[PYTORCH] = InPytorch(functools.partial(_pytorch_attention, is_causal=not decode))
+    return Workload(probe, peers, _COPIES // 4 if decode else 1)
+
+
+def paged_prompt(model: Model, dtype: str) -> Workload:
+    *_, longest = paged_probes(model, dtype)
+    return Workload(longest)
 
 
 def padded_attention(model: Model, dtype: str) -> Workload:
@@ -69,7 +92,7 @@ def padded_attention(model: Model, dtype: str) -> Workload:
 
     probe = Probe("dot_product_attention", ours, (query, key, key, mask), 3)
     peers = {PLAIN: plain, CUDNN: functools.partial(plain, implementation="cudnn")}
-    return Workload(probe, peers, _pytorch_attention)
+    return Workload(probe, peers | {PYTORCH: InPytorch(_pytorch_attention)})
 
 
 def _pytorch_attention(torch: Any, query: Any, key: Any, value: Any, *mask: Any, **how: Any) -> Any:
@@ -84,11 +107,27 @@ def matmul(model: Model, dtype: str, weight: str | None, rows: int, trained: int
     w = Floats((model.width, model.hidden), weight or dtype, model.width)
     probe, copies = Probe("matmul", pk.matmul, (x, w), trained), 1 if rows < 0 else _COPIES
     if weight is None:
-        return Workload(probe, {PLAIN: jnp.matmul}, lambda torch, x, w: x @ w, copies)
-    peers = {PLAIN: lambda x, w: x @ w.dequantize(x.dtype)}
+        return Workload(
+            probe, {PLAIN: jnp.matmul, PYTORCH: InPytorch(lambda _, x, w: x @ w)}, copies
+        )
+    peers: dict[str, Any] = {PLAIN: lambda x, w: x @ w.dequantize(x.dtype)}
     if weight == "int4" and dtype == "bfloat16" and not trained:
-        return Workload(probe, peers, _pytorch_int4, copies, _packed_for_pytorch)
-    return Workload(probe, peers, None, copies)
+        peers[PYTORCH] = InPytorch(_pytorch_int4, _packed_for_pytorch)
+        if importlib.util.find_spec("humming") and pk.device.get_device() == "cuda":
+            peers[HUMMING] = InPytorch(lambda _, x, layer: layer(x), _humming_layer)
+    return Workload(probe, peers, copies)
+
+
+def _humming_layer(torch: Any, w: pk.QuantizedArray) -> Any:
+    from humming import layer, ops
+
+    config = {"dtype": "uint4", "group_size": w.group_size}
+    made = layer.HummingLayer(*w.shape[::-1], config, torch_dtype=torch.bfloat16).cuda()
+    codes, scales = (torch.from_dlpack(untile(a).T) for a in (unpack(w.codes, 4), w.scales))
+    weight = ops.pack_weight(codes.int().contiguous(), 4)
+    made.load_from_tensors({"weight": weight, "weight_scale": scales.bfloat16()})
+    made.transform()
+    return made
 
 
 def _packed_for_pytorch(torch: Any, w: pk.QuantizedArray) -> tuple[Any, int, Any]:
@@ -114,14 +153,14 @@ def eight_bit_matmul(model: Model, dtype: str, format: str) -> Workload:
         Floats((model.rows[-1], model.width), dtype),
         lambda key: pk.quantize(floats(key), format, group_size="channel"),
     )
-    return Workload(Probe("matmul", functools.partial(pk.matmul, input_format=format), makers), {})
+    return Workload(Probe("matmul", functools.partial(pk.matmul, input_format=format), makers))
 
 
 def gated_mlp(model: Model, dtype: str) -> Workload:
     up = Floats((model.width, model.hidden), "int4", model.width)
     down = Floats((model.hidden, model.width), "int4", model.hidden)
     probe = Probe("gated_mlp", pk.gated_mlp, (Floats((1, model.width), dtype), up, up, down))
-    return Workload(probe, {}, None, _COPIES // 4)
+    return Workload(probe, {}, _COPIES // 4)
 
 
 def ragged_dot(
@@ -136,8 +175,10 @@ def ragged_dot(
 
     probe = Probe("ragged_dot", pk.ragged_dot, makers, trained)
     if weight:
-        return Workload(probe, {}, None, copies)
-    return Workload(probe, {PLAIN: jax.lax.ragged_dot}, loop)
+        return Workload(probe, {}, copies)
+    return Workload(
+        probe, {PLAIN: jax.lax.ragged_dot, PYTORCH: InPytorch(loop), **_tokamax("ragged_dot")}
+    )
 
 
 def loss(model: Model, dtype: str) -> Workload:
@@ -153,7 +194,7 @@ def loss(model: Model, dtype: str) -> Workload:
         return torch.nn.functional.cross_entropy((x @ w).float(), labels.long()).to(x.dtype)
 
     probe = Probe("linear_cross_entropy", pk.linear_cross_entropy, makers, 2)
-    return Workload(probe, {PLAIN: plain}, pytorch)
+    return Workload(probe, {PLAIN: plain, PYTORCH: InPytorch(pytorch)})
 
 
 def _with(function: Callable[..., Workload], **arguments: Any) -> Callable[[Model, str], Workload]:
@@ -175,7 +216,8 @@ OTHERS = {
     "int8 by int8 matmul, a prompt": _with(eight_bit_matmul, format="int8"),
     "fp8 by fp8 matmul, a prompt": _with(eight_bit_matmul, format="fp8"),
     "int4 matmul and the input's gradient": _with(matmul, weight="int4", rows=-1, trained=1),
-    "int4 matmul, 16 rows": _with(matmul, weight="int4", rows=16),
+    **{f"int4 matmul, {n} rows": _with(matmul, weight="int4", rows=n) for n in (16, 64, 256)},
+    "paged attention, a prompt": paged_prompt,
     "int4 gated_mlp, 1 row": gated_mlp,
     **{f"{w} matmul, 1 row": _with(matmul, weight=w, rows=1) for w in ("int8", "fp8", "nf4")},
     "int4 ragged_dot, 2 rows": _with(ragged_dot, weight="int4", rows=2),

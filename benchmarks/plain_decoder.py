@@ -61,7 +61,7 @@ class Decoder:
 
         def rope(x: Any) -> Any:
             a, b = jnp.split(x, 2, -1)
-            return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
+            return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
         x, written = weights["embed"][tokens], []
         for w, cache in zip(weights["layers"], caches, strict=True):

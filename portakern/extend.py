@@ -25,6 +25,7 @@ from portakern._ops.matmul.inner import InnerProduct
 from portakern._ops.matmul.rounding import Rounding
 from portakern._ops.paged.batch import Tiles, attend_in_tiles
 from portakern._ops.rope_scaling import frequencies as rope_frequencies
+from portakern._ops.threefry import threefry2x32
 from portakern._plugins import Backend, Kernel
 from portakern._quant import QuantizedArray
 from portakern._quant.formats import FORMATS, Integers, Minifloats, Table
@@ -57,6 +58,7 @@ __all__ = [
     "needs_gradient",
     "rope_frequencies",
     "rounded_for",
+    "threefry2x32",
     "unpack",
     "untile",
     "weight_gradient",

@@ -67,7 +67,7 @@ class Explanation(list[Record]):
             for record in self
         )
         is_timed = any(record.times for record in self)
-        rows = [("op", "calls", "kernel", "rejected", "ms" * is_timed)]
+        rows: list[tuple[str, ...]] = [("op", "calls", "kernel", "rejected", "ms" * is_timed)]
         rows += [(op, str(count), *rest) for (op, *rest), count in counts.items()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

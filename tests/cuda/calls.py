@@ -6,8 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from every_operation import every_operation
 
 import portakern as pk
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mod:
+    """A `score_mod` or a `mask_mod` is `make(*arrays)`."""
+
+    make: Any = dataclasses.field(metadata={"static": True})
+    arrays: tuple[Any, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +36,9 @@ class Call:
 
         def function(arrays):
             def op(varied):
-                return getattr(pk, self.op)(**arguments | arrays | varied, implementation=kernel)
+                given = arguments | arrays | varied
+                mods = {k: v.make(*v.arrays) for k, v in given.items() if isinstance(v, Mod)}
+                return getattr(pk, self.op)(**given | mods, implementation=kernel)
 
             if not self.wrt:
                 return op({})
@@ -60,7 +72,7 @@ def weight(shape, format, group_size=None, shift=None):
     return functools.partial(_quantized, shape, format, group_size, shift)
 
 
-def attention(shape, programs, dtype="bfloat16", value_size=None, x64=False, **options):
+def attention(shape, programs, dtype="bfloat16", value_size=None, x64=False, wrt=(), **options):
     """`shape` is (batch, queries, keys, heads, key heads, head size)."""
     batch, queries, keys, heads, key_heads, size = shape
     arrays = {
@@ -68,7 +80,7 @@ def attention(shape, programs, dtype="bfloat16", value_size=None, x64=False, **o
         "key": of(batch, keys, key_heads, size, dtype=dtype),
         "value": of(batch, keys, key_heads, value_size or size, dtype=dtype),
     }
-    wrt = tuple(arrays) if len(programs) > 1 else ()
+    wrt = (*arrays, *wrt) if len(programs) > 1 else ()
     return Call("dot_product_attention", arrays | options, programs, wrt, x64)
 
 
@@ -92,6 +104,42 @@ def gated_mlp(rows, size, hidden, format):
     return Call("gated_mlp", {"x": of(rows, size)} | weights, {f"{format}_product"})
 
 
+def _cache(sizes, format):
+    return jax.eval_shape(
+        lambda: pk.PagedCache.empty(*sizes, device="cpu", dtype="bfloat16", format=format)
+    )
+
+
+def paged(tokens, sequences, heads=(32, 8, 128), page_size=16, format=None, **options):
+    """`heads` is (heads, key heads, head size)."""
+    sizes = 4096, page_size, *heads[1:]
+    arguments = {
+        "query": of(tokens, heads[0], heads[2]),
+        "cache": functools.partial(_cache, sizes, format),
+        "page_table": ints(sequences, 256),
+        "lengths": ints(sequences),
+        "query_lengths": ints(sequences),
+    }
+    return Call("paged_attention", arguments | options, {"paged_attention"})
+
+
+def _alibi(slopes):
+    return lambda score, b, h, q, k: score + slopes[h] * (k - q)
+
+
+def _buckets(table):
+    return lambda score, b, h, q, k: score + table[jnp.clip(abs(k - q) // 8, 0, 31), h]
+
+
+def _documents(ids):
+    return lambda b, h, q, k: (ids[b, q] == ids[b, k]) & (k <= q)
+
+
+def _every_operation():
+    """Mosaic GPU has no `pow` or `log1p`."""
+    return functools.partial(every_operation, roots=(jnp.log, jnp.sqrt, jax.lax.rsqrt))
+
+
 def _every_option(batch, queries, keys, heads):
     return {
         "is_causal": True,
@@ -109,6 +157,7 @@ PREFILL, DECODE = {"attention"}, {"decode_attention"}
 GRADIENTS = {"attention_query_gradient", "attention_key_value_gradient"}
 WIDE_GRADIENTS = {f"attention_{name}_gradient" for name in ("query", "key", "value")}
 RAGGED = {"ragged_dot", "ragged_dot_transposed", "ragged_dot_weight_gradient"}
+_TRAINING, _KEY = (2, 4096, 4096, 32, 8, 128), jax.eval_shape(jax.random.key, 0)
 _UP, _DOWN = (4096, 14336), (14336, 4096)
 
 # The two models have the same attention and the same widths. Mixtral has 8 experts.
@@ -117,6 +166,12 @@ MODELS = {
     "every_option": attention(
         (2, 4096, 4096, 32, 8, 128), PREFILL | GRADIENTS, **_every_option(2, 4096, 4096, 32)
     ),
+    "dropout": attention(_TRAINING, PREFILL | WIDE_GRADIENTS, dropout_rate=0.1, dropout_key=_KEY),
+    "alibi": attention(
+        _TRAINING, PREFILL | WIDE_GRADIENTS, is_causal=True, score_mod=Mod(_alibi, (of(32),))
+    ),
+    "paged_prompt": paged(2048, 4),
+    "paged_int8_prompt": paged(512, 64, format="int8", logits_soft_cap=50.0),
     "decode": attention(
         (4, 1, 8192, 32, 8, 128),
         DECODE,
@@ -126,6 +181,7 @@ MODELS = {
     ),
     "int4_row": matmul(1, _UP, "int4"),
     "int8_rows": matmul(64, _DOWN, "int8"),
+    "int4_batch": matmul(256, _UP, "int4"),
     "fp8_rows": matmul(16, (4096, 128256), "fp8_e4m3"),
     "int4_prompt": matmul(2048, _DOWN, "int4"),
     "int8_prompt": matmul(2048, _UP, "int8"),
@@ -149,6 +205,26 @@ AWKWARD = {
     ),
     "heads_of_192": attention((1, 300, 300, 2, 1, 192), PREFILL | WIDE_GRADIENTS, "float16"),
     "wide_decode": attention((3, 3, 4092, 14, 2, 256), DECODE, **_every_option(3, 3, 4092, 14)),
+    "bias_and_mask": attention(
+        (3, 131, 77, 6, 2, 24),
+        PREFILL | GRADIENTS,
+        wrt=("bias",),
+        x64=True,
+        bias=of(6, 1, 77),
+        mask=of(3, 1, 131, 77, dtype="bool"),
+    ),
+    "buckets_in_documents": attention(
+        _TRAINING,
+        PREFILL | WIDE_GRADIENTS,
+        wrt=("score_mod",),
+        score_mod=Mod(_buckets, (of(32, 32, dtype="float32"),)),
+        mask_mod=Mod(_documents, (ints(2, 4096),)),
+    ),
+    "every_operation": attention(
+        (1, 131, 77, 2, 2, 64), PREFILL | GRADIENTS, score_mod=Mod(_every_operation)
+    ),
+    "odd_pages": paged(77, 3, (6, 2, 40), 3, "fp8", score_mod=Mod(_alibi, (of(6),))),
+    "wide_pages": paged(77, 3, (2, 2, 256)),
     "tiny_weight": matmul(3, (5, 3), "int4", x64=True),
     "odd_groups": matmul(271, (333, 257), "int8", 48, "zero_points"),
     "one_group": matmul(13, (1100, 1030), "int4", 1100, "offsets"),

@@ -16,7 +16,15 @@ NARROWED = {
         "head_size_256": True,
         "groups_of_5": False,
         "wild_positions": False,
+        "few_queries_dropout": False,
+        "many_queries_dropout": True,
+        "many_queries_huge_bias_on_a_row": True,
+        "many_queries_image_offsets_and_neighbours": True,
+        "many_queries_finite_fill_and_the_codes_dropout": True,
+        "mask_of_runs_with_a_gap": True,
+        "bias_2x1x1x100": True,
     },
+    "paged_attention": {"pages_of_one": False, "gated_scores_in_documents": False},
     "matmul": {"smallest_fp8_e4m3_1_rows": False},
     "gated_mlp": {},
     "ragged_dot": {
@@ -31,9 +39,9 @@ NARROWED = {
 
 
 def narrowed(op, name, with_gradients):
-    """The case in bfloat16, less the bias and the traced scale that the kernels decline."""
+    """The case in bfloat16, less the traced scale that the kernels decline."""
     (case,) = (case for case in CASES[op] if (case.name, case.dtype) == (name, "float32"))
-    arguments = {k: v for k, v in case.arguments.items() if k not in ("bias", "scale")}
+    arguments = {k: v for k, v in case.arguments.items() if k != "scale"}
     wrt = tuple(name for name in case.wrt if with_gradients and name in arguments)
     return dataclasses.replace(case, dtype="bfloat16", arguments=arguments, wrt=wrt)
 

@@ -5,8 +5,8 @@ import jax
 H100, A100, T4 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB", "Tesla T4"
 # One for each compute capability.
 CARDS = {75: T4, 80: A100, 86: "NVIDIA A10", 89: "NVIDIA L4", 90: H100, 100: "NVIDIA B200"}
-CARDS[120] = "NVIDIA GeForce RTX 5090"
-HAS_MOSAIC = jax.__version_info__ >= (0, 11, 2)
+CARDS[120] = RTX_5090 = "NVIDIA GeForce RTX 5090"
+HAS_MOSAIC, HAS_MMA = (jax.__version_info__ >= least for least in ((0, 11, 2), (0, 12, 1)))
 
 
 def lowered_for(chip, function, *types):

@@ -1,5 +1,6 @@
 """Runs the Mosaic GPU kernels on the CPU, in Pallas's GPU interpreter with race detection on."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -8,22 +9,24 @@ from typing import NamedTuple
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from cuda.cases import EXTRA, SHARED
 from cuda.chips import H100
 from jax._src import callback
 from jax._src.pallas.mosaic.interpret import thread_map
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
 from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call as state
-from jax._src.pallas.mosaic_gpu.interpret import shared_memory
+from jax._src.pallas.mosaic_gpu.interpret.race_detection_state import GPURaceDetectionState
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from portakern._backends import cuda
-from portakern._backends.cuda.mosaic import launch
+from portakern._backends.cuda.mosaic import inline, launch
 from portakern._dispatch import registry
 from portakern._trials.run import run_case
 
 _NAME = "interpreted_gpu"
-_kernel = plgpu.kernel
+_call = launch._call
 _lock = threading.Lock()  # the interpreter's memory is global
 _compiling, _compiled = threading.Lock(), {}
 
@@ -62,53 +65,87 @@ def _run_compiled_once(jaxpr, *args):
     _compiled[jaxpr](*args)
 
 
-def _as_on_hopper(kernel):
+def _as_on(chip, kernel):
     def supports(call):
-        return kernel.supports(dataclasses.replace(call, chip=H100))
+        return kernel.supports(dataclasses.replace(call, chip=chip))
 
     def configure(call):
-        return kernel.configure(dataclasses.replace(call, chip=H100))
+        return kernel.configure(dataclasses.replace(call, chip=chip))
 
     return dataclasses.replace(kernel, name=_NAME, supports=supports, configure=configure)
 
 
-def _in_a_callback(programs, body, *, kernel_name, **options):
+def _in_a_callback(programs, entry, inputs, sums, *, kernel_name, **options):
     """Kernels are traced at lowering, which is too late to declare the interpreter's effects."""
-    interpreted = _kernel(body, interpret=plgpu.InterpretGPUParams(detect_races=True), **options)
+    interpret = plgpu.InterpretGPUParams(detect_races=True)
+    interpreted = jax.jit(functools.partial(_call, entry, interpret=interpret, **options))
+    lowered = interpreted.lower(*jax.tree.map(jax.typeof, (inputs, sums)))
+    compiled = lowered.compile()
 
-    def call(*arrays):
-        compiled = jax.jit(interpreted).lower(*map(jax.typeof, arrays)).compile()
+    def run(*arrays):
+        with _lock, _with_atomic(sums):
+            state.reset_gpu_interpret_mode_state()
+            results = jax.device_get(compiled(*arrays))
+            assert not state.get_races().races_found, f"{kernel_name} has a race"
+            programs.add(kernel_name.removeprefix("portakern_"))
+        return results
 
-        def run(*arrays):
-            with _lock:
-                state.reset_gpu_interpret_mode_state()
-                results = jax.device_get(compiled(*arrays))
-                assert not state.get_races().races_found, f"{kernel_name} has a race"
-                programs.add(kernel_name.removeprefix("portakern_"))
-            return results
-
-        return jax.pure_callback(run, options["out_type"], *arrays)
-
-    return call
+    return jax.pure_callback(run, lowered.out_info, inputs, sums)
 
 
-def interpret(name):
+def _with_atomic(sums):
+    """The stand-in for an atomic add writes all of a sum, and nothing else writes so."""
+    wholes, check = [(slice(0, each.size, 1),) for each in sums], GPURaceDetectionState.check_write
+
+    def check_write(self, thread, clock, key, window, *args, **kwargs):
+        if window.range not in wholes:
+            check(self, thread, clock, key, window, *args, **kwargs)
+
+    return mock.patch.object(GPURaceDetectionState, "check_write", check_write)
+
+
+def _mma(total, left, right):
+    return total + jnp.dot(left, right, preferred_element_type=total.dtype)
+
+
+def _gather(ref, index, layout=None, *, in_runs=False):
+    """An index out of range gives NaN, or the least integer."""
+    return ref[...].at[index].get(mode="fill", wrap_negative_indices=False)
+
+
+def _scatter_add(ref, index, values):
+    """The interpreter runs one thread block at a time."""
+    ref[...] = ref[...].at[index].add(values)
+
+
+@contextlib.contextmanager
+def _standing_in(programs, chip):
+    """For what the interpreter has no rule for, which only the compiler's tests reach."""
+    steps = {"gather": _gather, "scatter_add": _scatter_add, "as_left_factor": lambda x: x}
+    fill = 0 if chip == H100 else None  # Elsewhere a copy from out of bounds is an error.
+    with (
+        mock.patch.object(gpu_callbacks.AsyncCopyGmemToSmemTask, "out_of_bounds_source_fill", fill),
+        mock.patch.multiple(inline, **steps),
+        mock.patch.object(plgpu, "mma", _mma),
+        mock.patch.object(launch, "_call", functools.partial(_in_a_callback, programs)),
+    ):
+        yield
+
+
+def interpret(name, chip):
     """It takes a case's name because a case cannot be sent to another process."""
     programs = set()
     _compiled.clear()
-    kernels = [("cpu", _as_on_hopper(k)) for k in cuda.load().kernels if k.name == "mosaic_gpu"]
-    with (
-        mock.patch.object(registry, "_registered", kernels),
-        mock.patch.object(plgpu, "kernel", functools.partial(_in_a_callback, programs)),
-    ):
+    kernels = [("cpu", _as_on(chip, k)) for k in cuda.load().kernels if k.name == "mosaic_gpu"]
+    with mock.patch.object(registry, "_registered", kernels), _standing_in(programs, chip):
         outcome = run_case((SHARED | EXTRA)[name], _NAME, "cpu")
     return Result(outcome.declined, outcome.passed, repr(outcome), programs)
 
 
-def interpret_unfenced(name):
+def interpret_unfenced(name, chip):
     """Plants a race: TMA may refill a block that is still being read."""
-    with mock.patch.object(launch, "release_loads"):
+    with mock.patch.object(launch.Program, "fence"):
         try:
-            return interpret(name)
+            return interpret(name, chip)
         except jax.errors.JaxRuntimeError as error:
             raise RuntimeError(str(error)) from None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cuda import calls
-from cuda.chips import A100, H100, lowered_for
+from cuda.chips import A100, H100, HAS_MMA, HAS_MOSAIC, lowered_for
 from cuda.on_cpu import on_cpu, outcome_of
 
 import portakern as pk
@@ -167,7 +167,7 @@ def dots(text):
 
 def lowered_product(chip, dtype, format, group_size=None, input_format=None):
     w = calls.weight((256, 128), format, group_size)()
-    x = calls.of(64, 256, dtype=dtype)
+    x = calls.of(640, 256, dtype=dtype)
     return lowered_for(chip, lambda x, w: pk.matmul(x, w, input_format=input_format), x, w)
 
 
@@ -206,12 +206,13 @@ def test_each_slab_is_expanded_once_for_all_the_rows_and_again_for_the_gradient(
 
 
 @pytest.mark.parametrize("chip", [T4, A100, H100])
-@pytest.mark.parametrize("rows", [32, 33])
-def test_is_chosen_above_the_few_row_limit(chip, rows):
-    for call in (
-        calls.matmul(rows, UP, "int3"),
-        calls.gated_mlp(rows, *UP, "int4"),
-        calls.ragged_dot(8 * rows, (8, *UP), "mxfp4"),
+@pytest.mark.parametrize("rows", [32, 33, 512, 513])
+def test_is_chosen_for_more_rows_than_another_kernel_takes_unexpanded(chip, rows):
+    has_mosaic = {T4: False, A100: HAS_MMA, H100: HAS_MOSAIC}[chip]
+    for call, most in (
+        (calls.matmul(rows, UP, "int3"), 32),
+        (calls.gated_mlp(rows, *UP, "int4"), 512 if has_mosaic else 32),
+        (calls.ragged_dot(8 * rows, (8, *UP), "mxfp4"), 512 if has_mosaic else 32),
     ):
         records = pk.explain(*call.build(None), platform="cuda", chip=chip)
-        assert (records[0].kernel == "cublas") == (rows > 32), records
+        assert (records[0].kernel == "cublas") == (rows > most), records

@@ -7,7 +7,7 @@ from unittest import mock
 import jax
 import pytest
 from cuda.calls import ints, of
-from cuda.chips import A100, H100, HAS_MOSAIC, lowered_for
+from cuda.chips import A100, H100, HAS_MMA, HAS_MOSAIC, lowered_for
 from jax._src.cudnn import fused_attention_stablehlo as binding
 from jax.sharding import PartitionSpec
 
@@ -156,9 +156,9 @@ def test_is_chosen_from_ampere_on(chip):
     assert reason(chip=chip, is_causal=True) is None
 
 
-def test_hopper_leaves_to_mosaic_the_masks_that_it_needs_no_bias_for():
+def test_it_leaves_to_mosaic_the_masks_that_it_needs_no_bias_for():
     packed = {"key": QUERY, "segment_ids": ints(2, 96)}
-    assert reason(**packed) is None
+    assert (reason(**packed) is not None) == HAS_MMA
     assert (reason(chip=H100, **packed) is not None) == HAS_MOSAIC
     assert reason(chip=H100, **packed, mask=of(96, dtype=bool)) is None
 

@@ -1,24 +1,20 @@
 """XLA's GPU compiler calls back for each shard's kernel under automatic sharding."""
 
 import contextlib
-import pathlib
 
 import jax
 import jax.numpy as jnp
 import pytest
 from cuda import compiler
 from cuda.worker import Worker
-from jax.experimental import topologies
 
 import portakern as pk
 
 pytestmark = pytest.mark.compiles
 
 
-def compiled_on_four_chips(name):
-    text = pathlib.Path(__file__).with_name("h100.txtpb").read_text()
-    topology = topologies.get_topology_desc(platform="cuda", target_config=text, topology="1x1x4")
-    mesh = jax.sharding.Mesh(topology.devices, ("x",))
+def compiled_on_four_chips(name, sm):
+    mesh = jax.sharding.Mesh(compiler.topology(sm, 4).devices, ("x",))
 
     def placed(array, sharding):
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
@@ -45,9 +41,9 @@ def worker():
         yield worker
 
 
-@pytest.mark.parametrize("name", ["columns", "sequence"])
-def test_a_kernel_runs_on_each_shard(worker, name):
-    lowered, compiled = worker(compiled_on_four_chips, name)
+@pytest.mark.parametrize(("name", "sm"), [("columns", 90), ("columns", 80), ("sequence", 90)])
+def test_a_kernel_runs_on_each_shard(worker, name, sm):
+    lowered, compiled = worker.on(sm)(compiled_on_four_chips, name, sm)
     assert "PortakernPartitioned" in lowered
     assert "PortakernPartitioned" not in compiled
     assert "custom_call_target" in compiled

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 from cuda import calls, decoders, variants
-from cuda.chips import A100, CARDS, T4, lowered_for
+from cuda.chips import A100, CARDS, HAS_MMA, T4, lowered_for
 
 import portakern as pk
 from portakern._backends.cuda import chips
@@ -74,7 +74,7 @@ def test_without_nvrtc_it_says_what_to_install():
         mock.patch.object(compiler, "objection", compiler.objection.__wrapped__),
     ):
         record = record_of(ROW, A100)
-    assert record.kernel == "xla"
+    assert record.kernel == ("mosaic_gpu" if HAS_MMA else "xla")
     assert "pip install cuda-bindings nvidia-cuda-nvrtc" in record.rejected["cuda"]
 
 

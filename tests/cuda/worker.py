@@ -12,7 +12,14 @@ class Worker:
     """Calls functions in one process, which it replaces after a crash or a hang."""
 
     def __init__(self, prepare):
-        self._prepare, self._pool = prepare, None
+        self._prepare, self._pool, self._chip = prepare, None, None
+
+    def on(self, chip):
+        """The CUDA plugin keeps the compiler of the first chip that it meets."""
+        if chip != self._chip:
+            self.close()
+        self._chip = chip
+        return self
 
     def __call__(self, function, *args):
         if self._pool is None:

@@ -52,11 +52,16 @@ def test_the_command(tmp_path):
 
 
 def test_a_model_decodes_or_is_skipped_if_it_does_not_fit(script, monkeypatch):
-    result = script["run_workload"]("int4 model, a token", tiny=True)
+    result = script["run_workload"]("int4 engine, 1 request", tiny=True)
     assert result["seconds"]["portakern"] > 0
     monkeypatch.setattr(pk.device, "memory_stats", lambda: {"limit": 12 << 30})
-    result = script["run_workload"]("bfloat16 model, a token", tiny=False)
+    result = script["run_workload"]("bfloat16 engine, 1 request", tiny=False)
     assert (result["skipped"], result["failed"]) == ("its 15 GiB of weights do not fit", False)
+
+
+def test_a_training_step_has_the_same_loss_in_each_way(script):
+    result = script["run_workload"]("training step", tiny=True)
+    assert list(result["seconds"]) == ["plain JAX", "accelerated", "accelerated, FP8"]
 
 
 def test_trouble_costs_only_its_own_workload(script):
@@ -75,12 +80,12 @@ def test_ratios_to_pytorch_to_the_memory_and_between_models(script):
         "reading memory": {"seconds": {"plain JAX": 10}, "bytes": 1000},
         "decode attention": {"seconds": {"cuda": 2.5}, "bytes": 200},
         "int4 matmul, 1 row": {"seconds": {"cuda": 2, "PyTorch": 3}},
-        "int4 model, a token": {"seconds": {"portakern": 4}},
-        "bfloat16 model, a token": {"seconds": {"portakern": 10}},
+        "int4 engine, 1 request": {"seconds": {"portakern": 4}},
+        "bfloat16 engine, 1 request": {"seconds": {"portakern": 10}},
     }
     assert list(script["ratios"](results)) == [
         "int4 matmul, 1 row: cuda has 1.50 times the speed of PyTorch's int4",
-        "int4 model, a token: portakern has 2.50 times the bfloat16 model's speed",
+        "int4 engine, 1 request: portakern has 2.50 times the bfloat16 model's speed",
         "decode attention: cuda has 0.80 times the speed of only reading its bytes",
     ]
 

@@ -78,8 +78,8 @@ def test_it_prints_as_a_table():
     def f(x):
         return pk.matmul(pk.matmul(pk.matmul(x, W), W), W, implementation="xla")
 
-    absent = "mosaic_tpu: it runs on tpu, not cpu; mosaic_gpu: it runs on cuda, not cpu"
-    absent = f"cuda: it runs on cuda, not cpu; cublas: it runs on cuda, not cpu; {absent}"
+    nvidia = [f"{name}: it runs on cuda, not cpu" for name in ("cuda", "cublas", "mosaic_gpu")]
+    absent = "; ".join(["mosaic_tpu: it runs on tpu, not cpu", *nvidia])
     assert str(pk.explain(f, X)).splitlines() == [
         "op      calls  kernel  rejected",
         f"matmul  2      native  {absent}",

@@ -7,34 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from every_operation import every_operation
 from tpu import calls
 from tpu.calls import WITH_MODS, kernels_in, of, with_mods
 from tpu.test_lowering import explain, lowered_text
 
 import portakern as pk
-from portakern._backends.tpu import elementwise, mods
-from portakern._backends.tpu.pallas import block_mask
+from portakern._backends.blockwise import block_mask, elementwise, mods
 from portakern._backends.tpu.pallas.mods_by_head import ModsByHead, Place, Skips
 from portakern._backends.tpu.problem import Blocks, Problem
+from portakern._backends.tpu.reads import reads_of
 from portakern._ops.attention import _positions, variants
 from portakern._ops.attention.mods import placed, traced
 
 SMALL = calls.attention((1, 128, 128, 1, 1, 8))
-
-
-def every_operation(score, b, h, q, k):
-    narrow = score.astype(jnp.bfloat16) * 3 + q.astype(jnp.bfloat16)
-    bits = (q * k).astype(jnp.uint32) << 3 ^ ~k.astype(jnp.uint32) >> 1
-    whole = (
-        (q * k) // 7 % 5 + (q * k >> 1) + jnp.clip(abs(-q * k), 2, 9) + (bits >> 28).astype(q.dtype)
-    )
-    choice = jnp.where(score > 0, q * k < 9, score != score)
-    positive = jnp.square(score) + 1
-    smooth = (jnp.tanh, jnp.exp, jnp.exp2, jnp.sin, jnp.cos, jax.nn.sigmoid, jax.nn.relu)
-    steps = (jnp.floor, jnp.ceil, jnp.round, jnp.sign, jnp.abs, jnp.isfinite, jax.lax.stop_gradient)
-    roots = (jnp.log, jnp.log1p, jnp.sqrt, jax.lax.rsqrt, lambda x: x**-2, lambda x: x**0.3)
-    terms = [f(score) for f in (*smooth, *steps)] + [f(positive) for f in roots]
-    return sum(terms, jnp.minimum(score, 1) / positive) + narrow + whole + choice
 
 
 def mod_of(queries, keys, score_mod=None, mask_mod=None):
@@ -66,7 +52,7 @@ def test_every_operation_gives_on_a_block_what_it_does_on_scalars():
     scores = np.random.default_rng(0).normal(size=(8, 8)).astype(np.float32)
     q, k = np.indices(scores.shape, np.int32)
     mod = mod_of(*scores.shape, every_operation)
-    reads = [operand[0, 0] for _, operand in mods.reads_of(mod)]
+    reads = [operand[0, 0] for _, operand in reads_of(mod)]
     jaxpr = mods.with_slopes(mod.function, ())
     got = elementwise.evaluate(jaxpr, [scores, *reads], scores.shape)
     scalar = jax.value_and_grad(lambda score, q, k: every_operation(score, 0, 0, q, k))

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._backends.cuda import hopper, matmul
+from portakern._backends.cuda import matmul, tiling
 from portakern.extend import ACTIVATIONS, Kernel
 
 
@@ -19,7 +19,7 @@ def _forward(
 
 KERNEL = Kernel(
     "gated_mlp",
-    name=hopper.NAME,
+    name=tiling.NAME,
     forward=_forward,
     options=("activation", "input_format"),
     supports=matmul.supports,

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from portakern._backends.cuda import hopper, weights
+from portakern._backends.cuda import chips, tiling, weights
 from portakern.extend import Call, Kernel
 
 
@@ -14,12 +14,14 @@ def supports(call: Call) -> str | None:
 
 
 def configure(call: Call) -> list[dict[str, int]]:
-    return weights.candidates(call, weights.tile_height(_rows(call.arrays[0])))
+    chip = chips.chip_of(call)
+    return weights.candidates(chip, weights.tile_height(_rows(call.arrays[0]), chip.capability))
 
 
 def product(x: Any, w: Any, input_format: str | None, dtype: Any, **settings: Any) -> jax.Array:
     rows = weights.operand(x, w, input_format).reshape(-1, x.shape[-1])
-    out = weights.multiply(rows, w, dtype, height=weights.tile_height(_rows(x)), **settings)
+    height = weights.tile_height(_rows(x), settings["sm"])
+    out = weights.multiply(rows, w, dtype, height=height, **settings)
     return out[: _rows(x)].reshape(*x.shape[:-1], w.shape[1])
 
 
@@ -33,7 +35,7 @@ def _forward(x: Any, w: Any, *, input_format: str | None, **settings: int) -> ja
 
 KERNEL = Kernel(
     "matmul",
-    name=hopper.NAME,
+    name=tiling.NAME,
     forward=_forward,
     options=("input_format",),
     supports=supports,

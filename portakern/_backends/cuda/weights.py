@@ -5,12 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._backends.cuda import chips, hopper, limits
+from portakern._backends.blockwise.sizes import round_up
+from portakern._backends.cuda import chips, limits, tiling
 from portakern.extend import FORMATS, Call, QuantizedArray, rounded_for
 
 _LEAST_RUN = 16
 _LEAST_STEPS = 4  # in a split, so that its pipeline fills
 _TALLEST_TILE = 128
+_RESERVED_BYTES = 4096  # of shared memory, for barriers and reductions
 
 
 def objection(call: Call, rows: Any, weights: Any) -> str | None:
@@ -18,26 +20,33 @@ def objection(call: Call, rows: Any, weights: Any) -> str | None:
     if not all(isinstance(w, QuantizedArray) for w in weights):
         return "it takes only quantized weights"
     # float16 has too little range for a scale times a code.
-    if reason := hopper.objection(call, ("bfloat16",)):
+    if reason := tiling.objection(call, ("bfloat16",)):
         return reason
     for w in weights:
         if FORMATS[w.format].bits not in (4, 8):
             return f"it takes formats of 4 or 8 bits, not {w.format}"
-        if hopper.scale_rows(w) < _LEAST_RUN:
+        if tiling.scale_rows(w) < _LEAST_RUN:
             return f"it takes groups of a multiple of {_LEAST_RUN} rows, not {w.group_size}"
-    sides = (hopper.round_up(size, hopper.DEPTH) for w in weights for size in w.shape[-2:])
-    return limits.size_objection((hopper.round_up(rows(), _TALLEST_TILE), max(sides)))
+    sides = (round_up(size, tiling.DEPTH) for w in weights for size in w.shape[-2:])
+    return limits.size_objection((round_up(rows(), _TALLEST_TILE), max(sides)))
 
 
-def tile_height(rows: int) -> int:
-    return hopper.tile_rows(rows, 8, _TALLEST_TILE)
+def tile_height(rows: int, sm: int) -> int:
+    """`cp.async` needs 16 rows to give each thread a share."""
+    return tiling.tile_rows(rows, 8 if tiling.has_wgmma(sm) else 16, _TALLEST_TILE)
 
 
-def candidates(call: Call, height: int) -> list[dict[str, int]]:
+def candidates(chip: chips.Chip, height: int) -> list[dict[str, int]]:
     """`blocks` is how many thread blocks to aim at, a few for each multiprocessor."""
-    shapes = [(1, 3), (1, 2)] if height == _TALLEST_TILE else [(4, 4), (8, 3), (2, 6)]
-    multiprocessors = chips.chip_of(call).multiprocessors
-    return [{"blocks": each * multiprocessors, "stages": stages} for each, stages in shapes]
+    shapes = [(4, 4), (8, 3), (2, 6)]
+    if height == _TALLEST_TILE:
+        shapes = [(1, 3), (1, 2)] if tiling.has_wgmma(chip.capability) else [(2, 2), (1, 2)]
+    stage = tiling.DEPTH * (2 * height + tiling.ROWS)  # bytes of x and of 8-bit codes
+    most = (chip.shared_memory - _RESERVED_BYTES) // stage
+    return [
+        {"sm": chip.capability, "blocks": each * chip.multiprocessors, "stages": min(stages, most)}
+        for each, stages in shapes
+    ]
 
 
 def multiply(
@@ -45,6 +54,7 @@ def multiply(
     w: QuantizedArray,
     dtype: Any,
     *,
+    sm: int,
     height: int,
     blocks: int,
     stages: int,
@@ -53,10 +63,10 @@ def multiply(
     """The result has whole tiles of rows."""
     from portakern._backends.cuda.mosaic import quantized
 
-    warpgroups = 2 if height == _TALLEST_TILE else 1
-    tiles = -(-x.shape[0] // height) * -(-w.shape[-1] // (warpgroups * hopper.ROWS))
-    splits = min(blocks // tiles, w.shape[-2] // (_LEAST_STEPS * hopper.DEPTH))
-    sizes = {"height": height, "warpgroups": warpgroups, "stages": stages}
+    warpgroups = tiling.most_warpgroups(sm) if height == _TALLEST_TILE else 1
+    tiles = -(-x.shape[0] // height) * -(-w.shape[-1] // (warpgroups * tiling.ROWS))
+    splits = min(blocks // tiles, w.shape[-2] // (_LEAST_STEPS * tiling.DEPTH))
+    sizes = {"sm": sm, "height": height, "warpgroups": warpgroups, "stages": stages}
     return quantized.product(x, w, groups, dtype, splits=max(splits, 1), **sizes)
 
 

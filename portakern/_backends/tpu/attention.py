@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._backends.tpu import chips, mods
+from portakern._backends.blockwise import mods
+from portakern._backends.blockwise.sizes import block_of, count, distinct, round_up
+from portakern._backends.tpu import chips, reads
 from portakern._backends.tpu.chips import CHIPS, LANES
-from portakern._backends.tpu.mods import Varies
 from portakern._backends.tpu.problem import Blocks, Problem
-from portakern._backends.tpu.sizes import block_of, count, distinct, round_up
+from portakern._backends.tpu.reads import Varies
 from portakern.extend import Call, Kernel, Mod, needs_gradient
 
 _MOST_HEAD_SIZE = 512
@@ -32,7 +33,7 @@ def _supports(call: Call) -> str | None:
         return f"it takes head sizes up to {_MOST_HEAD_SIZE}"
     if math.prod(key.shape[1:3]) > 1 << 30:
         return "it takes at most 2**30 keys in all the heads of a sequence"
-    if reason := mods.objection(mods.given(call.options)):
+    if reason := reads.objection(mods.given(call.options)):
         return reason
     if not (candidates := _candidates(call)):
         return "its mods read too much for the vector memory (VMEM)"
@@ -75,7 +76,7 @@ def _candidates(call: Call) -> list[Mapping[str, Any]]:
         span = block_of(keys, most_span, block_keys)
         found = {"chip": name, "block_rows": block_rows, "block_keys": block_keys, "span": span}
         if _decodes(query):
-            like_logits = 1 + len(mods.kinds_in(given))
+            like_logits = 1 + len(reads.kinds_in(given))
             per_logit = 4 * queries * heads * like_logits
             most = decode_bytes // max(width * itemsize, per_logit)
             found["decode_block"] = block_of(keys * key_heads, most, LANES)
@@ -95,7 +96,7 @@ def _bytes_of_mods(given: Mapping[str, Mod], length: int, rows: int, keys: int) 
     fixed = per_key = 0
     for name, mod in given.items():
         fixed += 2 * rows * keys * 4
-        for kind, operand in mods.reads_of(mod):
+        for kind, operand in reads.reads_of(mod):
             # The operand's block has two buffers, and so has its gradient's.
             has_gradient = name == mods.SCORE and jnp.issubdtype(operand.dtype, jnp.floating)
             each = 2 * 4 * (1 + has_gradient)
@@ -112,7 +113,7 @@ def _fits_in_scalars(call: Call, settings: Mapping[str, Any]) -> bool:
     if mods.MASK not in given:
         return scalars <= chips.MOST_SCALARS
     spans = count(keys, settings["span"])
-    words = count(spans * settings["span"] // settings["block_keys"], mods.STATES_PER_WORD)
+    words = count(spans * settings["span"] // settings["block_keys"], reads.STATES_PER_WORD)
     tables = math.prod(mods.leading_shape(given[mods.MASK]))
     scalars += tables * count(queries, rows) * (spans + words)
     if "decode_block" in settings:
@@ -144,13 +145,13 @@ def _backward(cotangent: Any, saved: Any, *arrays: Any, chip: str, **options: An
 
     problem, (out, residual) = _problem(arrays, options), saved
     expected = (cotangent.astype(jnp.float32) * out).sum(-1)
-    terms, reads = [_finite(residual)], []
+    terms, wanted = [_finite(residual)], []
     if (mod := problem.score_mod) is not None:
         terms = _in_two_terms(problem, terms[0], _blocks(options), CHIPS[chip])
         is_needed = needs_gradient(mods.SCORE)
-        reads = [read for read in mods.float_reads(mod) if is_needed[mod.reads[read].operand]]
+        wanted = [read for read in mods.float_reads(mod) if is_needed[mod.reads[read].operand]]
     *gradients, d_mod = attention_backward.gradients(
-        problem, cotangent, terms, expected, reads, _blocks(options), CHIPS[chip]
+        problem, cotangent, terms, expected, wanted, _blocks(options), CHIPS[chip]
     )
     if (sinks := problem.sinks) is None:
         return *gradients, None, d_mod

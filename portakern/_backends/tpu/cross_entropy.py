@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from portakern._backends.blockwise.sizes import block_of, distinct
 from portakern._backends.tpu import chips, weights
 from portakern._backends.tpu.chips import CHIPS, LANES
-from portakern._backends.tpu.sizes import block_of, distinct
 from portakern.extend import Call, Kernel, cross_entropy_backward, cross_entropy_forward
 
 _MOST_LOGITS = 1 << 28  # 1 GiB

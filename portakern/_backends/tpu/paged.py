@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 
-from portakern._backends.tpu import chips, mods
+from portakern._backends.blockwise import mods
+from portakern._backends.blockwise.sizes import count, distinct, round_up
+from portakern._backends.tpu import chips, reads
 from portakern._backends.tpu.chips import CHIPS, LANES, SUBLANES
-from portakern._backends.tpu.sizes import count, distinct, round_up
 from portakern.extend import Call, Kernel, Mod, attend_in_tiles
 
 _MOST_HEAD_SIZE, _MOST_HEADS, _MOST_PAGE_KEYS = 1024, 256, 4096
@@ -27,9 +28,9 @@ def _supports(call: Call) -> str | None:
         return (
             f"it takes pages of a multiple of {SUBLANES} keys up to {_MOST_PAGE_KEYS}, in all heads"
         )
-    if reason := mods.objection(given := mods.given(call.options)):
+    if reason := reads.objection(given := mods.given(call.options)):
         return reason
-    if mods.Varies.PAIR in mods.kinds_in(given):
+    if reads.Varies.PAIR in reads.kinds_in(given):
         return "its mods cannot read an array that has both the queries and the keys"
     if not _fits_in_vmem(call, step_pages=1):
         return "it has too large a page for the vector memory (VMEM)"
@@ -55,9 +56,9 @@ def _fits_in_vmem(call: Call, step_pages: int) -> bool:
     buffers = 2 * (step_pages * page + tile) + rows * (sizes[1] + 2 * LANES) * 4
     # The compiler may spill a step's logits and weights, and one page in float32.
     values = 2 * rows * step_pages * lanes * 4 + page_keys * max(sizes) * 4
-    for kind in mods.kinds_in(mods.given(call.options)):
+    for kind in reads.kinds_in(mods.given(call.options)):
         # Along the keys there are two blocks, which are joined and rolled.
-        buffers += rows * 4 * (2 * LANES if kind is mods.Varies.ROW else 8 * step_pages * lanes)
+        buffers += rows * 4 * (2 * LANES if kind is reads.Varies.ROW else 8 * step_pages * lanes)
     return buffers + values <= CHIPS[chips.name_of(call)].vmem_budget
 
 

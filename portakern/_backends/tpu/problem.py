@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from portakern._backends.tpu.mods import given
+from portakern._backends.blockwise.mods import given
 from portakern.extend import Mod
 
 

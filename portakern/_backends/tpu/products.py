@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from portakern._backends.blockwise.sizes import block_of, count, distinct, round_up
 from portakern._backends.tpu import chips, weights
 from portakern._backends.tpu.chips import CHIPS, SUBLANES
-from portakern._backends.tpu.sizes import block_of, count, distinct, round_up
 from portakern.extend import Call
 
 _FEW_ROWS = 128  # up to here, reading the weight is all the cost

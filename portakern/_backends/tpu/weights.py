@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
+from portakern._backends.blockwise.sizes import block_of
 from portakern._backends.tpu import chips
 from portakern._backends.tpu.chips import LANES, Chip
-from portakern._backends.tpu.sizes import block_of
 from portakern.extend import FORMATS, Call, QuantizedArray
 
 # The compiler unrolls a product whole, so this bounds the code of a loop's body.

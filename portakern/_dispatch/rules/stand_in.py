@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,8 +22,7 @@ from portakern._quant import QuantizedArray
 from portakern._quant.formats import FORMATS
 from portakern.device import get_memory_info
 
-if TYPE_CHECKING:
-    from portakern._dispatch.rules.forward import Forward
+Forward = Any  # that of forward.py, which imports this
 
 # The most work and bytes of a race's call. Nothing is known of a plugin's speed.
 _LIMITS = {"cpu": (1 << 31, 1 << 27), **dict.fromkeys(("cuda", "rocm", "tpu"), (1 << 39, 1 << 29))}
@@ -33,7 +32,7 @@ _PERIOD = 65_537
 _starts = itertools.count(step=1009)
 
 
-def work_of(forward: "Forward", types: Types) -> int | None:
+def work_of(forward: Forward, types: Types) -> int | None:
     """None for symbolic sizes, and where nothing says what integers the op takes."""
     arguments = forward.arguments(types)
     if not all(isinstance(size, int) for each in types for size in each.shape):
@@ -45,7 +44,7 @@ def work_of(forward: "Forward", types: Types) -> int | None:
     return sum(math.prod(array.shape) for array in arrays_in(arguments))
 
 
-def race_for(forward: "Forward", types: Types, site: Site, x64: bool, device: jax.Device) -> Race:
+def race_for(forward: Forward, types: Types, site: Site, x64: bool, device: jax.Device) -> Race:
     site = Site(site.platform, site.chip)
     with _plain_settings(x64):
         forward, args = _made_up(forward, _cut_down(forward, types, site, device), device)
@@ -79,11 +78,11 @@ def _plain_settings(x64: bool) -> Iterator[None]:
         yield
 
 
-def _cut_down(forward: "Forward", types: Types, site: Site, device: jax.Device) -> Types:
+def _cut_down(forward: Forward, types: Types, site: Site, device: jax.Device) -> Types:
     """Halves the longest axes that a mesh could split, until the call is quick enough."""
     most_work, most_bytes = _LIMITS.get(site.platform, _PLUGIN_LIMITS)
     most_work //= 3 if forward.differentiated else 1
-    most_bytes = min(most_bytes, (get_memory_info(device)[0] or math.inf) / 8)
+    most_bytes = min(most_bytes, (get_memory_info(device)[0] or 8 * most_bytes) // 8)
 
     def excess(types: Types) -> float:
         held = (*types, *forward.result_types(types))
@@ -124,7 +123,7 @@ def _halved(types: Types, axes: list[Axes]) -> Types | None:
     ]
 
 
-def _made_up(forward: "Forward", types: Types, device: jax.Device) -> tuple["Forward", Arrays]:
+def _made_up(forward: Forward, types: Types, device: jax.Device) -> tuple[Forward, Arrays]:
     own = forward.op.stand_in(**forward.arguments(types)) if forward.op.stand_in else {}
     given, made = forward.tree.unflatten(types), {}
     axes = forward.tree.unflatten([any(map(is_batch, names)) for names in forward.axes(types)[0]])

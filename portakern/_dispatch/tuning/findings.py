@@ -71,13 +71,18 @@ def found(
 ) -> Findings:
     """What the store has under any of `stored_as`, or else what `attempt` gives, under the first.
 
-    `kind` names the question to the job's other processes, whose stores may differ.
+    The others are `portakern tune`'s. `kind` names the question to the job's other processes, whose
+    stores may differ.
     """
     if (before := known(call, kind, kernels)) is not None:
         return before
-    stored = (records.fresh(call.platform, call.chip, each, kernels) for each in stored_as)
-    own = next((each for each in stored if {r.kernel for r in each} == kernels.keys()), None)
-    own = _attempted(call, stored_as[0], kernels, attempt) if own is None else own
+    for stored in stored_as:
+        own = records.fresh(call.platform, call.chip, stored, kernels)
+        if {result.kernel for result in own} == kernels.keys():
+            origin = origin if stored is stored_as[0] else Findings.origin
+            break
+    else:
+        own = _attempted(call, stored_as[0], kernels, attempt)
     findings = Findings(job.agreed(call.platform, kind, own), own, origin)
     for name, kernel in kernels.items():
         problems = [result.problem for result in findings.results if result.kernel == name]
@@ -105,7 +110,7 @@ def _attempted(
 
 
 def signed(result: Result, kernel: Kernel | None) -> Result:
-    return dataclasses.replace(result, sources=kernel and sources.digest(kernel))
+    return dataclasses.replace(result, sources=sources.digest(kernel) if kernel else None)
 
 
 def _warn(call: Call, kernel: Kernel, where: str, problem: str) -> None:

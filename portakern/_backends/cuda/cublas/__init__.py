@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern._backends.cuda import chips, limits
+from portakern._backends.cuda import chips, limits, matmul, ragged_dot
 from portakern._backends.cuda.cublas import operands
 from portakern._backends.cuda.cublas.slabs import Products
 from portakern.extend import ACTIVATIONS, Call, Kernel, QuantizedArray, Slower, gated_mlp_backward
 
 _SLABS = (1 << 24, 1 << 26)  # in elements
+_MOST_UNEXPANDED = 512  # rows. With more, writing the weight out costs little beside the product.
 
 
 def _weights(call: Call) -> tuple[Any, ...]:
@@ -25,18 +26,24 @@ def _supports(call: Call) -> str | None:
         return "it takes only quantized weights"
     if reason := limits.objection(call, (*limits.HALVES, "float32")):
         return reason
-    if math.prod(call.arrays[0].shape[:-1]) <= limits.FEW_ROWS * math.prod(weights[0].shape[:-2]):
+    rows = math.prod(call.arrays[0].shape[:-1]) / math.prod(weights[0].shape[:-2])
+    if rows <= limits.FEW_ROWS:
         return Slower(f"it is meant for more than {limits.FEW_ROWS} rows a weight")
+    in_registers = (ragged_dot if call.op == "ragged_dot" else matmul).supports(call) is None
+    if rows <= _MOST_UNEXPANDED and in_registers and not _is_eight_bit(call):
+        return Slower("it would expand the weight in memory, which mosaic_gpu does not")
     return None
 
 
-def _configure(call: Call) -> list[dict[str, Any]]:
+def _is_eight_bit(call: Call) -> bool:
     weights, input_format = _weights(call), call.options["input_format"]
     types = (operands.level_type(w, input_format, call.arrays[0].dtype) for w in weights)
-    eight_bit = any(dtype is not None for dtype in types)
-    eight_bit = (
-        eight_bit and chips.chip_of(call).capability >= chips.FIRST_WITH_8_BITS[input_format]
-    )
+    has_levels = any(dtype is not None for dtype in types)
+    return has_levels and chips.chip_of(call).capability >= chips.FIRST_WITH_8_BITS[input_format]
+
+
+def _configure(call: Call) -> list[dict[str, Any]]:
+    weights, eight_bit = _weights(call), _is_eight_bit(call)
     is_large = max(math.prod(w.shape) for w in weights) > _SLABS[0]
     return [{"slab": slab, "eight_bit": eight_bit} for slab in _SLABS[: 1 + is_large]]
 

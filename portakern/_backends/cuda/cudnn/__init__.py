@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from portakern._backends.blockwise.sizes import round_up
 from portakern._backends.cuda import attention as mosaic
 from portakern._backends.cuda import chips, limits
 from portakern._backends.cuda.cudnn import library
 from portakern._backends.cuda.cudnn.masks import Masks, bias_shape, masks_of
-from portakern._backends.cuda.hopper import round_up
 from portakern.extend import Call, Kernel, Slower
 
 _MOST_BLOCKS = 65_535  # the batch and the heads are axes of CUDA's grid

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from portakern._backends.blockwise.sizes import round_up
 from portakern._backends.cuda import chips
-from portakern._backends.cuda.hopper import round_up
 from portakern._compat import CUDNN, lacking, private
 
 _OLDEST, _FAULTY = 9_00_00, (9_10_00, 9_10_01)

@@ -1,222 +1,206 @@
-"""Attention with a running softmax, for many queries and for a decoding step's few."""
+"""Attention with a running softmax, for many queries, for a decoding step's few and for pages."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from portakern._backends.cuda.hopper import ROWS, round_up
-from portakern._backends.cuda.mosaic import launch
-from portakern._backends.cuda.mosaic.softmax import LOG2_E, TMA_ROWS, Logits, cleaned, streamable
-from portakern._backends.cuda.mosaic.visibility import Band, Mask
+from portakern._backends.blockwise import block_mask, mods
+from portakern._backends.blockwise.sizes import round_up
+from portakern._backends.cuda.mosaic import vectors
+from portakern._backends.cuda.mosaic.keys import Dense, Paged
+from portakern._backends.cuda.mosaic.launch import Program, side_by_side
+from portakern._backends.cuda.mosaic.logits import Logits, Places
+from portakern._backends.cuda.mosaic.vectors import finite, spread
+from portakern._backends.cuda.mosaic.visibility import Band, Rules, Shown, Visits, shown_blocks
+from portakern._backends.cuda.tiling import ROWS, most_warpgroups
+from portakern.extend import Tiles
 
-
-def prefill(
-    arrays: tuple[Any, ...], options: dict[str, Any], *, size: int, key_block: int, stages: int
-) -> tuple[jax.Array, jax.Array]:
-    """Two warpgroups share each block of keys, so one's softmax overlaps the other's products."""
-    query, key, value = arrays
-    batch, queries, heads, _ = query.shape
-    key_heads, warpgroups = key.shape[2], 2
-    members, rows = heads // key_heads, round_up(queries, warpgroups * ROWS)
-    blocks = rows // (warpgroups * ROWS)
-
-    def body(position: Any, operands: Any, results: Any, own: Any, sums: Any, ready: Any) -> None:
-        query, key, value, sinks, rules = operands
-        b, key_head, countdown, member = position
-        # A causal mask gives the last queries the most work, so they start first.
-        block, head = blocks - 1 - countdown, key_head * members + member
-        mask = Mask(rules, b, block, key_block)
-
-        def compute(loop: Any) -> None:
-            wg = launch.warpgroup(warpgroups)
-            first_row = (block * warpgroups + wg) * ROWS
-            span, tile = pl.ds(first_row, ROWS), own.at[wg]
-            plgpu.copy_gmem_to_smem(query.at[b, span, head], tile, ready.at[wg])
-            plgpu.barrier_wait(ready.at[wg])
-
-            def step(indices: Any, fetched: Any, state: Any) -> Any:
-                where = (first_row, mask.first + indices[0])
-                return _update(state, tile, fetched, Logits.of(options), mask, where)
-
-            out, log_sum = _finish(loop(step, _start(size, None if sinks is None else sinks[head])))
-            tile[...] = out.astype(tile.dtype)
-            sums[wg] = log_sum
-            launch.write(
-                (tile, results[0].at[b, span, head]), (sums.at[wg], results[1].at[b, head, span])
-            )
-
-        sources = _sources(key, value, (b, key_head), mask, mask.first, key_block)
-        steps = (mask.end - mask.first,)
-        launch.stream(compute, sources, steps=steps, stages=stages, warpgroups=warpgroups)
-
-    sinks = options["sinks"]
-    out, log_sums = launch.launch(
-        "attention",
-        body,
-        (
-            launch.padded(query, {1: rows, 3: size}),
-            streamable(key, key_block, size),
-            streamable(cleaned(value, options["key_value_seq_lengths"]), key_block, size),
-            None if sinks is None else sinks.astype(jnp.float32) * LOG2_E,
-            Band.of(query, key, options).rules(warpgroups * ROWS, key_block),
-        ),
-        (
-            jax.ShapeDtypeStruct((batch, rows, heads, size), query.dtype),
-            jax.ShapeDtypeStruct((batch, heads, rows), jnp.float32),
-        ),
-        grid=(batch, key_heads, blocks, members),
-        warpgroups=warpgroups,
-        scratch=(
-            plgpu.SMEM((warpgroups, ROWS, size), query.dtype),
-            plgpu.SMEM((warpgroups, ROWS), jnp.float32),
-            plgpu.Barrier(num_barriers=warpgroups),
-        ),
-    )
-    return out[:, :queries, :, : value.shape[3]], log_sums.mT[:, :queries]
+Results = tuple[jax.Array, jax.Array]  # the result and the residual
 
 
-def decode(
-    arrays: tuple[Any, ...],
-    options: dict[str, Any],
+def attend(
+    sm: int, query: jax.Array, keys: Dense, options: Mapping[str, Any], splits: int
+) -> Results:
+    """With `splits`, that many thread blocks share the keys that are visible at run time."""
+    sizes, queries, lengths = keys.sizes, query.shape[1], options["key_value_seq_lengths"]
+    band = Band.of(query.shape[0], (queries, sizes.length), options)
+    if splits:
+        program = Program("decode_attention", sm)
+        shown = shown_blocks(options, band.shape, (queries, sizes.block))
+        keys = keys.prepared(program, lengths, is_read_once=True)
+        return _folded(program, query, keys, options, band, shown, splits=splits)
+    # With two warpgroups, one's softmax overlaps the other's products.
+    program = Program("attention", sm, most_warpgroups(sm))
+    block = (program.warpgroups * ROWS, sizes.block)
+    keys = keys.prepared(program, lengths, is_read_once=False)
+    rules = band.rules(*block, shown_blocks(options, band.shape, block))
+    out, peak, total = _run(program, query, keys, Logits.of(options), rules, options["sinks"])
+    return out[0, :, :queries, :, : sizes.value_size], (peak + jnp.log(total))[0, :, :queries]
+
+
+def attend_tiles(
+    sm: int, keys: Paged, options: Mapping[str, Any], query: jax.Array, tiles: Tiles
+) -> Results:
+    """Each tile is a sequence of its own. Its keys are never split, so no bit follows the batch."""
+    (count, height, _, _), sizes = query.shape, keys.sizes
+    placed = {"is_causal": True, "query_offset": tiles.position, "query_seq_lengths": tiles.size}
+    band, shown = Band.of(count, (height, sizes.length), {**options, **placed}), []
+    if (mask := options[mods.MASK]) is not None:
+        some = block_mask.shown_to_tiles(mask, tiles, height, sizes.length, sizes.block)[:, None]
+        shown = [Shown(some, jnp.zeros_like(some))]
+    return _folded(Program("paged_attention", sm), query, keys, options, band, shown, tiles=tiles)
+
+
+def _folded(
+    program: Program,
+    query: jax.Array,
+    keys: Dense | Paged,
+    options: Mapping[str, Any],
+    band: Band,
+    shown: list[Shown],
     *,
-    size: int,
-    key_block: int,
-    stages: int,
-    splits: int,
-) -> tuple[jax.Array, jax.Array]:
-    """The queries of all the heads that share a key head form one tile, so the cache is read once.
-
-    `splits` thread blocks share the keys that are visible at run time, and XLA merges their parts.
-    """
-    query, key, value = arrays
-    batch, queries, heads, _ = query.shape
-    key_heads = key.shape[2]
+    splits: int = 1,
+    tiles: Tiles | None = None,
+) -> Results:
+    """The queries of all the heads that share a key head form one tile, so keys are read once."""
+    (batch, queries, heads, _), key_heads = query.shape, keys.sizes.heads
     members = heads // key_heads
-    rows = round_up(queries * members, TMA_ROWS)
-
-    def body(position: Any, operands: Any, results: Any, tile: Any, ready: Any) -> None:
-        query, key, value, lengths, rules = operands
-        b, split, key_head = position
-        plgpu.copy_gmem_to_smem(query.at[b, key_head], tile, ready)
-        mask = Mask(rules, b, 0, key_block)
-        share = lax.div(mask.end - mask.first + splits - 1, splits)
-        first = mask.first + split * share
-        length = None if lengths is None else lengths[b]
-
-        def step(indices: Any, fetched: Any, state: Any) -> Any:
-            block = first + indices[0]
-            if length is not None:
-                _clean(fetched["value"], length - block * key_block)
-            return _update(state, tile, fetched, Logits.of(options), mask, (0, block))
-
-        def compute(loop: Any) -> None:
-            plgpu.barrier_wait(ready)
-            out, log_sum = _finish(loop(step, _start(size, None)))
-
-            def store(part: Any, sums: Any) -> None:
-                part[...], sums[...] = out, log_sum
-                parts, log_sums = (ref.at[b, key_head, split] for ref in results)
-                launch.write((part.at[:rows], parts), (sums, log_sums))
-
-            # Allocated after the pipeline, whose memory it then reuses.
-            pl.run_scoped(store, *(plgpu.SMEM(a.shape, a.dtype) for a in (out, log_sum)))
-
-        sources = _sources(key, value, (b, key_head), mask, first, key_block)
-        steps = (jnp.maximum(jnp.minimum(mask.end - first, share), 0),)
-        launch.stream(compute, sources, steps=steps, stages=stages, warpgroups=1)
-
-    band = Band.of(query, key, options)
-    folded = query.reshape(batch, queries, key_heads, members, -1).swapaxes(1, 2)
-    parts, log_sums = launch.launch(
-        "decode_attention",
-        body,
-        (
-            launch.padded(folded.reshape(batch, key_heads, -1, query.shape[3]), {2: ROWS, 3: size}),
-            streamable(key, key_block, size),
-            streamable(value, key_block, size),
-            None if options["key_value_seq_lengths"] is None else band.lengths[1],
-            band.rules(ROWS, key_block, members),
-        ),
-        (
-            jax.ShapeDtypeStruct((batch, key_heads, splits, rows, size), jnp.float32),
-            jax.ShapeDtypeStruct((batch, key_heads, splits, ROWS), jnp.float32),
-        ),
-        grid=(batch, splits, key_heads),
-        warpgroups=1,
-        scratch=(plgpu.SMEM((ROWS, size), query.dtype), plgpu.Barrier()),
-    )
+    rows = query.reshape(batch, queries, key_heads, members, -1).swapaxes(2, 3)
+    rows = rows.reshape(batch, queries * members, key_heads, -1)
+    rules = band.rules(ROWS, keys.sizes.block, shown, members)
+    folding = _Folding(tiles and (tiles.sequence, tiles.row), members, splits)
+    found = _run(program, rows, keys, Logits.of(options), rules, None, folding)
 
     def unfolded(array: jax.Array) -> jax.Array:
-        """[B, K, splits, rows, ...] as [splits, B, T, N, ...]."""
         rest = array.shape[4:]
-        array = array[:, :, :, : queries * members]
-        array = array.reshape(batch, key_heads, splits, queries, members, *rest)
-        return jnp.moveaxis(array, (2, 3), (0, 2)).reshape(splits, batch, queries, heads, *rest)
+        array = array[:, :, : queries * members]
+        array = array.reshape(splits, batch, queries, members, key_heads, *rest).swapaxes(3, 4)
+        return array.reshape(splits, batch, queries, heads, *rest)
 
-    out, residual = _merged(unfolded(parts), unfolded(log_sums), options["sinks"])
-    return out[..., : value.shape[3]].astype(query.dtype), residual
-
-
-def _merged(parts: jax.Array, log_sums: jax.Array, sinks: Any) -> tuple[jax.Array, jax.Array]:
-    residual = jax.nn.logsumexp(log_sums, 0)
-    if sinks is not None:
-        residual = jnp.logaddexp(residual, sinks.astype(jnp.float32))
-    shares = jnp.exp(log_sums - _finite(residual))
-    return (parts * shares[..., None]).sum(0), residual
+    parts, peaks, totals = map(unfolded, found)
+    sinks = -jnp.inf if options["sinks"] is None else options["sinks"].astype(jnp.float32)
+    peak = finite(jnp.maximum(peaks.max(0), sinks))
+    shares = totals * jnp.exp(peaks - peak)
+    total = shares.sum(0) + jnp.exp(sinks - peak)
+    out = (parts * (shares / _nonzero(total))[..., None]).sum(0)
+    return out[..., : keys.sizes.value_size].astype(query.dtype), peak + jnp.log(total)
 
 
-def _sources(key: Any, value: Any, head: Any, mask: Mask, first: Any, block: int) -> dict[str, Any]:
-    shape = (None, block, None, key.shape[3])
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Folding:
+    """`members` heads take turns along the rows. `origins` are each tile's sequence and row."""
 
-    def index(step: Any) -> Any:
-        return head[0], first + step, head[1], 0
+    origins: Any = None
+    members: int = dataclasses.field(default=1, metadata={"static": True})
+    splits: int = dataclasses.field(default=1, metadata={"static": True})
 
-    blocks = {"key": (key, shape, index), "value": (value, shape, index)}
-    return blocks | mask.sources(lambda step: first + step)
+    def origin(self, batch: Any) -> tuple[Any, Any]:
+        return (batch, 0) if self.origins is None else tuple(ref[batch] for ref in self.origins)
+
+    def places(self, origin: Any, head: Any, rows: jax.Array, keys: jax.Array) -> Places:
+        if self.members > 1:
+            head = head * self.members + lax.rem(rows, self.members)
+            rows = lax.div(rows, self.members)
+        return Places(origin[0], head, origin[1] + rows, keys)
 
 
-def _clean(values: Any, count: Any) -> None:
-    """Zeros the rows from `count` on, in shared memory: a pass over the cache would cost more."""
+def _run(
+    program: Program,
+    query: jax.Array,
+    keys: Dense | Paged,
+    logits: Logits,
+    rules: Rules,
+    sinks: Any,
+    folding: _Folding | None = None,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each split's result, largest logit and sum of weights, as [splits, B, rows, N, ...].
 
-    @pl.when(count < values.shape[0])
-    def _() -> None:
-        for start in range(0, values.shape[0], ROWS):
-            part = values.at[start : start + ROWS]
-            inside = launch.indices(part.shape, 0) < count - start
-            part[...] = jnp.where(inside, part[...], 0)
-        plgpu.commit_smem()
+    With `folding` the results are float32, since they are yet to be merged.
+    """
+    (batch, queries, heads, _), sizes = query.shape, keys.sizes
+    members, rows = heads // sizes.heads, round_up(queries, program.warpgroups * ROWS)
+    blocks, splits = rows // (program.warpgroups * ROWS), folding.splits if folding else 1
+    is_final = folding is None
+
+    def body(
+        position: Any, operands: Any, results: Any, own: Any, ready: Any, scratch: Any
+    ) -> None:
+        query, keys, logits, rules, sinks, folding = operands
+        b, split, key_head, countdown, member = position
+        # A causal mask gives the last queries the most work, so they start first.
+        block, head = blocks - 1 - countdown, key_head * members + member
+        visits, origin = Visits(rules, b, block, sizes.block, split, splits), folding.origin(b)
+
+        def compute(loop: Any) -> None:
+            first_row = (block * program.warpgroups + program.warpgroup()) * ROWS
+            span, columns = pl.ds(first_row, ROWS), pl.ds(head * sizes.size, sizes.size)
+            tile = own.at[program.warpgroup()]
+            program.fetch([(query.at[b, span, columns], tile)], *ready)
+
+            def step(indices: Any, fetched: Any, state: Any) -> Any:
+                column_block = visits.block(indices[0])
+
+                def places() -> Places:
+                    return folding.places(origin, head, *visits.indices(first_row, column_block))
+
+                products = program.cores.row_products(tile, fetched["key"])
+                scores = logits.scores(products, places())
+                scores = visits.masked(scores, first_row, column_block, fetched, logits, places)
+                return _update(program, state, scores, fetched["value"], logits, places())
+
+            sink = None if sinks is None else sinks[head]
+            peak, total, weighted = loop(step, _start(sizes.size, sink))
+            out = weighted * spread(1 / _nonzero(total), weighted.shape)
+            program.store(results[0].at[split, b, span, columns], out, *[own] * is_final)
+            for ref, vector in zip(results[1:], (peak / logits.unit, total), strict=True):
+                program.store(ref.at[split, b, head, span], vector)
+
+        keys.stream(program, compute, visits, origin[0], key_head, *scratch)
+
+    per_row = jax.ShapeDtypeStruct((splits, batch, heads, rows), jnp.float32)
+    dtype = query.dtype if is_final else jnp.float32
+    sinks = None if sinks is None else sinks.astype(jnp.float32) * logits.unit
+    (out, peak, total), _ = program.launch(
+        body,
+        (side_by_side(query, rows, sizes.size), keys, logits, rules, sinks, folding or _Folding()),
+        (jax.ShapeDtypeStruct((splits, batch, rows, heads * sizes.size), dtype), per_row, per_row),
+        grid=(batch, splits, sizes.heads, blocks, members),
+        scratch=(
+            program.tiles((ROWS, sizes.size), query.dtype),
+            program.arrivals(1),
+            keys.scratch(program, query.dtype),
+        ),
+        is_exact=bool(logits.mods),
+    )
+    return out.reshape(splits, batch, rows, heads, sizes.size), peak.mT, total.mT
 
 
 def _start(size: int, sink: Any) -> Any:
     """Each row's largest logit, its sum of weights and its weighted values."""
-    peak, total = (-jnp.inf, 0) if sink is None else (sink, 1)
-    vectors = (jnp.full((ROWS,), value, jnp.float32) for value in (peak, total))
-    return *(plgpu.layout_cast(vector, launch.PER_ROW) for vector in vectors), launch.zeros(size)
+    values = (-jnp.inf, 0) if sink is None else (sink, jnp.where(sink == -jnp.inf, 0.0, 1.0))
+    return *map(vectors.for_each_row, values), vectors.zeros(size)
 
 
-def _update(state: Any, query: Any, fetched: Any, logits: Logits, mask: Mask, where: Any) -> Any:
+def _update(
+    program: Program, state: Any, scores: jax.Array, values: Any, logits: Logits, places: Places
+) -> Any:
     peak, total, weighted = state
-    scores = logits.squashed(launch.row_products(query, fetched["key"]))
-    scores = mask.applied(scores, where[0], where[1], fetched)
     new_peak = jnp.maximum(peak, scores.max(1) * logits.gain)
-    shift = _finite(new_peak)
-    weights = jnp.exp2(scores * logits.gain - launch.spread(shift, scores.shape))
-    decay = jnp.exp2(peak - shift)
+    shift = finite(new_peak)
+    weights = logits.power(scores * logits.gain - spread(shift, scores.shape))
+    decay = logits.power(peak - shift)
     total = total * decay + weights.sum(1)
-    weighted *= launch.spread(decay, weighted.shape)
-    weighted = launch.add_product(weighted, weights.astype(query.dtype), fetched["value"])
-    return new_peak, total, weighted
+    for factors in logits.dropout(places):
+        weights *= factors
+    weighted *= spread(decay, weighted.shape)
+    return new_peak, total, program.cores.add_product(weighted, weights, values)
 
 
-def _finish(state: Any) -> tuple[jax.Array, jax.Array]:
-    peak, total, weighted = state
-    total = jnp.where(total == 0, 1.0, total)
-    return weighted * launch.spread(1 / total, weighted.shape), peak / LOG2_E + jnp.log(total)
-
-
-def _finite(peak: jax.Array) -> jax.Array:
-    return jnp.where(peak == -jnp.inf, 0.0, peak)
+def _nonzero(total: jax.Array) -> jax.Array:
+    return jnp.where(total == 0, 1.0, total)

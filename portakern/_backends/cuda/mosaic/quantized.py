@@ -1,7 +1,7 @@
 """The product with a quantized weight, which is expanded only in registers.
 
-It computes the transpose, W^T x^T. wgmma takes its left operand from registers and lets the right
-one be as narrow as 8, so one row of x wastes little.
+It computes the transpose, W^T x^T. The tensor cores take a left operand from registers and let
+the right one be narrow, so one row of x wastes little.
 
 A thread keeps whole words of codes. Cutting the same field from each word of a block gives every
 eighth (or fourth) row of W, so the fields side by side are the block's rows in another order. XLA
@@ -16,8 +16,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from portakern._backends.cuda.hopper import DEPTH, ROWS, round_up, scale_rows
-from portakern._backends.cuda.mosaic import launch, tiles
+from portakern._backends.blockwise.sizes import round_up
+from portakern._backends.cuda.mosaic import launch, tiles, vectors
+from portakern._backends.cuda.mosaic.products import transposed
+from portakern._backends.cuda.tiling import DEPTH, ROWS, scale_rows
 from portakern.extend import FORMATS, Integers, QuantizedArray, untile
 
 
@@ -27,6 +29,7 @@ def product(
     groups: jax.Array | None,
     dtype: Any,
     *,
+    sm: int,
     height: int,
     warpgroups: int,
     splits: int,
@@ -40,13 +43,14 @@ def product(
     words, steps = DEPTH * numbers.bits // 32, pl.cdiv(w.shape[-2], DEPTH)
     share, rows = pl.cdiv(steps, splits), round_up(x.shape[0], height)
     splits = pl.cdiv(steps, share)
-    weight, steps_per_scale = _operands(w, warpgroups * ROWS)
+    program = launch.Program(f"{w.format}_product", sm, warpgroups)
+    weight, steps_per_scale = _operands(w, program)
     _, count, _, width = weight["codes"].shape
     per_tile, runs = width // (warpgroups * ROWS), DEPTH // min(scale_rows(w), DEPTH)
     grid = tiles.banded(rows // height, count * per_tile)
     part_type = jnp.dtype(dtype if splits == 1 else jnp.float32)
 
-    def body(position: Any, operands: Any, result: Any, staged: Any) -> None:
+    def body(position: Any, operands: Any, result: Any, *staging: Any) -> None:
         x, weight, groups = operands
         split, band, column, place = position
         row, first = band * grid[2] + place, split * share
@@ -54,18 +58,16 @@ def product(
         tile, part = lax.div(column, per_tile), lax.rem(column, per_tile)
 
         def compute(loop: Any) -> None:
-            wg = launch.warpgroup(warpgroups)
+            wg = program.warpgroup()
 
             def step(_: Any, fetched: Any, total: jax.Array) -> jax.Array:
                 values = _expanded(fetched, pl.ds(wg * ROWS, ROWS), numbers)
-                launch.release_loads()
-                return launch.add_product(total, values, launch.transposed(fetched["x"]))
+                return program.cores.add_product(total, values, transposed(fetched["x"]))
 
-            total = loop(step, launch.zeros(height)).astype(part_type)
-            out = staged.at[wg]
-            launch.transposed(out)[...] = plgpu.layout_cast(total, plgpu.Layout.WGMMA_TRANSPOSED)
+            total = loop(step, vectors.zeros(height))
             span = pl.ds((column * warpgroups + wg) * ROWS, ROWS)
-            launch.write((out, result.at[split, pl.ds(row * height, height), span]))
+            tile = result.at[split, pl.ds(row * height, height), span]
+            program.store(tile, total, *staging, is_transposed=True)
 
         def source(name: str) -> Any:
             size, every = (words, 1) if name == "codes" else (runs, steps_per_scale)
@@ -74,14 +76,14 @@ def product(
 
         @pl.when(row < rows // height if groups is None else group >= 0)
         def _() -> None:
-            sources = {name: source(name) for name in weight}
+            small = {name: source(name) for name in weight}
+            sources = {"codes": small.pop("codes")}
             sources["x"] = (x, (height, DEPTH), lambda k: (row, first + k))
             count = jnp.minimum(steps - first, share) if steps % share else share
-            launch.stream(compute, sources, steps=(count,), stages=stages, warpgroups=warpgroups)
+            program.stream(compute, sources, small=small, steps=(count,), stages=stages)
 
     x = launch.padded(x, {0: rows, 1: steps * DEPTH})
-    parts = launch.launch(
-        f"{w.format}_product",
+    parts, _ = program.launch(
         body,
         (
             x.reshape(rows, steps, words, -1).mT.reshape(x.shape),
@@ -90,18 +92,17 @@ def product(
         ),
         jax.ShapeDtypeStruct((splits, rows, count * width), part_type),
         grid=(splits, *grid),
-        warpgroups=warpgroups,
-        scratch=(plgpu.SMEM((warpgroups, height, ROWS), part_type),),
+        scratch=program.staging((height, ROWS), part_type),
     )
     return parts[:, :, :columns].sum(0).astype(dtype)
 
 
-def _operands(w: QuantizedArray, least_width: int) -> tuple[dict[str, jax.Array], int]:
+def _operands(w: QuantizedArray, program: launch.Program) -> tuple[dict[str, jax.Array], int]:
     """The leaves as [E, tiles, rows, width], and how many steps share a row of scales.
 
     A usual weight is passed as it is. Narrow tiles are joined, and odd groups are cut into runs.
     """
-    row, run = FORMATS[w.format], scale_rows(w)
+    row, run, least_width = FORMATS[w.format], scale_rows(w), program.warpgroups * ROWS
     scales = w.scales
     if scales.dtype == jnp.uint8 or w.outer_scales is not None:
         scales = row.decode_scales(scales) * (1 if w.outer_scales is None else w.outer_scales)
@@ -109,12 +110,11 @@ def _operands(w: QuantizedArray, least_width: int) -> tuple[dict[str, jax.Array]
     leaves = {name: leaf for name, leaf in grouped.items() if leaf is not None}
     if run < w.group_size:
         leaves = {name: jnp.repeat(leaf, w.group_size // run, -2) for name, leaf in leaves.items()}
+    runs = max(DEPTH // run, 1)
     leaves = {
-        name: launch.padded(a, {a.ndim - 2: max(a.shape[-2], DEPTH // run)})
-        for name, a in leaves.items()
+        n: launch.padded(a, {a.ndim - 2: round_up(a.shape[-2], runs)}) for n, a in leaves.items()
     }
-    # TMA sees the codes as tiles of 8 words, and reads zeros past the last.
-    words = max(round_up(w.codes.shape[-2], 8), DEPTH * row.bits // 32)
+    words = program.whole_blocks(w.codes.shape[-2], DEPTH * row.bits // 32)
     leaves["codes"] = launch.padded(w.codes, {w.codes.ndim - 2: words})
 
     def widened(leaf: jax.Array) -> jax.Array:
@@ -130,17 +130,19 @@ def _operands(w: QuantizedArray, least_width: int) -> tuple[dict[str, jax.Array]
 
 def _expanded(fetched: dict[str, Any], columns: Any, numbers: Any) -> jax.Array:
     """A block of W^T as bfloat16 [columns, DEPTH]."""
-    codes = launch.transposed(fetched["codes"].at[:, columns])
+    codes = transposed(fetched["codes"].at[:, columns])
     words = plgpu.load(codes, layout=plgpu.Layout.WGMMA_TRANSPOSED, optimized=False)
-    words = plgpu.layout_cast(words, launch.MATRIX)
+    words = plgpu.layout_cast(words, vectors.MATRIX)
 
     def per_word(name: str) -> Any:
         if (ref := fetched.get(name)) is None:
             return None
-        runs = (launch.per_row(ref.at[i, columns]).astype(jnp.float32) for i in range(ref.shape[0]))
-        found, *later = (launch.spread(run, words.shape) for run in runs)
+        runs = (
+            vectors.per_row(ref.at[i, columns]).astype(jnp.float32) for i in range(ref.shape[0])
+        )
+        found, *later = (vectors.spread(run, words.shape) for run in runs)
         for i, run in enumerate(later, 1):
-            reached = launch.indices(words.shape, 1) >= i * words.shape[1] // ref.shape[0]
+            reached = vectors.indices(words.shape, 1) >= i * words.shape[1] // ref.shape[0]
             found = jnp.where(reached, run, found)
         return found
 
@@ -165,8 +167,5 @@ def _levels(words: jax.Array, shift: int, numbers: Any) -> jax.Array:
         bits = words & jnp.uint32(field << shift) | jnp.uint32((127 + power) << 23)
         return lax.bitcast_convert_type(bits, jnp.float32) - (2.0**power - numbers.lowest)
     if numbers == FORMATS["fp8_e4m3"].numbers:
-        # These bits as a float16 are the level over 256, subnormals included.
-        top = lax.bitcast_convert_type(words << (24 - shift), jnp.int32)
-        bits = ((top >> 17) & ~0x407F).astype(jnp.int16)
-        return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 256
+        return vectors.from_e4m3(lax.bitcast_convert_type(words << (24 - shift), jnp.int32))
     return numbers.decode(lax.bitcast_convert_type((words >> shift) & field, jnp.int32))

@@ -94,7 +94,7 @@ def launch(
     grid: tuple[int, ...],
     threads: int,
 ) -> Sequence[jax.Array]:
-    """Runs a kernel on the fields of its `Arguments`, by name, and gives its results in their order.
+    """Runs a kernel on the fields of its `Arguments`, by name. It gives the results in order.
 
     A field is an array, None for null, the type of a result, `InPlace`, a list for an array of
     fields, or a mapping for a struct.

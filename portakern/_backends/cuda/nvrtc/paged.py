@@ -4,21 +4,28 @@ from typing import Any
 
 import jax
 
+from portakern._backends.cuda import paged as mosaic
 from portakern._backends.cuda.nvrtc import attention, decode, launcher
-from portakern.extend import Call, Kernel, Tiles, attend_in_tiles
+from portakern.extend import Call, Kernel, Slower, Tiles, attend_in_tiles
 
 _PAGE_UNIT, _TILE_ROWS = 16, 16
+_MOST_NEW_TOKENS = 4  # for each sequence on average, as with draft tokens
 
 
 def _supports(call: Call) -> str | None:
     if reason := launcher.objection(call):
         return reason
-    query, cache = call.arrays[:2]
+    query, cache, table, _ = call.arrays
     if cache.format is None and cache.keys.dtype != query.dtype:
         return "it takes a cache of 8 bits or of the query's dtype"
     if cache.page_size % _PAGE_UNIT:
         return f"it takes pages of a multiple of {_PAGE_UNIT} tokens"
-    return attention.head_objection(call, cache.keys, cache.values)
+    if reason := attention.head_objection(call, cache.keys, cache.values):
+        return reason
+    has_prompts = query.shape[0] > _MOST_NEW_TOKENS * table.shape[0]
+    if has_prompts and mosaic.supports(call) is None:
+        return Slower(f"it would read a prompt's keys again for every {_TILE_ROWS} rows")
+    return None
 
 
 def _forward(

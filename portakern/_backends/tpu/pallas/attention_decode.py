@@ -12,16 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from portakern._backends.blockwise import block_mask
+from portakern._backends.blockwise.sizes import count, pad_to
 from portakern._backends.tpu.chips import SUBLANES, Chip
-from portakern._backends.tpu.mods import Varies, reads_of
 from portakern._backends.tpu.pallas import attention_layout as shared
-from portakern._backends.tpu.pallas import block_mask, diagonals, running_softmax
+from portakern._backends.tpu.pallas import diagonals, running_softmax
 from portakern._backends.tpu.pallas.launch import Blocked, launch, nbytes
 from portakern._backends.tpu.pallas.logits import Block, base_of
 from portakern._backends.tpu.pallas.mods_by_token import ModsByToken
 from portakern._backends.tpu.pallas.vectors import dot, finite, positions, select
 from portakern._backends.tpu.problem import Problem
-from portakern._backends.tpu.sizes import count, pad_to
+from portakern._backends.tpu.reads import Varies, reads_of
 from portakern.extend import Mod
 
 

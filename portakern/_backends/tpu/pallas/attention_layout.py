@@ -19,14 +19,14 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from portakern._backends.blockwise import block_mask
+from portakern._backends.blockwise.sizes import count, pad_to
 from portakern._backends.tpu.chips import SUBLANES
-from portakern._backends.tpu.pallas import block_mask
 from portakern._backends.tpu.pallas.launch import Blocked
 from portakern._backends.tpu.pallas.logits import Block, base_of
 from portakern._backends.tpu.pallas.mods_by_head import Keys, ModsByHead, Place, Skips
 from portakern._backends.tpu.pallas.vectors import positions
 from portakern._backends.tpu.problem import Blocks, Problem
-from portakern._backends.tpu.sizes import count, pad_to
 from portakern.extend import key_range
 
 

@@ -13,14 +13,16 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from portakern._backends.blockwise import block_mask
+from portakern._backends.blockwise.mods import MASK
+from portakern._backends.blockwise.sizes import count, pad_to, round_up
 from portakern._backends.tpu.chips import LANES, SUBLANES, Chip
-from portakern._backends.tpu.mods import MASK, Varies, reads_of
-from portakern._backends.tpu.pallas import block_mask, diagonals, running_softmax
+from portakern._backends.tpu.pallas import diagonals, running_softmax
 from portakern._backends.tpu.pallas.launch import Blocked, launch, nbytes
 from portakern._backends.tpu.pallas.logits import Block, base_of
 from portakern._backends.tpu.pallas.mods_by_token import ModsByToken
 from portakern._backends.tpu.pallas.vectors import dot, lanes_from, positions
-from portakern._backends.tpu.sizes import count, pad_to, round_up
+from portakern._backends.tpu.reads import Varies, reads_of
 from portakern.extend import Mod, Tiles
 
 

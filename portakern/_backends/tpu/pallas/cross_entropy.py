@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from portakern._backends.blockwise.sizes import count
 from portakern._backends.tpu import weights
 from portakern._backends.tpu.chips import LANES, Chip
 from portakern._backends.tpu.pallas.launch import launch, nbytes
@@ -26,7 +27,6 @@ from portakern._backends.tpu.pallas.vectors import (
     positions,
     trimmed,
 )
-from portakern._backends.tpu.sizes import count
 from portakern._backends.tpu.weights import Blocks
 
 _CHUNK = 256

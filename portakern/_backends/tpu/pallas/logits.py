@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from portakern._backends.tpu.elementwise import evaluate
-from portakern._backends.tpu.mods import DROPOUT, MASK, SCORE, with_slopes
+from portakern._backends.blockwise.elementwise import evaluate
+from portakern._backends.blockwise.mods import DROPOUT, MASK, SCORE, with_slopes
 from portakern.extend import Mod
 
 

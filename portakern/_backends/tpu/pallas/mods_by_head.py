@@ -12,22 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from portakern._backends.blockwise import block_mask
+from portakern._backends.blockwise.elementwise import held_as
+from portakern._backends.blockwise.mods import MASK, SCORE, leading_shape
+from portakern._backends.blockwise.sizes import count, pad_to, round_up
 from portakern._backends.tpu.chips import LANES
-from portakern._backends.tpu.elementwise import held_as
-from portakern._backends.tpu.mods import (
-    MASK,
-    SCORE,
-    STATES_PER_WORD,
-    Varies,
-    leading_shape,
-    reads_of,
-)
-from portakern._backends.tpu.pallas import block_mask, diagonals
+from portakern._backends.tpu.pallas import diagonals
 from portakern._backends.tpu.pallas.launch import Blocked
 from portakern._backends.tpu.pallas.logits import Block
 from portakern._backends.tpu.pallas.vectors import chunk_at, for_each
 from portakern._backends.tpu.problem import Blocks, Problem
-from portakern._backends.tpu.sizes import count, pad_to, round_up
+from portakern._backends.tpu.reads import STATES_PER_WORD, Varies, reads_of
 from portakern.extend import Mod
 
 _ALONG_KEYS = Varies.COLUMN, Varies.PAIR

@@ -9,10 +9,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from portakern._backends.blockwise.elementwise import held_as
+from portakern._backends.blockwise.sizes import pad_to
 from portakern._backends.tpu.chips import SUBLANES
-from portakern._backends.tpu.elementwise import held_as
 from portakern._backends.tpu.pallas import diagonals
-from portakern._backends.tpu.sizes import pad_to
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from portakern._backends.blockwise.sizes import count
 from portakern._backends.tpu import weights
 from portakern._backends.tpu.chips import CHIPS, LANES
 from portakern._backends.tpu.pallas.launch import launch, nbytes
 from portakern._backends.tpu.pallas.reader import Reader, interleave
 from portakern._backends.tpu.pallas.vectors import accumulate, chunk_at, for_each, select, trimmed
 from portakern._backends.tpu.pallas.visits import Visits, schedule
-from portakern._backends.tpu.sizes import count
 from portakern._backends.tpu.weights import Blocks
 from portakern.extend import FORMATS, QuantizedArray
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from portakern._backends.blockwise.sizes import count
 from portakern._backends.tpu.chips import LANES
 from portakern._backends.tpu.pallas.launch import Blocked
 from portakern._backends.tpu.pallas.vectors import chunk_at, dot, trimmed
-from portakern._backends.tpu.sizes import count
 from portakern._backends.tpu.weights import Blocks, run_of
 from portakern.extend import FORMATS, Integers, Minifloats, QuantizedArray, untile
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from portakern._backends.blockwise.sizes import count, round_up
 from portakern._backends.tpu import weights
 from portakern._backends.tpu.chips import CHIPS, LANES
 from portakern._backends.tpu.pallas.launch import launch, nbytes
 from portakern._backends.tpu.pallas.reader import Reader
 from portakern._backends.tpu.pallas.vectors import chunk_at, dot, for_each, select
 from portakern._backends.tpu.pallas.visits import Visits, schedule
-from portakern._backends.tpu.sizes import count, round_up
 from portakern._backends.tpu.weights import Blocks
 
 

@@ -3,12 +3,15 @@
 Every value is a boolean or has 32 bits. A bfloat16 one is held in float32 and rounded at each step.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+StandIns = Mapping[str, Callable[..., Any]]  # by the name of a primitive
 
 _CALLS = frozenset({"jit", "closed_call", "custom_jvp_call"})
 _COPIES = frozenset({"broadcast_in_dim", "copy", "reshape", "squeeze", "stage", "stop_gradient"})
@@ -29,6 +32,7 @@ _PRIMITIVES = {
     "float32": _NUMBERS | _SIGNED | _FLOATS | {"bitcast_convert_type"},
     "bfloat16": _NUMBERS | _SIGNED | _FLOATS,
 }
+_ALL = frozenset[str]().union(*_PRIMITIVES.values())
 
 
 def held_as(dtype: Any) -> np.dtype[Any]:
@@ -38,7 +42,7 @@ def held_as(dtype: Any) -> np.dtype[Any]:
     return np.dtype(np.uint32 if dtype == jnp.uint32 else np.int32)
 
 
-def lacking(jaxpr: Any) -> Iterator[str]:
+def lacking(jaxpr: Any, without: Collection[str] = ()) -> Iterator[str]:
     """Names whatever `evaluate` cannot run."""
     if jaxpr.constvars:
         yield "an array in a custom derivative"
@@ -51,8 +55,8 @@ def lacking(jaxpr: Any) -> Iterator[str]:
         if any(each.shape for each in types):
             yield f"{name} of vectors"
         elif name in _CALLS:
-            yield from lacking(_body(equation))
-        elif len(types) < 2 or name not in frozenset[str]().union(*_PRIMITIVES.values()):
+            yield from lacking(_body(equation), without)
+        elif len(types) < 2 or name in without or name not in _ALL:
             yield name
         elif name not in _PRIMITIVES.get(str(types[-2].dtype), _ANY) or types[0].dtype.itemsize > 4:
             yield f"{name} of {types[-2].dtype}"
@@ -64,10 +68,16 @@ def lacking(jaxpr: Any) -> Iterator[str]:
             yield f"{name} with {option}"
 
 
-def evaluate(jaxpr: Any, blocks: Sequence[jax.Array], shape: tuple[int, ...]) -> list[jax.Array]:
+def evaluate(
+    jaxpr: Any,
+    blocks: Sequence[jax.Array],
+    shape: tuple[int, ...],
+    stand_ins: StandIns | None = None,
+) -> list[jax.Array]:
     """The results, of `shape`. There is a block for each input, which broadcasts to that."""
     pairs = zip(blocks, jaxpr.invars, strict=True)
-    return _run(jaxpr, [_loaded(block, each.aval.dtype, shape) for block, each in pairs], shape)
+    inputs = [_loaded(block, each.aval.dtype, shape) for block, each in pairs]
+    return _run(jaxpr, inputs, shape, stand_ins or {})
 
 
 def _is_real(dtype: Any) -> bool:
@@ -85,7 +95,9 @@ def _loaded(block: Any, dtype: Any, shape: tuple[int, ...]) -> jax.Array:
     return block != 0 if dtype == jnp.bool_ else block
 
 
-def _run(jaxpr: Any, inputs: Sequence[jax.Array], shape: tuple[int, ...]) -> list[jax.Array]:
+def _run(
+    jaxpr: Any, inputs: Sequence[jax.Array], shape: tuple[int, ...], stand_ins: StandIns
+) -> list[jax.Array]:
     values = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def read(atom: Any) -> jax.Array:
@@ -95,26 +107,34 @@ def _run(jaxpr: Any, inputs: Sequence[jax.Array], shape: tuple[int, ...]) -> lis
 
     for equation in jaxpr.eqns:
         given = list(map(read, equation.invars))
+        own = functools.partial(equation.primitive.bind, **equation.params)
+        bind = stand_ins.get(equation.primitive.name, own)
         if equation.primitive.name in _CALLS:
-            results = _run(_body(equation), given, shape)
+            results = _run(_body(equation), given, shape, stand_ins)
         elif equation.primitive.multiple_results:
-            results = equation.primitive.bind(*given, **equation.params)
+            results = bind(*given)
         else:
-            results = [_apply(equation, *given)]
+            results = [_apply(equation, bind, *given)]
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
-def _apply(equation: Any, *inputs: jax.Array) -> jax.Array:
+def _negated(mask: jax.Array) -> jax.Array:
+    """Mosaic GPU cannot lower `~` of a mask."""
+    return jnp.where(mask, jnp.int32(0), jnp.int32(1)) != 0
+
+
+def _apply(equation: Any, bind: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
     name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
     if name in _COPIES:
         return inputs[0]
+    if name == "not" and dtype == jnp.bool_:
+        return _negated(inputs[0])
     if name == "ne":  # Mosaic's own is False for NaN.
-        return ~(inputs[0] == inputs[1])
+        return _negated(inputs[0] == inputs[1])
     if name == "select_n" and dtype == jnp.bool_:
-        return (~inputs[0] & inputs[1]) | (inputs[0] & inputs[2])
-    if name == "convert_element_type":
-        result = inputs[0].astype(dtype if dtype == jnp.bool_ else held_as(dtype))
-    else:
-        result = equation.primitive.bind(*inputs, **equation.params)
+        return (_negated(inputs[0]) & inputs[1]) | (inputs[0] & inputs[2])
+    if name == "convert_element_type" and dtype == jnp.bool_:  # Mosaic GPU's keeps the lowest bit.
+        return inputs[0] if inputs[0].dtype == jnp.bool_ else _negated(inputs[0] == 0)
+    result = inputs[0].astype(held_as(dtype)) if name == "convert_element_type" else bind(*inputs)
     return result.astype(dtype).astype(jnp.float32) if dtype == jnp.bfloat16 else result

@@ -1,18 +1,19 @@
 """Finds the blocks that a `mask_mod` hides or shows whole, in XLA, before a kernel starts."""
 
+import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from portakern._backends.tpu.mods import leading_shape
-from portakern._backends.tpu.pallas.vectors import positions
-from portakern._backends.tpu.sizes import block_of, count, pad_to
+from portakern._backends.blockwise.mods import leading_shape
+from portakern._backends.blockwise.sizes import block_of, count, pad_to
 from portakern.extend import Mod, Tiles
 
 HIDDEN, PARTLY, WHOLE = range(3)
 _STEP_LOGITS = 1 << 24  # how much of the mask is held at a time, unless one block is more
+_iota = functools.partial(jax.lax.broadcasted_iota, jnp.int32)
 
 
 def states(mask: Mod, shape: tuple[int, int], block: tuple[int, int]) -> jax.Array:
@@ -35,7 +36,7 @@ def states(mask: Mod, shape: tuple[int, int], block: tuple[int, int]) -> jax.Arr
             part = part.with_operands(
                 [_cut(a, start, sizes[axis], 2 + axis) for a in part.operands]
             )
-            inside &= positions((1, 1, *sizes), 2 + axis, start) < shape[axis]
+            inside &= start + _iota((1, 1, *sizes), 2 + axis) < shape[axis]
         seen = jnp.broadcast_to(part(), (*leading, *sizes))
         some, every = (
             each.reshape(*leading, block[0], together, block[1])
@@ -78,7 +79,7 @@ def next_shown(shown: jax.Array) -> jax.Array:
     A kernel asks for that one in its place, so a hidden block is never copied.
     """
     axis = shown.ndim - 1
-    index = positions(shown.shape, axis)
+    index = _iota(shown.shape, axis)
     ahead = jax.lax.cummin(jnp.where(shown, index, shown.shape[axis]), axis, reverse=True)
     return jnp.minimum(ahead, jnp.where(shown, index, 0).max(axis, keepdims=True))
 

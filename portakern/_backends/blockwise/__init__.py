@@ -1,0 +1,1 @@
+"""What the Pallas kernels for GPUs and for TPUs share."""
