@@ -31,7 +31,7 @@ nav:
   - index.md
   - Speed up a model: [accelerate.md, flax.md, ops.md, attention.md, sharding.md]
   - Quantize it: [quantize-weights.md, quantization.md]
-  - Run a checkpoint: [models.md, encoders.md, tokenizers.md, checkpoints.md, gguf.md, saving.md]
+  - Run a checkpoint: [models.md, encoders.md, tokenizers.md, checkpoints.md, saving.md]
   - Serve it: [serving.md, cache.md]
   - Train it: [training.md, compute-formats.md]
   - Manage the device: [devices.md, precompile.md, tuning.md, support.md, cuda.md, tpu.md]

@@ -20,7 +20,9 @@ import torch
 import training
 from timing import (
     ACCELERATED,
+    BARE,
     FIXED,
+    FREE,
     LLAMA_CPP,
     NO_PREFIX,
     NO_SPECULATION,
@@ -175,8 +177,10 @@ def main() -> None:
         ("images", "ViT-Base, 8 images", "encoders:images", rounds, PYTORCH),
         ("serving equal", "16 requests", "serving:equal_requests", long_rounds, LLAMA_CPP),
         ("serving mixed", "64 mixed requests", "serving:mixed_requests", long_rounds, FIXED),
+        ("serving http", "16 clients over HTTP", "serving:over_http", long_rounds, BARE),
+        ("serving schema", "Under a JSON schema", "serving:under_a_schema", rounds, FREE),
         ("serving prefix", "First token", "serving:shared_prefix", rounds, NO_PREFIX),
-        ("serving guesses", "Copying a passage", "serving:speculation", rounds, NO_SPECULATION),
+        ("serving drafts", "Copying a passage", "serving:speculation", rounds, NO_SPECULATION),
     ):
         parts[part] = functools.partial(_compared, name, measure, count, *peers)
     if arguments.release:

@@ -3,8 +3,12 @@
 `run.py serving` runs these. Each time is of whole requests, from an empty cache to their tokens.
 """
 
+import contextlib
+import http.client
 import itertools
+import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +17,15 @@ import llama_cpp_peer
 import numpy as np
 import timing
 from perplexity import CHUNK, SCORED
-from timing import FIXED, LLAMA_CPP, NO_PREFIX, NO_SPECULATION, OURS
+from timing import BARE, FIXED, FREE, LLAMA_CPP, NO_PREFIX, NO_SPECULATION, OURS
 
 import portakern as pk
+from portakern import _server
 
 _BATCH, _CACHE_TOKENS, _PREFIX_TOKENS, _GUESSES = 16, 8192, 1500, 7
 # Tokens of the answer that are given. With none, the model may set itself other tasks.
 _OPENING = 4
+_STEPS = 8  # in one call, as the server makes them
 _PASSAGE = (
     "The lighthouse on the northern cape was built in 1874 from granite that was quarried on the "
     "island. Its first keeper, a retired sailor, kept a diary of every ship that passed, and of "
@@ -45,13 +51,15 @@ def _prompt(length: int) -> list[int]:
     return _random.integers(100, 30_000, length).tolist()
 
 
-def _serve(engine: Any, prompts: Sequence[list[int]], counts: Sequence[int]) -> list[list[int]]:
+def _serve(
+    engine: Any, prompts: Sequence[list[int]], counts: Sequence[int], **options: Any
+) -> list[list[int]]:
     answers: dict[int, list[int]] = {
-        engine.add(prompt, max_new_tokens=int(count), stop_tokens=()): []
+        engine.add(prompt, max_new_tokens=int(count), stop_tokens=(), **options): []
         for prompt, count in zip(prompts, counts, strict=True)
     }
     while engine.busy:
-        for event in engine.step():
+        for event in engine.step(_STEPS):
             answers[event.request].append(event.token)
     return list(answers.values())
 
@@ -132,28 +140,59 @@ def speculation(rounds: int) -> dict[str, timing.Timing]:
     return times
 
 
+def over_http(rounds: int) -> dict[str, timing.Timing]:
+    """Streamed, to clients that share the processor with the server."""
+    model, sizes = _model(), np.full(_BATCH, 64)
+    bare, tokenizer = _engine(model), pk.models.load_tokenizer(generation.MODEL)
+    server = _server.server_for(_server.Served("model", model, tokenizer, _engine(model)), None)
+
+    def ask(size: int) -> None:
+        body = {"prompt": _prompt(size), "max_tokens": size, "stream": True, "ignore_eos": True}
+        with contextlib.closing(http.client.HTTPConnection(*listener.getsockname())) as link:
+            link.request("POST", "/v1/completions", json.dumps(body))
+            if b'"length"' not in (answer := link.getresponse().read()):
+                raise RuntimeError(answer.decode())
+
+    with _server.bound("127.0.0.1", 0, None) as listener, ThreadPoolExecutor(_BATCH + 1) as pool:
+        listener.listen()
+        pool.submit(server.run, [listener])
+        rivals = {
+            OURS: lambda: list(pool.map(ask, sizes.tolist())),
+            BARE: lambda: _serve(bare, [_prompt(size) for size in sizes], sizes),
+        }
+        try:
+            return timing.in_turns(rivals, rounds)
+        finally:
+            server.should_exit = True
+
+
+def under_a_schema(rounds: int) -> dict[str, timing.Timing]:
+    """One request, whose array is too long to end."""
+    engine, tokenizer = _engine(_model()), pk.models.load_tokenizer(generation.MODEL)
+    fields = {"name": {"type": "string"}, "age": {"type": "integer"}}
+    person = {"properties": fields, "required": list(fields), "additionalProperties": False}
+    schema = {"type": "array", "items": {"type": "object"} | person, "minItems": 50}
+    grammar = pk.models.Grammar.from_json_schema(schema, tokenizer)
+    prompt = tokenizer.encode_chat("List fifty people, with names and ages, as JSON.")
+    rivals = {
+        OURS: lambda: _serve(engine, [prompt], [128], constraint=grammar),
+        FREE: lambda: _serve(engine, [prompt], [128]),
+    }
+    return timing.in_turns(rivals, rounds)
+
+
 def cache_perplexity(text: Path, chunks: int = 16) -> None:
-    """As perplexity.py scores it. Each chunk is one step of the layers, on a cache of its own."""
-    import jax
-
-    from portakern.models._engine.packed_cache import Layout, PackedCache
-    from portakern.models._state import Stores
-
+    """As perplexity.py scores it."""
     model = _model()
     tokens = pk.models.load_tokenizer(generation.MODEL).encode(text.read_text("utf-8"))
-    states, places, length = model._states(), np.arange(CHUNK)[None], np.int32([CHUNK])
-
-    @jax.jit
-    def loss(model: Any, pages: Any, chunk: np.ndarray) -> jax.Array:
-        layout = Layout(length, length, {0: places[:, : pages.pages]}, None)
-        cache = PackedCache(Stores((pages,) * len(states), states), layout, None)
-        x = model.after_layers(model._hidden(chunk, places, cache)[0])
-        return model._losses(x, chunk, places > SCORED, "mean")
-
-    sizes = CHUNK // 16, 16, states[0].key_heads, states[0].head_dim
-    for name in ("bfloat16", "int8", "fp8"):
-        format = None if name == "bfloat16" else name
-        pages = pk.PagedCache.empty(*sizes, device="cpu", dtype="bfloat16", format=format)
-        rows = np.reshape(tokens[: chunks * CHUNK], (-1, 1, CHUNK))
-        score = np.exp(np.mean([loss(model, pages, row) for row in rows]))
-        print(f"Perplexity with a cache of {name}: {score:.3f}", flush=True)
+    for format in (None, "int8", "fp8"):
+        engine, scores = (
+            pk.models.Engine(model, cache_tokens=_CACHE_TOKENS, cache_format=format),
+            [],
+        )
+        for row in np.reshape(tokens[: chunks * CHUNK], (-1, CHUNK)):
+            engine.add(row, max_new_tokens=1, prompt_log_probabilities=True)
+        while engine.busy:
+            for event in engine.step():
+                scores += [each.log_probability for each in (event.prompt or ())[SCORED:]]
+        print(f"Perplexity with a cache of {format or 'floats'}: {np.exp(-np.mean(scores)):.3f}")

@@ -17,6 +17,7 @@ OURS, ACCELERATED, PORTABLE = "portakern", "accelerated", "portable"
 PLAIN, PYTORCH, ONNX = "plain JAX", "PyTorch", "ONNX Runtime"
 LLAMA_CPP, FIXED = "llama.cpp", "fixed batches"
 NO_PREFIX, NO_SPECULATION = "new prefix", "no guesses"
+BARE, FREE = "the bare engine", "no constraint"
 _Result = TypeVar("_Result")
 
 # Long enough for the last rival's threads to stop spinning.

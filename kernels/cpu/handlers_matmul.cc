@@ -181,8 +181,7 @@ ffi::Error MatmulHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
   });
 }
 
-// x, the weights and, if `kIsResidual`, the scale of the norm before them.
-template <bool kIsResidual>
+// x and the weights.
 ffi::Error GatedMlpHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                            ffi::Dictionary attributes, Result out) {
   return RunKernel(pool, [&](const Workers& workers) {
@@ -190,13 +189,9 @@ ffi::Error GatedMlpHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
     const Weight gate = reader.NextWeight(reader.Depth()), up = reader.NextWeight(reader.Depth());
     Require(gate.columns == up.columns, "gate and up must have one shape");
     const Weight down = reader.NextWeight(gate.columns);
-    Require(!kIsResidual || down.columns == reader.Depth(), "down must be as wide as x");
     const auto activation = ActivationOf(AttributeOf<std::string_view>(attributes, "activation"));
-    const Matrix result = reader.PerRow(*out, down.columns);
-    Scratch<float> scratch;
-    GatedMlp(workers, kIsResidual ? reader.NextNormed(workers, scratch) : reader.X(), reader.Rows(),
-             {gate, up, down, activation}, reader.WantsInt8({gate, up, down}), result);
-    if (kIsResidual) AddRows(result, reader.Rows(), reader.X());
+    GatedMlp(workers, reader.X(), reader.Rows(), {gate, up, down, activation},
+             reader.WantsInt8({gate, up, down}), reader.PerRow(*out, down.columns));
   });
 }
 
@@ -215,19 +210,6 @@ ffi::Error QkvProjectionHandler(ffi::ThreadPool pool, ffi::RemainingArgs operand
     Scratch<float> scratch;
     Project(workers, reader.NextNormed(workers, scratch), reader.Rows(), parts, as_int8);
     for (const Projection& part : parts) reader.AddNextBias(part.out);
-  });
-}
-
-// x, the weight, the bias and the residual.
-ffi::Error ResidualMatmulHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                                 ffi::Dictionary attributes, Result out) {
-  return RunKernel(pool, [&](const Workers& workers) {
-    OperandReader reader(operands, attributes);
-    const Weight weight = reader.NextWeight(reader.Depth());
-    const Matrix result = reader.PerRow(*out, weight.columns);
-    Matmul(workers, reader.X(), reader.Rows(), weight, reader.WantsInt8({weight}), result);
-    reader.AddNextBias(result);
-    AddRows(result, reader.Rows(), reader.PerRow(reader.Next(), weight.columns));
   });
 }
 
@@ -290,9 +272,7 @@ ffi::Error CrossEntropyHandler(ffi::ThreadPool pool, ffi::RemainingArgs operands
 }  // namespace
 
 PK_HANDLER(portakern_matmul, MatmulHandler, Binding().Ret<ffi::AnyBuffer>())
-PK_HANDLER(portakern_gated_mlp, GatedMlpHandler<false>, Binding().Ret<ffi::AnyBuffer>())
-PK_HANDLER(portakern_residual_gated_mlp, GatedMlpHandler<true>, Binding().Ret<ffi::AnyBuffer>())
-PK_HANDLER(portakern_residual_matmul, ResidualMatmulHandler, Binding().Ret<ffi::AnyBuffer>())
+PK_HANDLER(portakern_gated_mlp, GatedMlpHandler, Binding().Ret<ffi::AnyBuffer>())
 PK_HANDLER(portakern_qkv_projection, QkvProjectionHandler,
            Binding().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>())
 PK_HANDLER(portakern_ragged_dot, RaggedDotHandler, Binding().Ret<ffi::AnyBuffer>())

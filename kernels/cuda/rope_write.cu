@@ -13,8 +13,8 @@ struct Arguments {
   const u16* query;
   const u16* key;
   const u16* value;
-  const int* positions;  // [batch, length]
-  const int* starts;     // [batch]: where in the cache each sequence's first new token goes
+  const int* positions;
+  const int* places;  // where each token goes, among those of all the pages
   const Frequency* frequencies;
   const void* query_scale;  // null for no norm
   const void* key_scale;
@@ -51,7 +51,7 @@ INLINE void rotate(u16* out, const u16* head, const void* scale, const Frequency
 }
 
 extern "C" __global__ void rope_write(const __grid_constant__ Arguments arguments) {
-  const i64 token = blockIdx.x, sequence = token / kLength, head = blockIdx.y;
+  const i64 token = blockIdx.x, head = blockIdx.y;
   const int position = arguments.positions[token];
   if (head < kHeads) {
     const i64 place = (token * kHeads + head) * kHeadSize;
@@ -59,10 +59,8 @@ extern "C" __global__ void rope_write(const __grid_constant__ Arguments argument
            arguments.frequencies, position);
     return;
   }
-  // As in dynamic_update_slice, a negative start counts from the end, and the tokens always fit.
-  const int first = arguments.starts[sequence];
-  const int start = clamp(first < 0 ? first + kCapacity : first, 0, kCapacity - kLength);
-  const i64 cached = sequence * kCapacity + start + token % kLength;
+  const i64 cached = arguments.places[token];
+  if (cached < 0 || cached >= kCapacity) return;
   const i64 from = (token * kKeyHeads + head - kHeads) * kHeadSize;
   const i64 to = (cached * kKeyHeads + head - kHeads) * kHeadSize;
   rotate(&arguments.keys[to], &arguments.key[from], arguments.key_scale, arguments.frequencies,

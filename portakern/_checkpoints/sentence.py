@@ -7,7 +7,8 @@ from portakern._checkpoints.hub import WEIGHTS
 from portakern._checkpoints.settings import Settings
 from portakern._checkpoints.source import Source, read_json, read_text
 
-MODULES, OVERALL = "modules.json", "config_sentence_transformers.json"
+MODULES = "modules.json"
+OVERALL = "config_sentence_transformers.json"
 # The first module's settings. Early releases named the file after the model.
 TRANSFORMER = tuple(
     f"sentence_{name}_config.json" for name in ("bert", "roberta", "camembert", "xlm-roberta")

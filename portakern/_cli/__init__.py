@@ -10,9 +10,16 @@ from typing import Any, NoReturn
 import jax
 
 from portakern._checkpoints.source import one_line
-from portakern._cli import check, generate, info, quantize, tune
+from portakern._cli import check, generate, info, quantize, serve, tune
 
-_COMMANDS = {"generate": generate, "quantize": quantize, "info": info, "check": check, "tune": tune}
+_COMMANDS = {
+    "generate": generate,
+    "serve": serve,
+    "quantize": quantize,
+    "info": info,
+    "check": check,
+    "tune": tune,
+}
 
 
 class _Parser(argparse.ArgumentParser):

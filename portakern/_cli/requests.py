@@ -6,8 +6,9 @@ import difflib
 import io
 import itertools
 import json
-import signal
+import queue
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -28,13 +29,17 @@ _UNSUPPORTED = (
 _LONGEST_LINE = 4 << 20
 # More than run at once, so that the engine never waits for the file.
 _MOST_QUEUED = 64
+_STEPS_AT_ONCE = 8
 
 Result = dict[str, Any]
+_Line = tuple[int, str]
 
 
 def open_text(path: str) -> TextIO:
     """Bytes that are not text spoil only their own line."""
-    file: Any = sys.stdin.buffer if path == "-" else open(path, "rb")  # noqa: SIM115
+    # Not `sys.stdin` itself, whose lock Python would wait for at exit.
+    source = sys.stdin.fileno() if path == "-" else path
+    file = open(source, "rb", closefd=path != "-")  # noqa: SIM115
     return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4]), "surrogateescape")
 
 
@@ -42,6 +47,8 @@ def answer(
     file: TextIO, model: Any, tokenizer: Tokenizer, arguments: argparse.Namespace, seed: int
 ) -> int:
     """Prints each result as it finishes. The exit status is 1 if any line had an error."""
+    from portakern.models._engine import signals
+
     total = None
     if file.seekable():
         total = sum(1 for _ in _requests(file))
@@ -50,7 +57,7 @@ def answer(
     errors = 0
     for result in progress.track(results, "Answering", unit="requests", total=total):
         errors += "error" in result
-        with _interrupts_held():
+        with signals.held():  # so that no line is left half written
             print(json.dumps(result), flush=True)
     if errors:
         print(f"portakern: {errors} of the results are errors.", file=sys.stderr)
@@ -101,16 +108,21 @@ class _Job:
         self._queued: dict[int, tuple[Result, list[int]]] = {}
 
     def results(self, lines: Iterator[tuple[int, str]]) -> Iterator[Result]:
-        for number, line in lines:
-            result: Result = {"line": number}
-            try:
-                self._queued[self._add(line, result)] = result, []
-            except ValueError as error:
-                yield result | {"error": f"{one_line(error):.500}"}
-            while len(self._queued) >= _MOST_QUEUED:
+        ready, is_open = _read_ahead(lines), True
+        while is_open or self._queued:
+            has_room = is_open and len(self._queued) < _MOST_QUEUED
+            if self._queued and (not has_room or ready.empty()):
                 yield from self._step()
-        while self._queued:
-            yield from self._step()
+            elif isinstance(line := ready.get(), Exception):
+                raise line
+            elif line is None:
+                is_open = False
+            else:
+                result: Result = {"line": line[0]}
+                try:
+                    self._queued[self._add(line[1], result)] = result, []
+                except ValueError as error:
+                    yield result | {"error": f"{one_line(error):.500}"}
 
     def _add(self, line: str, result: Result) -> int:
         if len(line) > _LONGEST_LINE:
@@ -149,7 +161,14 @@ class _Job:
         )
 
     def _step(self) -> Iterator[Result]:
-        for event in self._engine.step():
+        from portakern.models import RequestError
+
+        try:
+            events = self._engine.step(_STEPS_AT_ONCE)
+        except RequestError as error:
+            yield self._queued.pop(error.request)[0] | {"error": f"{one_line(error):.500}"}
+            return
+        for event in events:
             result, tokens = self._queued[event.request]
             tokens.append(event.token)
             if event.finished:
@@ -158,14 +177,17 @@ class _Job:
                 yield result | {"new_tokens": len(tokens), "reason": event.reason, "text": text}
 
 
-@contextlib.contextmanager
-def _interrupts_held() -> Iterator[None]:
-    """Ctrl-C waits for the block's end, so that no line is left half written."""
-    held: list[int] = []
-    usual = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, usual)
-    if held:
-        signal.raise_signal(signal.SIGINT)
+def _read_ahead(lines: Iterator[_Line]) -> "queue.Queue[_Line | Exception | None]":
+    """So that no answer waits for a later line. None marks the end."""
+    ready = queue.Queue[_Line | Exception | None](_MOST_QUEUED)
+
+    def read() -> None:
+        try:
+            for line in lines:
+                ready.put(line)
+        except Exception as error:
+            ready.put(error)
+        ready.put(None)
+
+    threading.Thread(target=read, daemon=True).start()
+    return ready

@@ -15,6 +15,7 @@ _INT32 = np.iinfo(np.int32)
 
 
 def describe(array: Any) -> str:
+    """An array's dtype and shape, for an error's message."""
     kind = array.format if isinstance(array, QuantizedArray) else array.dtype
     return f"{kind}{list(array.shape)}"
 
@@ -38,6 +39,7 @@ def as_array(name: str, value: Any) -> Any:
 
 
 def as_optional_array(name: str, value: Any) -> Any:
+    """As `as_array`, but None stays None."""
     return None if value is None else as_array(name, value)
 
 

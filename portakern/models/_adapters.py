@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from portakern._checkpoints import peft
+from portakern._checkpoints.source import Source
 from portakern.models._model import Model
 from portakern.models._open import Opened, bare_name, open_model
 from portakern.models._overlay import TABLE_UPDATES, no_place, overlaid, prefixes_of, read_factors
@@ -29,14 +30,19 @@ def open_adapted(
     check_layers(opened := open_model(location.base, files, location.revision))
     if location.adapter is None:
         return opened, None
-    whole = peft.open_adapter(location.adapter, files)
-    adapter = dataclasses.replace(
+    adapter = open_adapter(location.adapter, files)
+    return overlaid(opened, adapter), adapter
+
+
+def open_adapter(source: Source, files: contextlib.ExitStack) -> peft.Adapter:
+    """Less its tensors for the parts that are not loaded."""
+    whole = peft.open_adapter(source, files)
+    return dataclasses.replace(
         whole,
         updates=_loaded(whole.updates),
         copies=_loaded(whole.copies),
         overwritten=_loaded(whole.overwritten),
     )
-    return overlaid(opened, adapter), adapter
 
 
 def _loaded(by_name: Mapping[str, _Value]) -> dict[str, _Value]:
@@ -44,10 +50,10 @@ def _loaded(by_name: Mapping[str, _Value]) -> dict[str, _Value]:
 
 
 def dense_factors(
-    adapter: peft.Adapter, model: Model, opened: Opened
+    adapter: peft.Adapter, model: Model
 ) -> dict[str, tuple[np.ndarray, np.ndarray, float]]:
     """The arguments of `adapt`, by the paths of the kernels. The model needs no values."""
-    prefixes, places, factors = prefixes_of(opened), collections.defaultdict(list), {}
+    prefixes, places, factors = prefixes_of(model._origin), collections.defaultdict(list), {}
     for slot in slots(model):
         for form in slot.forms("transformers"):
             places[bare_name(form.name, prefixes)].append((slot, form))
@@ -55,7 +61,7 @@ def dense_factors(
         if tensors.keys() <= TABLE_UPDATES:
             continue
         parts = places[bare_name(f"{module}.weight", prefixes)]
-        if not parts or not all(type(x.layer) is Linear and not form.read for x, form in parts):
+        if not parts or not all(isinstance(x.layer, Linear) and not form.read for x, form in parts):
             raise no_place(next(iter(tensors.values())))
         outputs = sum(slot.layer.out_features for slot, _ in parts)
         a, b = read_factors(tensors, "lora", parts[0][0].layer.in_features, outputs)

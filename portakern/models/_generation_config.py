@@ -52,6 +52,15 @@ def read_generation(
     return None if processors == Processors() else processors, penalty
 
 
+def sampling_defaults(model: Decoder) -> dict[str, float]:
+    """As arguments of `Engine.add`. Transformers is greedy unless the file has `do_sample`."""
+    file = _settings(model, {})
+    is_greedy = not file.flag("do_sample") or file.get("temperature") == 0
+    temperature = 0 if is_greedy else file.number("temperature", 1, above=0)
+    filters = {key: file.get(key) for key in ("top_k", "top_p", "min_p")}
+    return {"temperature": temperature} | {key: x for key, x in filters.items() if x and x != -1}
+
+
 def _settings(model: Decoder, overrides: Mapping[str, Any] | None) -> Settings:
     """As in Transformers, config.json stands in for a file that is absent."""
     origin = model._origin

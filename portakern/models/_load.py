@@ -140,7 +140,7 @@ def load_with_progress(
         model._tokenizer = Kept.of(*location.tokenizer())
         items = plan(model, opened)
         model._convolutions = convolutions_of(model)  # type: ignore[attr-defined]
-        factors = {} if lora is None else dense_factors(lora, model, opened)
+        factors = {} if lora is None else dense_factors(lora, model)
         if input_format is None and opened.input_formats:
             for item in (item for item in items if item.role is not Role.VECTOR):
                 item.layer.input_format = opened.input_formats.get(item.entries[0].name)

@@ -18,10 +18,9 @@ from portakern._checkpoints.safetensors import open_tensors
 from portakern._checkpoints.saved import codes, manifest, weights
 from portakern._checkpoints.settings import Settings
 from portakern._checkpoints.source import Source, read_json, refuse_revision
-from portakern.models import _registry, _sentence_files
+from portakern.models import _registry, _sentence_files, _version_1
 from portakern.models._family import Config, Family, Weight
 from portakern.models._model import Origin
-from portakern.models.families import _version_1
 
 _HEAD = re.compile(r"For[A-Z]\w*")
 _OLD_NORMS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}

@@ -14,7 +14,7 @@ from portakern._checkpoints import peft
 from portakern._checkpoints.checkpoint import Entry
 from portakern._quant import QuantizedArray
 from portakern.models._family import Config
-from portakern.models._model import build
+from portakern.models._model import Origin, build
 from portakern.models._open import Opened, bare_name, is_ignored, read_settings
 from portakern.models._plan import keys_of
 from portakern.models._slots import Role, Slot, slots
@@ -45,8 +45,8 @@ class _Table:
         return self.values
 
 
-def prefixes_of(opened: Opened) -> tuple[str, ...]:
-    return *opened.origin.family.prefixes, "language_model"
+def prefixes_of(origin: Origin) -> tuple[str, ...]:
+    return *origin.family.prefixes, "language_model"
 
 
 def read_floats(entry: Entry, shape: tuple[int, ...]) -> np.ndarray:
@@ -77,7 +77,7 @@ def overlaid(base: Opened, adapter: peft.Adapter) -> Opened:
     before = _slots_by_path(base)
     given, is_tied = _whole_tensors(base, before, adapter)
     opened = _refitted(base, adapter, given, is_tied)
-    family, prefixes = opened.origin.family, prefixes_of(base)
+    family, prefixes = opened.origin.family, prefixes_of(base.origin)
     given = {key: x for key, x in given.items() if not is_ignored(key, family, opened.settings)}
     overlay = dataclasses.replace(opened, column="transformers", tensors=given, prefixes=prefixes)
 
@@ -114,7 +114,7 @@ def _whole_tensors(
     """By their bare names, and whether the head is still the embedding."""
 
     def bare(name: str) -> str:
-        return bare_name(name, prefixes_of(base))
+        return bare_name(name, prefixes_of(base.origin))
 
     copies = {bare(name): x for name, x in adapter.copies.items()}
     given: dict[str, Entry] = {bare(name): x for name, x in adapter.overwritten.items()}
@@ -159,7 +159,7 @@ def _embed_and_head(base: Opened) -> tuple[str, str]:
     """Their bare names, for a model that has a vocabulary."""
     rows = {row.path: row for row in reversed(base.table)}
     embed, head = (
-        bare_name(f"{rows[path].forms('transformers')[0].name}.weight", prefixes_of(base))
+        bare_name(f"{rows[path].forms('transformers')[0].name}.weight", prefixes_of(base.origin))
         if path in rows
         else ""
         for path in ("embed", "head")

@@ -46,24 +46,17 @@ class History(NamedTuple):
     tokens: np.ndarray | jax.Array  # the prompt's and then the answer's, if they are read
     prompt_length: np.ndarray | jax.Array
     max_new_tokens: np.ndarray | jax.Array
-    is_stop: np.ndarray | jax.Array  # a bit for each token of the vocabulary
 
     @classmethod
-    def empty(cls, processors: Processors, rows: int, capacity: int, vocabulary: int) -> "History":
+    def empty(cls, processors: Processors, rows: int, capacity: int) -> "History":
         tokens = np.zeros((rows, processors.width(capacity)), np.int32)
-        is_stop = np.zeros((rows, -(-vocabulary // 8)), np.uint8)
-        return cls(processors, tokens, np.zeros(rows, np.int32), np.zeros(rows, np.int32), is_stop)
+        return cls(processors, tokens, np.zeros(rows, np.int32), np.zeros(rows, np.int32))
 
-    def fill(
-        self, row: int, tokens: list[int], prompt_length: int, new: int, stops: Iterable[int]
-    ) -> None:
+    def fill(self, row: int, tokens: list[int], prompt_length: int, new: int) -> None:
         """On the host. `new` is the most tokens that the answer may have."""
-        held, prompt_lengths, max_new_tokens, is_stop = map(np.asarray, self[1:])
+        held, prompt_lengths, max_new_tokens = map(np.asarray, self[1:])
         held[row, : len(tokens)] = tokens[: held.shape[1]]
         prompt_lengths[row], max_new_tokens[row] = prompt_length, new
-        bits = np.zeros(8 * is_stop.shape[1], bool)
-        bits[[token for token in stops if 0 <= token < len(bits)]] = True
-        is_stop[row] = np.packbits(bits)
 
     def extended(self, step: jax.Array, latest: jax.Array) -> "History":
         """Each row with its answer's token number `step`."""
@@ -75,17 +68,17 @@ def processed(
     logits: jax.Array,
     step: jax.Array,
     history: History | None,
-    seen: jax.Array | None,
-    penalty: jax.Array | None,
+    is_stop: jax.Array,
+    seen: jax.Array,
+    penalty: jax.Array,
 ) -> jax.Array:
     """One sequence's logits [V] after `step` new tokens, as Transformers would process them.
 
     `seen` marks the tokens that the repetition `penalty` applies to.
     """
     logits = logits if history is None else _before_the_penalty(logits, step, history)
-    if seen is not None and penalty is not None:
-        logits = _penalised(logits, seen, penalty)
-    return logits if history is None else _after_the_penalty(logits, step, history)
+    logits = _penalised(logits, seen, penalty)
+    return logits if history is None else _after_the_penalty(logits, step, history, is_stop)
 
 
 def _before_the_penalty(logits: jax.Array, step: jax.Array, history: History) -> jax.Array:
@@ -98,9 +91,10 @@ def _before_the_penalty(logits: jax.Array, step: jax.Array, history: History) ->
     return logits
 
 
-def _after_the_penalty(logits: jax.Array, step: jax.Array, history: History) -> jax.Array:
+def _after_the_penalty(
+    logits: jax.Array, step: jax.Array, history: History, is_stop: jax.Array
+) -> jax.Array:
     rules, size, length = history.processors, len(logits), history.prompt_length + step
-    is_stop = jnp.unpackbits(history.is_stop, count=size).astype(bool)
 
     def among(tokens: Iterable[int]) -> np.ndarray:
         return np.isin(np.arange(size), list(tokens))

@@ -1,4 +1,4 @@
-"""The checks that `generate` and the engine both make of a request."""
+"""The checks of a request's prompt and limits."""
 
 from collections.abc import Iterable
 from typing import Any

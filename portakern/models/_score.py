@@ -12,6 +12,8 @@ from portakern.models._blocks.decoder import Decoder
 from portakern.models._blocks.tokens import check_range, is_at_hand
 from portakern.models._state import NoCache
 
+_LEAST_WIDTH = 32
+
 
 def score(
     model: Decoder, tokens: Any, *, prompt_lengths: Any = None, features: Any = None
@@ -43,7 +45,17 @@ def score(
     check_range("prompt_lengths", lengths, width + 1, "the length of a row")
     if is_at_hand(tokens) and is_at_hand(lengths):
         model._checked(tokens, mask=np.arange(width) < np.asarray(lengths)[:, None])
-    return _score(model._given(features, batch), tokens, lengths)
+    model = model._given(features, batch)
+    if not all(map(is_at_hand, (tokens, *jax.tree.leaves(model.embed)))):
+        return _score(model, tokens, lengths)
+    padding = (0, 0), (0, _padded(width, model._config.context_length) - width)
+    return _score(model, jnp.pad(tokens, padding), lengths)[:, : width - 1]
+
+
+def _padded(width: int, context: int) -> int:
+    """One of few widths, so that a new length seldom compiles. At most a third is padding."""
+    unit = max(1 << (width - 1).bit_length() >> 2, _LEAST_WIDTH)
+    return max(min(-(-width // unit) * unit, context), width)
 
 
 @jax.jit

@@ -83,8 +83,17 @@ def mix(
 
 
 def _largest(top_k: int, normalize: bool, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    weights, chosen = jax.lax.top_k(jax.nn.softmax(logits), top_k)
-    return weights / weights.sum(-1, keepdims=True) if normalize else weights, chosen
+    """With no reduction of XLA's, whose last bit follows the number of rows."""
+    largest, chosen = jax.lax.top_k(logits, top_k)
+    peak = jax.lax.stop_gradient(largest[:, :1])
+    weights = jnp.exp(largest - peak)
+    return weights / _sum_by_halves(weights if normalize else jnp.exp(logits - peak)), chosen
+
+
+def _sum_by_halves(x: jax.Array) -> jax.Array:
+    while (size := x.shape[1]) > 1:
+        x = jnp.add(*jnp.split(jnp.pad(x, ((0, 0), (0, size % 2))), 2, 1))
+    return x
 
 
 def _check_experts(experts: tuple[Any, Any, Any], count: int, features: int) -> None:

@@ -33,8 +33,11 @@ class RMSNorm(nnx.RMSNorm):
             super().__init__(num_features, rngs=keys, **options)
 
     def __call__(self, x: Any, mask: Any = None) -> jax.Array:
-        operands = map(value_of, (x, self.scale, None, mask))
+        operands = map(value_of, (x, self._gain(), None, mask))
         return normalise(Numerics.of(self), float(self.epsilon), False, *operands)
+
+    def _gain(self) -> jax.Array | None:
+        return value_of(self.scale)  # type: ignore[no-any-return]
 
 
 class LayerNorm(nnx.LayerNorm):

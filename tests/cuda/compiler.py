@@ -80,9 +80,9 @@ def compile_candidates(call, sm, most=None):
     return [first, *(_compile(call, sm, each, counts) for each in range(1, most or counts[0]))]
 
 
-def compile_as_chosen(call):
+def compile_on_cublas(call):
     """The program's text and its bytes of temporaries. Triton would need a GPU to be tuned on."""
-    compiled = _lowered(call, chips.HOPPER, None).compile({"xla_gpu_enable_triton_gemm": False})
+    compiled = _lowered(call, chips.HOPPER, "cublas").compile({"xla_gpu_enable_triton_gemm": False})
     return compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes
 
 

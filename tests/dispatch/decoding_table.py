@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 from dispatch import op_table
-from dispatch.op_table import BATCH, N, Row, X, floats, integers, plain_rms_norm, weight
+from dispatch.op_table import BATCH, N, Row, X, floats, plain_rms_norm, weight
 
 from portakern._ops.decoding import cache, products
 
@@ -20,16 +20,21 @@ def plain_mlp(x, gate, up, down, scale):
     return x + op_table.plain_gated_mlp(plain_rms_norm(x, scale), gate, up, down)
 
 
-def write(new, held, starts, **options):
-    arrays = new, new, -new, held, held, starts[:, None], starts
-    query, keys, values = cache.rope_write(*arrays, scaling={}, **options)
-    return query + keys * values
+def write(new, held, places, **options):
+    query, keys, values = cache.rope_write(
+        new, new, -new, held, held, places, places, scaling={}, **options
+    )
+    return query.sum(0) + keys * values
 
 
-def plain_write(new, held, starts):
-    rotated = op_table.plain_rope(new, starts[:, None])
-    is_new = (jnp.arange(held.shape[1]) == starts[:, None])[..., None, None]
-    return rotated + jnp.where(is_new, rotated * -new, held * held)
+def plain_write(new, held, places):
+    rotated = op_table.plain_rope(new[:, None], places[:, None])[:, 0]
+    rows = jnp.asarray(held).at[places // 2, places % 2]
+    return rotated.sum(0) + rows.set(rotated) * rows.set(-new)
+
+
+def places(rng):
+    return rng.permutation(2 * BATCH)[:BATCH].astype("int32")
 
 
 # fmt: off
@@ -37,12 +42,12 @@ ROWS = [
     Row("qkv_projection", qkv, plain_qkv, (X, weight(32, 6), weight(32, 4), floats(32)),
         (0, N, N, N), (N, 1, 1, N), (2, 0, 0, 0), native=1),
     Row("residual_matmul", products.residual_matmul, lambda x, w, residual: residual + x @ w,
-        (X, weight(32, 32), X), (0, N, 0), (N, 1, 2), (2, 0, N), native=1),
+        (X, weight(32, 32), X), (0, N, 0), (N, 1, 2), (2, 0, N)),
     Row("residual_gated_mlp", products.residual_gated_mlp, plain_mlp,
         (X, weight(32, 6), weight(32, 6), weight(6, 32), floats(32)),
-        (0, N, N, N, N), (N, N, N, N, N), (N, 1, 1, 0, N), native=1),
+        (0, N, N, N, N), (N, N, N, N, N), (N, 1, 1, 0, N)),
     Row("rope_write", write, plain_write,
-        (floats(BATCH, 1, 2, 8), floats(BATCH, 3, 2, 8), integers(0, 3, BATCH)),
-        (0, 0, 0), (2, 2, N), (3, 3, N)),
+        (floats(BATCH, 2, 8), floats(BATCH, 2, 2, 8), places),
+        (0, N, 0), (1, 2, N), (2, 3, N)),
 ]
 # fmt: on

@@ -7,8 +7,10 @@ import os
 import shutil
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import save_file
 
 import portakern as pk
@@ -53,6 +55,19 @@ def expected(family):
 
 def relative_error(got, wanted):
     return np.linalg.norm(np.asarray(got, np.float64) - wanted) / np.linalg.norm(wanted)
+
+
+def random_adapters(family, parent):
+    """Three folders, whose ranks and layers differ."""
+    for rank, include in enumerate((None, "*.mlp.*", ["*.query", "*.out"]), 2):
+        model = pk.models.load(folder_of(family), device="cpu")
+        pk.nnx.add_lora(model, rank, rngs=nnx.Rngs(rank), include=include)
+        for _, layer in nnx.iter_graph(model):
+            if hasattr(layer, "lora_b"):
+                values = np.random.default_rng(rank).normal(size=layer.lora_b.shape)
+                layer.lora_b.set_value(jnp.float32(values))
+        pk.models.export(model, folder := parent / f"rank{rank}")
+        yield folder
 
 
 def copy_of(family, parent):

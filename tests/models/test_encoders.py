@@ -128,7 +128,7 @@ SOUND = np.zeros((1, 18, 7), np.float32)
         ("whisper", lambda m: m(ONE), r"features must be floats \[1, 18, 7\]"),
         ("whisper", lambda m: m(ONE, features=SOUND.mT), r"transpose\(0, 2, 1\)"),
         ("whisper", lambda m: m(ONE, features=SOUND * np.nan), "NaN"),
-        ("whisper", lambda m: pk.models.Engine(m, cache_tokens=16), "only text"),
+        ("whisper", lambda m: pk.models.Engine(m, cache_tokens=16).add([1]), r"floats \[18, 7\]"),
     ],
 )
 def test_a_bad_call_is_told_why(name, call, message):

@@ -1,7 +1,10 @@
 """The engine, against the model's own logits for whole sequences."""
 
+import contextlib
 import gc
+import signal
 import sys
+import traceback
 import tracemalloc
 
 import jax
@@ -246,11 +249,70 @@ def test_an_interrupted_step_is_taken_up_again(monkeypatch):
     requests = [add(engine, prompt(20)) for _ in range(2)]
     engine.step()
     with monkeypatch.context() as patch:
-        patch.setattr(engine._runner, "run", lambda _: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(
+            engine._runner, "run", lambda *_, **__: (_ for _ in ()).throw(KeyboardInterrupt)
+        )
         with pytest.raises(KeyboardInterrupt):
             engine.step()
     engine.cancel(requests[0])
     assert drained(engine) == {requests[1]: alone(model, prompt(20))}
+
+
+def test_real_signals_at_any_point_change_no_token():
+    model, rng = loaded("llama"), np.random.default_rng(0)
+    wanted, interrupts = alone(model, prompt(20), 100), []
+
+    def interrupt(number, frame):
+        if "models/_engine" in "".join(each.filename for each in traceback.extract_stack()):
+            interrupts.append(number)
+            raise KeyboardInterrupt
+
+    usual = signal.signal(signal.SIGALRM, interrupt)
+    try:
+        engine, events = pk.models.Engine(model, **SMALL), []
+        add(engine, prompt(20), 100)
+        while len(events) < 100:
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 4e-4))
+                events += engine.step()
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    finally:
+        signal.signal(signal.SIGALRM, usual)
+    assert interrupts
+    assert [(event.token, event.log_probability) for event in events] == wanted
+
+
+def test_a_cache_past_the_limit_is_refused_before_anything_is_made():
+    with pytest.raises(ValueError, match=r"cache_tokens must be below 2\*\*30"):
+        pk.models.Engine(loaded("llama"), cache_tokens=2**40)
+
+
+@pytest.mark.parametrize("family", by_default("llama", "mistral"))
+def test_several_steps_in_a_call_give_the_same_tokens(family):
+    model = loaded(family)
+    settings = {"temperature": 1.0, "key": jax.random.key(1), "repetition_penalty": 1.3}
+    first, second = ([token % 60 for token in prompt(n)] for n in (5, 9))
+    wanted = [tokens_of(alone(model, x, 20, **settings)) for x in (first, second)]
+    stop = wanted[1][13]
+    wanted[1] = wanted[1][: wanted[1].index(stop) + 1]
+    engine = pk.models.Engine(model, **SMALL)
+    add(engine, first, 20, **settings), add(engine, second, 20, stop_tokens=[stop], **settings)
+    calls = [engine.step(16) for _ in range(30) if engine.busy]
+    assert [[e.token for x in calls for e in x if e.request == i] for i in (0, 1)] == wanted
+    assert len(calls) < 14
+    assert engine.free_tokens == 160
+
+
+def test_on_the_portable_forms_each_kind_of_block_compiles_once():
+    model, wanted = loaded("llama"), tokens_of(alone(loaded("llama"), [5], 6))
+    with pk.use("xla"):
+        engine = pk.models.Engine(model, **SMALL)
+        add(engine, [5], 6)
+        with compilations() as compiled:
+            assert tokens_of(drained(engine)[0]) == wanted
+    assert len(model.layers) > 1
+    names = [each["fun_name"] for each in compiled]
+    assert (names.count("jit(run)"), names.count("jit(engine_step)")) == (1, 0)
 
 
 def test_a_request_whose_logits_are_nan_spoils_no_other():
@@ -296,7 +358,7 @@ def test_on_a_mesh_the_pages_are_split_by_head(axis_type):
     engine = pk.models.Engine(model, **SMALL | {"step_tokens": 4})
     request = add(engine, wanted["tokens"][0], wanted["greedy"].shape[1])
     assert tokens_of(drained(engine)[request]) == wanted["greedy"][0].tolist()
-    keys = engine._runner._stores[0].keys
+    keys = engine._runner.stores[0][0].keys
     assert keys.addressable_shards[0].data.shape[2] == keys.shape[2] // 2
 
 

@@ -23,8 +23,8 @@ def ops_of(model):
 
 def test_a_quantized_layer_is_five_ops():
     model = loaded("qwen3", quantize="int4")
-    layer = [(op, "xla" if op == "rope_write" else "native") for op in FUSED]
-    layer.insert(2, ("dot_product_attention", "native"))
+    layer = [(op, "native" if op == "qkv_projection" else "xla") for op in FUSED]
+    layer.insert(2, ("paged_attention", "native"))
     assert steps.kernels(model)[:-2] == layer * len(model.layers)
 
 
@@ -32,6 +32,7 @@ def test_a_quantized_layer_is_five_ops():
     ("family", "options"),
     [
         ("qwen2", {"input_format": "int8"}),
+        pytest.param("gemma3_text", {}, marks=pytest.mark.thorough),
         pytest.param("qwen3", {}, marks=pytest.mark.thorough),
         pytest.param("mixtral", {"input_format": "fp8"}, marks=pytest.mark.thorough),
     ],
@@ -43,6 +44,19 @@ def test_fusing_changes_no_logit(family, options):
         assert not set(FUSED) & set(ops_of(model))
         want = steps.two_steps(model)
     np.testing.assert_array_equal(steps.two_steps(model), want)
+
+
+@pytest.mark.parametrize(
+    ("family", "ops"),
+    [
+        ("gemma3_text", FUSED[:2]),
+        ("granite", FUSED[:2]),
+        ("qwen3_next", FUSED[:3]),
+        ("phi3", ["qkv_projection", *FUSED[2:]]),
+    ],
+)
+def test_a_family_with_blocks_of_its_own_fuses_too(family, ops):
+    assert set(ops) <= set(ops_of(loaded(family, quantize="int4")))
 
 
 def test_a_call_with_no_cache_is_not_fused():

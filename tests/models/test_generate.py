@@ -4,11 +4,12 @@ import jax
 import numpy as np
 import pytest
 from device.support import compilations
+from models import steps
 from models.checkpoints import FAMILIES, expected, loaded
 
 import portakern as pk
-from portakern.models._sampling import Picker, checked_sampling, pick
-from portakern.models._session import signature_of
+from portakern.models._engine import sampler
+from portakern.models._engine.sampling_params import SamplingParams
 
 
 def generate(family, tokens, count=8, **options):
@@ -45,8 +46,8 @@ def test_a_row_ends_at_its_stop_token():
     hit = np.isin(wanted["greedy"], stops)
     ended = np.where(hit.cumsum(1) - hit > 0, -1, wanted["greedy"])
     np.testing.assert_array_equal(generate("qwen3", wanted["tokens"], stop_tokens=stops), ended)
-    steps = pk.models.stream(loaded("qwen3"), wanted["tokens"], max_new_tokens=8, stop_tokens=stops)
-    np.testing.assert_array_equal(np.stack(list(steps), 1), ended[:, : hit.argmax(1).max() + 1])
+    made = pk.models.stream(loaded("qwen3"), wanted["tokens"], max_new_tokens=8, stop_tokens=stops)
+    np.testing.assert_array_equal(np.stack(list(made), 1), ended[:, : hit.argmax(1).max() + 1])
 
 
 def test_the_models_own_stop_token_is_the_default():
@@ -88,8 +89,12 @@ def test_sampling_follows_the_key():
 )
 def test_sampled_tokens_have_the_right_distribution(temperature, top_k, top_p, weights):
     logits = np.tile(np.log([0.1, 0.4, 0.2, 0.3], dtype=np.float32), (20_000, 1))
-    sampling = checked_sampling(temperature, top_k, top_p, jax.random.PRNGKey(0))
-    shares = np.bincount(jax.jit(pick)(logits, sampling, 0), minlength=4) / 20_000
+    given = SamplingParams.checked(temperature, top_k, top_p, None, 1, jax.random.PRNGKey(0))
+    none = np.zeros(1, np.uint8)
+    row = np.float32(given.numbers), np.uint32(given.key), 0, none, none, False, np.zeros(4, "f4")
+    rows = sampler.Rows(*(np.stack([each] * 20_000) for each in row), None)
+    found = jax.jit(sampler.sample)(logits, rows._replace(steps=np.arange(20_000)), 20_000)
+    shares = np.bincount(found.token, minlength=4) / 20_000
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), rtol=0.08)
 
 
@@ -106,32 +111,17 @@ def test_new_prompt_lengths_and_limits_compile_nothing_more():
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("options", [{}, {"quantize": "int4", "input_format": "int8"}])
 def test_a_step_copies_neither_the_cache_nor_a_weight(options, batch):
-    signature = signature_of(loaded("llama", **options), batch, 1024)
-    step = jax.jit(signature.step, donate_argnums=1).lower(*signature.examples(1)).compile()
-    cache_bytes = signature.caches[0][0].size * 4
+    engine = steps.engine_of(loaded("llama", **options), batch, 4096)
+    step = engine._runner.programs.whole.lower(*steps.decoding(engine)).compile()
+    cache_bytes = engine._runner.stores[0][0].keys.nbytes
     assert step.memory_analysis().alias_size_in_bytes == 4 * cache_bytes
     assert step.memory_analysis().temp_size_in_bytes < cache_bytes / 8
-    text = step.as_text()
-    parameters = set(re.findall(r"(%\S+) = \S+ parameter\(", text[text.index("ENTRY") :]))
-    products = r'custom-call\((.*?)\), custom_call_target="portakern_(?:matmul|gated|qkv|residual)'
-    read = set(re.findall(r"%[\w.-]+", " ".join(re.findall(products, text))))
-    # Each of the 15 matrices reaches its kernel as the parameter that it came in.
-    stored = "u32" if options else "bf16"
-    matrices = set(re.findall(rf"(%weights\S+) = {stored}\[\d+,[\d,]+\]\S* parameter\(", text))
-    assert len(matrices & read & parameters) == 2 * 7 + 1
-
-
-@pytest.mark.parametrize("batch", [1, 3])
-def test_the_decode_loop_copies_neither_the_cache_nor_a_weight(batch):
-    signature = signature_of(loaded("llama", quantize="int4", input_format="int8"), batch, 1024)
-    weights, caches, _, starts, _ = signature.examples(1)
-    picker = Picker.start(None, np.zeros(260, bool), batch)
-    burst = jax.jit(signature.burst, donate_argnums=1).lower(weights, caches, picker, starts, 8)
-    compiled, cache_bytes = burst.compile(), signature.caches[0][0].size * 4
-    assert compiled.memory_analysis().alias_size_in_bytes == 4 * cache_bytes
-    assert compiled.memory_analysis().temp_size_in_bytes < cache_bytes / 8
-    assert re.search(r"= u32\[\d\S* parameter\(", compiled.as_text())
-    assert not re.search(r"= u32\[\d\S* copy\(", compiled.as_text())
+    text, stored = step.as_text(), "u32" if options else "bf16"
+    matrices = re.findall(rf"%weights\S+ = ({stored}\[\d+,[\d,]+\])\S* parameter\(", text)
+    assert len(matrices) == 2 * 7 + 1
+    for shape in set(matrices):
+        makers = re.findall(rf"= {re.escape(shape)}\S* ([\w-]+)\(", text)
+        assert set(makers) <= {"parameter", "get-tuple-element"}
 
 
 def test_nothing_to_generate():

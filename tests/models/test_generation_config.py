@@ -1,4 +1,4 @@
-"""generation_config.json gives Transformers' greedy tokens in both runtimes, or is refused."""
+"""generation_config.json gives Transformers' greedy tokens, or is refused."""
 
 import json
 from pathlib import Path
@@ -49,10 +49,10 @@ def test_generate_and_the_engine_give_transformers_tokens(name, tmp_path, monkey
     assert served(pk.models.Engine(model, **ENGINE)) == wanted
 
     # Draft tokens that are right, so that a step picks several, each with its own history.
-    def guess(request, most):
+    def draft(request, most):
         return wanted[request.id][request.new_tokens : -1][: max(most, 0)]
 
-    monkeypatch.setattr(Request, "guess", guess)
+    monkeypatch.setattr(Request, "draft", draft)
     assert served(pk.models.Engine(model, **ENGINE)) == wanted
 
 

@@ -48,8 +48,6 @@ _HANDLERS = (
     "qkv_projection",
     "ragged_dot",
     "ragged_weight_gradient",
-    "residual_gated_mlp",
-    "residual_matmul",
     "selective_scan",
     "selective_scan_backward",
     "weight_gradient",

@@ -83,6 +83,10 @@ class Tokenizer:
             )
         return self._backend.decode(row.tolist())
 
+    def token_bytes(self, token: int) -> bytes:
+        """What a token stands for, which may be part of a character, or a special one's name."""
+        return self._backend.token_bytes(token)
+
     def stream(self) -> "TextStream":
         """A decoder for tokens that come one at a time."""
         return TextStream(self._backend)

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from portakern._checkpoints import optional_import
 from portakern._checkpoints.gguf.vocabulary import SHOWN_AS, byte_level_alphabet
 from portakern._checkpoints.settings import Settings
@@ -50,6 +52,25 @@ class Backend:
         if definition is self._definition:
             return self
         return Backend(self._name, definition, self._side, self.settings)
+
+    @functools.cached_property
+    def guidance(self) -> Any:
+        """The vocabulary as llguidance has it, with each token's bytes."""
+        llguidance = optional_import("llguidance")
+        return llguidance.LLTokenizer(self._definition, eos_token=min(self._special, default=0))
+
+    @functools.cached_property
+    def is_text(self) -> np.ndarray:
+        """For each token that llguidance knows, whether it decodes to what llguidance expects."""
+        is_text = np.ones(self.guidance.vocab_size, bool)
+        others = *self._special, *self._shown_as, self.guidance.eos_token
+        is_text[[token for token in others if token < len(is_text)]] = False
+        return is_text
+
+    def token_bytes(self, token: int) -> bytes:
+        if token in self._special or token >= self.guidance.vocab_size:
+            return (self._library.id_to_token(token) or "").encode()
+        return bytes(self.guidance.decode_bytes([token]))
 
     def token_id(self, text: str) -> int | None:
         return self._library.token_to_id(text)  # type: ignore[no-any-return]

@@ -14,4 +14,4 @@ MAIN_PARTS = {
     RESIDUAL_MATMUL.name: "matmul",
     RESIDUAL_GATED_MLP.name: "gated_mlp",
 }
-PARTS = ("rms_norm", *dict.fromkeys(MAIN_PARTS.values()))
+PARTS = ("rms_norm", "write_cache", *dict.fromkeys(MAIN_PARTS.values()))

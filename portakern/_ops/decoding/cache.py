@@ -1,15 +1,17 @@
-"""RoPE together with the write of new keys and values into a dense cache."""
+"""RoPE together with the write of new keys and values into pages."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from portakern._dispatch.op import BATCH
+from portakern._dispatch import dispatch
 from portakern._ops.decoding.shared import EPSILON, FIELDS, call, check_shape
 from portakern._ops.define import op
 from portakern._ops.norms import rms_norm
+from portakern._ops.paged.cache import PagedCache
+from portakern._ops.paged.write import WRITE_CACHE
 from portakern._ops.rope import ROPE, rope
 from portakern._ops.rope_scaling import Scaling
 
@@ -23,7 +25,7 @@ def rope_write(
     keys: Any,
     values: Any,
     positions: Any,
-    starts: Any,
+    places: Any,
     *,
     scaling: Scaling,
     implementation: str | None = None,
@@ -32,33 +34,25 @@ def rope_write(
     """The rotated query, and the caches with the rotated key and the value written into them.
 
     Args:
-      query: [B, T, N, H].
-      key, value: [B, T, K, H].
-      keys, values: the caches, [B, capacity, K, H] in the query's dtype.
-      positions: integers [B, T].
-      starts: int32 [B], each sequence's first new place, read as `dynamic_update_slice` does.
+      query: [T, N, H].
+      key, value: [T, K, H].
+      keys, values: the caches, [pages, page_size, K, H] in the query's dtype.
+      positions: integers [T].
+      places: int32 [T], among those of all the pages. A token whose place is outside is dropped.
       scaling: as in `rope`. A kernel gets one that has a `rope_theta`.
       implementation: the kernel that must run, or None for the best one.
       **options: `interleaved`, as in `rope`; `norm_scales` and `epsilon`, a pair of [H] for an RMS
         norm of each head of the query and of the key, which comes first.
     """
-    new = (*query.shape[:2], *keys.shape[2:])
+    new = (query.shape[0], *keys.shape[2:])
     for name, array in (("key", key), ("value", value)):
         check_shape(name, array, new)
     for scale in options.get("norm_scales") or ():
-        check_shape("a norm's scale", scale, query.shape[3:])
+        check_shape("a norm's scale", scale, query.shape[2:])
     arrays = dict(zip(_HEADS, (query, key, value, keys, values), strict=True))
-    arrays |= {"positions": positions, "starts": starts}
+    arrays |= {"positions": positions, "places": places}
     scaling = Scaling({"rope_theta": ROPE.options["base"], **scaling})
     return call(ROPE_WRITE, implementation, **arrays, scaling=scaling, **options)
-
-
-def written(cache: jax.Array, new: jax.Array, starts: jax.Array) -> jax.Array:
-    """`cache` [B, capacity, ...] with `new` [B, T, ...] from each sequence's start on."""
-    if starts.shape[0] == 1:
-        return jax.lax.dynamic_update_slice_in_dim(cache, new, starts[0], 1)
-    per_row = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
-    return jax.vmap(per_row)(cache, new, starts)
 
 
 def _portable(
@@ -68,7 +62,7 @@ def _portable(
     keys: jax.Array,
     values: jax.Array,
     positions: jax.Array,
-    starts: jax.Array,
+    places: jax.Array,
     *,
     scaling: Scaling | None = None,
     interleaved: bool = False,
@@ -77,16 +71,19 @@ def _portable(
 ) -> list[jax.Array]:
     def rotated(x: jax.Array, scale: Any) -> jax.Array:
         x = x if scale is None else rms_norm(x, scale, epsilon=epsilon)
-        return rope(x, positions, scaling=scaling, interleaved=interleaved)
+        return rope(x[None], positions, scaling=scaling, interleaved=interleaved)[0]
 
     query, key = map(rotated, (query, key), norm_scales or (None, None))
-    return [query, written(keys, key, starts), written(values, value, starts)]
+    # Each token is the last of a sequence of its own, on one page.
+    pages, before = jnp.divmod(places, keys.shape[1])
+    new = {"key": key, "value": value, "page_table": pages[:, None], "lengths": before + 1}
+    return [query, *dispatch(WRITE_CACHE, None, cache=PagedCache(keys, values), **new)]
 
 
 def _axes(**_: Any) -> Any:
-    heads = (BATCH, None, None, None)
-    named = dict.fromkeys(_HEADS, heads) | {"positions": (BATCH, None), "starts": (BATCH,)}
-    return named, [heads] * 3
+    query, new = (None, "query_heads", None), (None, "heads", None)
+    held = (None, *new)
+    return dict(zip(_HEADS, (query, new, new, held, held), strict=True)), [query, held, held]
 
 
 ROPE_WRITE = op(
@@ -99,6 +96,6 @@ ROPE_WRITE = op(
     ],
     differentiable_options=("norm_scales",),
     work=lambda **_: 0,  # A race would time a copy of the cache, which a model donates.
-    kind=lambda made: {"rows": made.arrays[0].shape[1]},
+    kind=lambda made: {"rows": made.arrays[0].shape[0]},
     **FIELDS,
 )

@@ -64,20 +64,20 @@ def mlp(
     return _case(products.RESIDUAL_GATED_MLP, name, made, roundings=6)
 
 
-def write(name: str, shape: tuple[int, ...], starts: tuple[int, ...], **arguments: Any) -> Case:
-    """`shape` is (T, capacity, N, K, H)."""
-    (length, capacity, heads, key_heads, size), batch = shape, len(starts)
-    new, held = (normal(batch, tokens, key_heads, size) for tokens in (length, capacity))
-    made = {"query": normal(batch, length, heads, size), "key": new, "value": new}
-    positions = np.arange(batch * length, dtype=np.int32).reshape(batch, length) * 70_001 - 5
-    places = {"positions": positions, "starts": np.array(starts, np.int32)}
+def write(name: str, shape: tuple[int, ...], rows: tuple[int, ...], **arguments: Any) -> Case:
+    """`shape` is (pages, page_size, N, K, H), and `rows` has each token's place."""
+    (*pages, heads, key_heads, size), count = shape, len(rows)
+    new, held = normal(count, key_heads, size), normal(*pages, key_heads, size)
+    made = {"query": normal(count, heads, size), "key": new, "value": new}
+    positions = np.arange(count, dtype=np.int32) * 70_001 - 5
+    places = {"positions": positions, "places": np.array(rows, np.int32)}
     scaling = Scaling({"rope_theta": 5e5} | arguments.pop("scaling", {}))
     made_all = made | {"keys": held, "values": held, "scaling": scaling} | places | arguments
     return _case(cache.ROPE_WRITE, name, made_all, roundings=2, results=3)
 
 
 def _small() -> Iterator[Case]:
-    wide, square, heads = (2, 128, 128, 64), (2, 128, 128), ((2, 8, 4, 2, 64), (0, 5))
+    wide, square, heads = (2, 128, 128, 64), (2, 128, 128), ((2, 8, 4, 2, 64), (0, 1, 13, 14))
     norm: dict[str, Any] = {"norm_scale": _scale(128)}
     head_norms: dict[str, Any] = {"norm_scales": _several([_scale(64)] * 2)}
     yield from qkv("plain", wide).showing()
@@ -112,9 +112,9 @@ CASES = [
     *mlp("unlike_formats", (11, 70, 48), _UNLIKE, activation="gelu", epsilon=0.01).in_dtypes(),
     *write("one_token", (1, 9, 6, 2, 128), (8,)).in_dtypes(),
     *write(
-        "norms_and_wild_starts",
+        "norms_and_wild_places",
         (3, 7, 3, 1, 25),
-        (2, 6, -4, -(2**31), 2**31 - 1),
+        (2, 20, 21, -1, -4, -(2**31), 2**31 - 1),
         scaling=_YARN | {"partial_rotary_factor": 0.4},
         interleaved=True,
         norm_scales=_several([_scale(25, "float32")] * 2),

@@ -52,18 +52,18 @@ def rope_write(
     keys: np.ndarray,
     values: np.ndarray,
     positions: np.ndarray,
-    starts: np.ndarray,
+    places: np.ndarray,
     norm_scales: Any = (None, None),
     epsilon: float = 1e-6,
     **options: Any,
 ) -> Any:
     query, key = (
-        rope(_normed(x, scale, epsilon), positions, **options)[0]
+        rope(_normed(x, scale, epsilon)[None], positions, **options)[0][0]
         for x, scale in zip((query, key), norm_scales, strict=True)
     )
-    keys, values, length, capacity = keys.copy(), values.copy(), key.shape[1], keys.shape[1]
-    for row, start in enumerate(starts.tolist()):
-        start = min(max(start + capacity * (start < 0), 0), capacity - length)
-        keys[row, start : start + length] = key[row]
-        values[row, start : start + length] = value[row]
+    keys, values = keys.copy(), values.copy()
+    for row, place in enumerate(places.tolist()):
+        if 0 <= place < keys.shape[0] * keys.shape[1]:
+            where = divmod(place, keys.shape[1])
+            keys[where], values[where] = key[row], value[row]
     return (query, keys, values), None

@@ -12,9 +12,9 @@ from portakern._ops.rope_scaling import Scaling
 from portakern._trials.probe import Floats, Integers, Model, Probe
 
 
-def _rope_write(query: Any, key: Any, held: Any, starts: Any) -> Any:
+def _rope_write(query: Any, key: Any, held: Any, places: Any) -> Any:
     scaling = Scaling({"rope_theta": 1e4})
-    return cache.rope_write(query, key, key, held, held, starts[:, None], starts, scaling=scaling)
+    return cache.rope_write(query, key, key, held, held, places, places, scaling=scaling)
 
 
 def _qkv_projection(x: Any, query: Any, key: Any) -> Any:
@@ -40,6 +40,6 @@ def probes(model: Model, dtype: str) -> Iterator[Probe]:
         yield probe("residual_matmul", _residual_matmul, (x, square))
         yield probe("residual_gated_mlp", products.residual_gated_mlp, (x, up, up, down, scale))
     # A short cache, since a probe donates nothing and so copies it.
-    shapes = (1, model.heads), (1, model.key_heads), (16, model.key_heads)
-    arrays = (Floats((1, *shape, size), dtype) for shape in shapes)
+    shapes = (1, model.heads), (1, model.key_heads), (1, 16, model.key_heads)
+    arrays = (Floats((*shape, size), dtype) for shape in shapes)
     yield Probe("rope_write", _rope_write, (*arrays, Integers(1, 16)))

@@ -21,13 +21,16 @@ def ragged_dot(
     def put(whole: Sum, index: Any, part: Sum) -> None:
         whole.value[index], whole.terms[index] = part.value, part.terms
 
+    with np.errstate(over="ignore"):  # The backward pass keeps float16 as it is.
+        is_float16 = np.array_equal(lhs.astype(np.float16), lhs, equal_nan=True)
+    kept = lhs if is_float16 else in_format(lhs, "bfloat16")
     out, groups, start = zeros(len(lhs), rhs.shape[2]), [], 0
     for expert, size in enumerate(group_sizes.tolist()):
         rows = slice(start, start := start + max(size, 0))
         others = _expert(rhs, expert), input_format, compute_format
         part, pull = matmul(lhs[rows], *others)
         if compute_format:
-            pull = matmul(in_format(lhs[rows], "bfloat16"), *others)[1]
+            pull = matmul(kept[rows], *others)[1]
         put(out, rows, part)
         groups.append((rows, pull))
 

@@ -1,15 +1,14 @@
 """A decoder's attention."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 
+from portakern.models._blocks.fused import branch, project
 from portakern.models._blocks.settings import DecoderSettings, Layer
 from portakern.models._model import Parts
-from portakern.models._state import KeyValues, Rotary
-from portakern.nnx import _fused
+from portakern.models._state import Cache, KeyValues, Rotary
 
 
 class Attention(nnx.Module):
@@ -45,26 +44,28 @@ class Attention(nnx.Module):
     def rotary(self) -> Any:
         return None if self.rope is None else Rotary(self.rope)
 
-    def __call__(self, x: jax.Array, positions: Any, cache: Any = None) -> tuple[jax.Array, Any]:
-        out, cache = self.attend(x, positions, cache)
-        return self.out(out), cache
+    def __call__(
+        self,
+        x: jax.Array,
+        positions: Any,
+        cache: Cache | None = None,
+        *,
+        norm: Any = None,
+        residual: jax.Array | None = None,
+    ) -> tuple[jax.Array, Cache | None]:
+        out, cache = branch(self.attend, x, positions, cache, norm=norm)
+        return branch(self.out, out, residual=residual), cache
 
-    def attend(self, x: jax.Array, positions: Any, cache: Any) -> tuple[jax.Array, Any]:
+    def attend(
+        self, x: jax.Array, positions: Any, cache: Cache | None, *, norm: Any = None
+    ) -> tuple[jax.Array, Cache | None]:
         """All but the last projection: the heads' results side by side, and the cache."""
-        return self._attend((self.query(x), self.key(x), self.value(x)), positions, cache)
-
-    def _added(self, norm: Any, x: jax.Array, positions: Any, cache: Any) -> tuple[jax.Array, Any]:
-        """`x` plus this layer's result for `norm(x)`, in few launches, and the cache."""
-        projected = _fused.qkv_projection(norm, (self.query, self.key, self.value), x)
-        out, cache = self._attend(projected, positions, cache)
-        return _fused.residual_linear(self.out, out, x), cache
-
-    def _attend(self, projected: Sequence[Any], positions: Any, cache: Any) -> tuple[Any, Any]:
+        projected = project((self.query, self.key, self.value), x, norm=norm)
         query, key, value = (
             y.reshape(*y.shape[:2], y.shape[2] // self.head_dim, self.head_dim) for y in projected
         )
         is_normed = self.query_norm is not None and self.key_norm is not None
-        norms = (self.query_norm, self.key_norm) if is_normed else ()
+        norms: Any = (self.query_norm, self.key_norm) if is_normed else ()
         sinks = None if self.sinks is None else self.sinks.get_value()
         out, cache = self.state(query, key, value, positions, cache, sinks, norms)
         return out.reshape(*query.shape[:2], query.shape[2] * self.head_dim), cache

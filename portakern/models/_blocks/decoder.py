@@ -14,17 +14,19 @@ from portakern._ops.compute_formats import format_for
 from portakern._ops.cross_entropy import wide_loss
 from portakern._quant import QuantizedArray
 from portakern.models._blocks.attention import Attention
+from portakern.models._blocks.fused import branch
 from portakern.models._blocks.settings import DecoderSettings, Layer
 from portakern.models._blocks.tokens import beside_tokens, checked_tokens, look_up
 from portakern.models._model import Model, Parts
-from portakern.models._state import NoCache, State, states_in
-from portakern.nnx import Linear, _fused
+from portakern.models._state import Cache, NoCache
+from portakern.nnx import Linear
 from portakern.nnx._lora import is_adapted
 
 _Maker = Callable[[Any, Any, Parts], Any]  # from the settings and one of their layers
 
 
 def feed_forward(settings: DecoderSettings, layer: Layer, make: Parts) -> Any:
+    """A block's gated MLP, or its experts."""
     features, activation, experts = settings.features, settings.activation, layer.experts
     if experts is None:
         return make.gated_mlp(features, settings.hidden_features, activation, settings.mlp_bias)
@@ -48,14 +50,11 @@ class Block(nnx.Module):
         self.mlp_norm = settings.norm(make, settings.features)
         self.mlp = mlp(settings, layer, make)
 
-    def __call__(self, x: jax.Array, positions: Any, cache: Any = None) -> tuple[jax.Array, Any]:
-        # Training and calibration want the separate ops, with their own gradients and inputs.
-        if type(self.attention) is Attention and not isinstance(cache, NoCache | None):
-            x, cache = self.attention._added(self.attention_norm, x, positions, cache)
-            return _fused.residual_mlp(self.mlp_norm, self.mlp, x), cache
-        attended, cache = self.attention(self.attention_norm(x), positions, cache)
-        x = x + attended
-        return x + self.mlp(self.mlp_norm(x)), cache
+    def __call__(
+        self, x: jax.Array, positions: Any, cache: Cache | None = None
+    ) -> tuple[jax.Array, Cache | None]:
+        x, cache = branch(self.attention, x, positions, cache, norm=self.attention_norm, residual=x)
+        return branch(self.mlp, x, norm=self.mlp_norm, residual=x), cache
 
 
 class Decoder(Model):
@@ -124,25 +123,29 @@ class Decoder(Model):
 
     def _given(self, features: Any, batch: int) -> "Decoder":
         """The model that continues a batch of texts about these features."""
-        if features is not None:
-            raise ValueError(f"features is for speech, and {self._origin.model_type} takes none.")
+        self._checked_features(features, batch)
         return self
 
-    def _states(self) -> tuple[State, ...]:
-        return states_in(self.layers)
+    def _checked_features(self, features: Any, *batch: int) -> Any:
+        if features is not None:
+            raise ValueError(f"features is for speech, and {self._origin.model_type} takes none.")
 
-    def _hidden(self, tokens: Any, positions: Any, cache: Any) -> tuple[jax.Array, Any]:
-        """The last block's result for tokens [B, T] at positions [B, T] or [T], and the cache."""
-        x = self.before_layers(look_up(self.embed, tokens), positions)
-        for block in self.layers:
-            x, cache = block(x, positions, cache)
-        return x, cache
+    def _encoded(self, features: Any) -> list[tuple[jax.Array, jax.Array]]:
+        """The keys and values for each block's `Encoded` state."""
+        return []
+
+    def _embedded(self, tokens: Any, positions: Any) -> jax.Array:
+        """The first block's input for tokens [B, T] at positions [B, T] or [T]."""
+        return self.before_layers(look_up(self.embed, tokens), positions)
 
     def _features(self, tokens: Any, positions: Any = None, cache: Any = None) -> jax.Array:
         positions = np.arange(tokens.shape[1], dtype=np.int32) if positions is None else positions
         if self._compute_format:
             cache = dataclasses.replace(cache or NoCache(), compute_format=self._compute_format)
-        return self.after_layers(self._hidden(tokens, positions, cache)[0])
+        x = self._embedded(tokens, positions)
+        for block in self.layers:
+            x, cache = block(x, positions, cache)
+        return self.after_layers(x)
 
     def _losses(self, x: jax.Array, tokens: Any, mask: Any, reduction: str) -> jax.Array:
         """Of predicting each next token from the head's input `x`."""

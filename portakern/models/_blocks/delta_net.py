@@ -15,9 +15,10 @@ from portakern._ops.delta_rule import gated_delta_rule
 from portakern._ops.depthwise_conv import depthwise_conv
 from portakern._ops.gated_mlp import ACTIVATIONS
 from portakern._ops.norms import rms_norm
+from portakern.models._blocks.fused import branch, project
 from portakern.models._blocks.settings import DecoderSettings
 from portakern.models._model import Parts
-from portakern.models._state import Held, Recurrent
+from portakern.models._state import Cache, Held, Recurrent
 
 HEADS = "linear_key_heads"  # the setting that a mesh must divide to split the layer
 _UNIT_EPSILON = 1e-6
@@ -63,16 +64,19 @@ class GatedDeltaNet(nnx.Module):
         wide = np.dtype(np.float64 if make.dtype == np.float64 else np.float32)
         self.state = Recurrent((*tails, Held((heads, key_dim, value_dim), wide, HEADS)))
 
-    def __call__(self, x: jax.Array, positions: Any, cache: Any = None) -> tuple[jax.Array, Any]:
-        projections = zip(
-            (self.to_query, self.to_key, self.to_value), self.head_shapes, strict=True
-        )
-        parts = [project(x).reshape(*x.shape[:2], *shape) for project, shape in projections]
+    def __call__(
+        self, x: jax.Array, positions: Any, cache: Cache | None = None, *, residual: Any = None
+    ) -> tuple[jax.Array, Cache | None]:
+        projected = project((self.to_query, self.to_key, self.to_value), x)
+        pairs = zip(projected, self.head_shapes, strict=True)
+        parts = [y.reshape(*x.shape[:2], *shape) for y, shape in pairs]
         rate = self.log_rate.get_value(), self.decay_bias.get_value()
         gates = _gates(self.to_decay(x), self.to_beta(x), *rate, positions)
         advance = functools.partial(_advance, self.convolution.get_value(), self.activation)
         out, cache = self.state(advance, (*parts, *gates), cache)
-        return self.to_out(_gated(self.norm(out), self.to_gate(x))), cache
+        return branch(
+            self.to_out, _gated(self.norm(out), self.to_gate(x)), residual=residual
+        ), cache
 
 
 @functools.partial(jax.jit, inline=True)

@@ -54,6 +54,7 @@ def read_encoder(config: Config, kind: type[EncoderSettings] = EncoderSettings, 
 
 
 def count_labels(config: Config) -> int:
+    """How many classes a head has."""
     names = config.section("id2label").values
     return config.count("num_labels", len(names) or 2)
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from portakern.models._blocks.attention import Rotary
+from portakern.models._blocks.fused import branch
 from portakern.models._blocks.settings import Layer
 from portakern.models._blocks.weights import INTO_HEADS, in_layer, part
 from portakern.models._family import Stored
 from portakern.models._model import Parts
-from portakern.models._state import KeyValues, Latent, NoCache
+from portakern.models._state import Cache, KeyValues, Latent, NoCache, Rotary
 
 _EPSILON = 1e-6  # of the two inner norms, whatever the config says
 
@@ -52,7 +52,9 @@ class LatentAttention(nnx.Module):
         self.value_up = make.parameter(heads, sizes.rank, sizes.value_dim)
         self.out = make.linear(heads * sizes.value_dim, features, settings.out_bias)
 
-    def __call__(self, x: jax.Array, positions: Any, cache: Any = None) -> tuple[jax.Array, Any]:
+    def __call__(
+        self, x: jax.Array, positions: Any, cache: Cache | None = None, *, residual: Any = None
+    ) -> tuple[jax.Array, Cache | None]:
         sizes = self.sizes
         if self.query is None:
             query = self.query_up(self.query_down_norm(self.query_down(x)))
@@ -78,7 +80,8 @@ class LatentAttention(nnx.Module):
             query = jnp.concatenate([jnp.einsum("btnh,nrh->btnr", query, key_up), turned_query], -1)
             out, cache = self.state(query, jnp.concatenate([latent, turned_key], -1), cache)
             out = jnp.einsum("btnr,nrh->btnh", out[..., : sizes.rank], value_up)
-        return self.out(out.reshape(*x.shape[:2], self.heads * sizes.value_dim)), cache
+        out = out.reshape(*x.shape[:2], self.heads * sizes.value_dim)
+        return branch(self.out, out, residual=residual), cache
 
 
 def _by_head(name: str, index: int) -> Stored:

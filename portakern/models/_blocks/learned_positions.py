@@ -19,10 +19,13 @@ class LayerNormSettings(DecoderSettings):
 
 
 def plain_mlp(settings: DecoderSettings, layer: Layer, make: Parts) -> MLP:
+    """A block's MLP with no gate."""
     return MLP(settings.features, settings.hidden_features, settings.activation, make)
 
 
 class PositionedDecoder(Decoder):
+    """A decoder that adds a learned vector for each position."""
+
     def __init__(self, settings: DecoderSettings, make: Parts, block: Any) -> None:
         super().__init__(settings, make, block)
         self.positions = make.embed(settings.context_length, settings.features)

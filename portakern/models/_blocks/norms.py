@@ -1,7 +1,6 @@
 """A norm whose stored scale is the difference from one."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ import numpy as np
 
 from portakern.models._family import Stored
 from portakern.nnx import RMSNorm
-from portakern.nnx._functional import Numerics, normalise, value_of
+from portakern.nnx._functional import value_of
 
 
 @functools.partial(jax.jit, inline=True)
@@ -20,9 +19,8 @@ def _plus_one(scale: jax.Array) -> jax.Array:
 class OffsetRMSNorm(RMSNorm):
     """It scales by `1 + scale`, summed in float32, since 16 bits would lose most of `scale`."""
 
-    def __call__(self, x: Any, mask: Any = None) -> jax.Array:
-        scale = _plus_one(value_of(self.scale))
-        return normalise(Numerics.of(self), float(self.epsilon), False, x, scale, None, mask)
+    def _gain(self) -> jax.Array:
+        return _plus_one(value_of(self.scale))
 
 
 def with_the_one(name: str) -> Stored:

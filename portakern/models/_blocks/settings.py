@@ -183,6 +183,7 @@ def read_rope(settings: Settings, *, partial: bool = False) -> Scaling:
 
 
 def count_layers(config: Settings, key: str = "num_hidden_layers") -> int:
+    """The number of layers, within the limit on it."""
     if (count := config.count(key)) > MOST_LAYERS:
         raise config.error(f"{key} must be at most {MOST_LAYERS}; got {count}.")
     return count

@@ -14,8 +14,10 @@ from portakern.models._blocks.sentence import PREFIX, SentenceSettings, weighted
 from portakern.models._blocks.tokens import beside_tokens, checked_ids, checked_tokens, look_up
 from portakern.models._model import Model, Parts
 
-MASKED_WORDS, CLASSES = "MaskedLM", "SequenceClassification"
-TAGS, SPANS = "TokenClassification", "QuestionAnswering"
+MASKED_WORDS = "MaskedLM"
+CLASSES = "SequenceClassification"
+TAGS = "TokenClassification"
+SPANS = "QuestionAnswering"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +51,8 @@ class SentenceHead(nnx.Module):
 
 
 class TextEncoder(Model):
+    """An encoder of BERT's shape, with the head that its settings name."""
+
     def __init__(self, settings: TextEncoderSettings, make: Parts) -> None:
         super().__init__(settings, make)
         features, head = settings.features, settings.head

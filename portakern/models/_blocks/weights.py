@@ -8,8 +8,10 @@ import numpy as np
 
 from portakern.models._family import Stored, Weight
 
-INTO_HEADS, FROM_HEADS = (None, "key_heads"), ("key_heads", None)
-INTO_HIDDEN, FROM_HIDDEN = (None, "hidden"), ("hidden", None)
+INTO_HEADS = (None, "key_heads")
+FROM_HEADS = ("key_heads", None)
+INTO_HIDDEN = (None, "hidden")
+FROM_HIDDEN = ("hidden", None)
 
 
 def in_layer(path: str, transformers: Any, gguf: Any = (), *axes: Any, **options: Any) -> Weight:

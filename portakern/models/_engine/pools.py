@@ -2,6 +2,7 @@
 
 import collections
 import math
+from typing import NamedTuple
 
 from portakern.models._engine.request import PAGE_SIZE, Request
 
@@ -21,16 +22,25 @@ class Pool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._users = [0] * size
-        self._idle = collections.OrderedDict.fromkeys(range(size))
+        self._users: list[int] = []  # of the places that have ever been taken
+        self._idle = collections.OrderedDict[int, None]()
         self._places: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self._idle)
+        return len(self._idle) + self.size - len(self._users)
+
+    def forget(self) -> None:
+        """Nothing that has been published can be found any more."""
+        self._places.clear()
+        self._digests.clear()
 
     def _take(self) -> int:
+        has_blank = self._idle and next(iter(self._idle)) not in self._digests
+        if not has_blank and len(self._users) < self.size:
+            self._users.append(1)
+            return len(self._users) - 1
         place, _ = self._idle.popitem(last=False)
         if place in self._digests:
             del self._places[self._digests.pop(place)]
@@ -149,3 +159,31 @@ class Slots(Pool):
     def release(self, request: Request) -> None:
         for place in {self.sources.pop(request), self.targets.pop(request, NOWHERE)}:
             self._drop(place)
+
+
+class Seats(Pool):
+    """Where each running request's encoder results lie. `filled` have theirs already."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.places: dict[Request, int] = {}
+        self.filled: set[Request] = set()
+
+    def admit(self, request: Request) -> None:
+        self.places[request] = self._take()
+
+    def release(self, request: Request) -> None:
+        self._drop(self.places.pop(request))
+        self.filled.discard(request)
+
+
+class Pools(NamedTuple):
+    """`pages` are by their window, with 0 for the layers that see every token."""
+
+    pages: dict[int, Pages]
+    slots: Slots | None
+    seats: Seats
+
+    @property
+    def growing(self) -> list[Pages | Slots]:
+        return [*self.pages.values(), *filter(None, [self.slots])]

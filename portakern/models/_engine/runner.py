@@ -1,141 +1,157 @@
-"""The engine's arrays on the device, and the one function that advances them by a step."""
+"""The engine's arrays on the device, and the calls that advance them."""
 
-import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
+from portakern._dispatch import explain
 from portakern._dispatch.choice import fingerprint
+from portakern._dispatch.registry import PORTABLE
 from portakern._dispatch.site import batch_invariant
+from portakern._dispatch.tuning import verification
 from portakern._ops.paged import PagedCache
+from portakern._ops.paged.attention import paged_attention
+from portakern.device._detection import platform_of
 from portakern.device._placement import zeros_on
 from portakern.models._blocks.decoder import Decoder
-from portakern.models._engine import picking
-from portakern.models._engine.packed_cache import Layout, PackedCache, window_of
-from portakern.models._engine.pools import NOWHERE, Pages, Slots, pages_for
+from portakern.models._engine.adapters import Factors
+from portakern.models._engine.batch import Batch
+from portakern.models._engine.cache import window_of
+from portakern.models._engine.placement import home_of, mesh_axes, sharding_of
+from portakern.models._engine.pools import Pools
+from portakern.models._engine.programs import (
+    MOST_STEPS,
+    BlockKind,
+    Results,
+    Signature,
+    programs_for,
+)
 from portakern.models._engine.request import PAGE_SIZE
-from portakern.models._engine.scheduler import Part
-from portakern.models._processors import History, Processors
-from portakern.models._session import home_of, mesh_axes, pinned, sharding_of
-from portakern.models._state import Latent, Recurrent, State, Stores
+from portakern.models._engine.sampler import Sampled
+from portakern.models._state import Encoded, Latent, Recurrent, State, states_in
 
-
-class Batch(NamedTuple):
-    """A step's inputs. Their shapes follow from the number of tokens alone."""
-
-    tokens: Any
-    positions: Any
-    sequence_lengths: Any
-    layout: Layout
-    rows: Any  # of the tokens whose next one is picked
-    picks: picking.Picks
-    count: Any  # of those rows; the rest are padding
+_SCORED_AT_ONCE = 64  # tokens of a prompt, each of which takes a row of logits
 
 
 class Runner:
     def __init__(
-        self,
-        model: Decoder,
-        pages: Sequence[Pages],
-        slots: Slots | None,
-        cache_format: str | None,
-        step_sizes: Sequence[int],
-        most_picks: int,
-        processors: Processors | None,
+        self, model: Decoder, pools: Pools, cache_format: str | None, is_invariant: bool
     ) -> None:
-        self._processors = processors
-        self._pages, self._slots = {pool.window or 0: pool for pool in pages}, slots
-        self._step_sizes, self._most_picks = step_sizes, most_picks
-        self._vocabulary = model._config.vocabulary_size
-        self._context_pages = pages_for(model._config.context_length)
-        self._weights, structure = jax.tree.flatten(model)
-        self._stores = tuple(self._empty_stores(model, cache_format))
-        shardings = tuple(leaf.sharding for leaf in jax.tree.leaves(self._stores))
-        fixed = structure, model._states(), home_of(model), shardings, fingerprint()
-        self._program = _program(*fixed)
+        self.home, self._is_invariant = home_of(model), is_invariant
+        self._structure: Any
+        self.weights, self._structure = jax.tree.flatten(model)
+        self.adapters: dict[str, Factors] = {}
+        numbered = self._structure.unflatten(range(len(self.weights)))
+        self.stores, kinds, places, split = [], [], [], mesh_axes(model)
+        for block, numbers in zip(model.layers, numbered.layers, strict=True):
+            states = states_in([block])
+            own = tuple(self._empty(x, pools, model.dtype, cache_format, split) for x in states)
+            shardings = tuple(leaf.sharding for leaf in jax.tree.leaves(own))
+            leaves, structure = jax.tree.flatten(numbers)
+            self.stores.append(own)
+            kinds.append(BlockKind(structure, states, shardings, fingerprint()))
+            places.append(tuple(leaves))
+        self.programs = programs_for(
+            Signature(self._structure, tuple(kinds), tuple(places), self.home)
+        )
+        self._is_staged = self._lacks_kernels(model.dtype)
+        self.most_steps = 1 if self._is_staged else MOST_STEPS
 
-    def batch(self, parts: Sequence[Part], table_width: int, least_size: int = 1) -> Batch:
-        total = max(sum(len(part.tokens) for part in parts), least_size)
-        size = next(size for size in self._step_sizes if size >= total)
-        sequences = min(size, self._most_picks)
-        tokens, positions, sequence_lengths = np.zeros((3, size), np.int32)
-        lengths, query_lengths, rows = np.zeros((3, sequences), np.int32)
-        width = min(table_width, self._context_pages)
-        tables = {key: np.full((sequences, width), NOWHERE, np.int32) for key in self._pages}
-        slots = np.full((sequences, 2), NOWHERE, np.int32)
-        picks = picking.Picks.empty(sequences, self._vocabulary)
-        if self._processors is not None:
-            sizes = sequences, width * PAGE_SIZE, self._vocabulary
-            picks = picks._replace(history=History.empty(self._processors, *sizes))
-        end = count = 0
-        for index, (request, start, new, guesses, wanted) in enumerate(parts):
-            begin, end = end, end + len(new)
-            tokens[begin:end], positions[begin:end] = new, range(start, start + len(new))
-            sequence_lengths[begin:end] = len(request.tokens)
-            lengths[index], query_lengths[index] = start + len(new), len(new)
-            for key, pool in self._pages.items():
-                tables[key][index, : len(pool.tables[request])] = pool.tables[request]
-            if self._slots:
-                slots[index] = self._slots.sources[request], self._slots.targets[request]
-            for taken in range(wanted):
-                rows[count] = end - wanted + taken
-                step = request.new_tokens + taken
-                picks.fill(count, request.rule, step, request.tokens, guesses[:taken])
-                if picks.history is not None:
-                    limits = request.prompt_length, request.max_new_tokens, request.stop_tokens
-                    picks.history.fill(count, request.tokens + guesses[:taken], *limits)
-                count += 1
-        layout = Layout(lengths, query_lengths, tables, slots)
-        return Batch(tokens, positions, sequence_lengths, layout, rows, picks, np.int32(count))
+    @property
+    def model(self) -> Decoder:
+        return self._structure.unflatten(self.weights)  # type: ignore[no-any-return]
 
-    def run(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        """The picked tokens and their log probabilities, which the device may still be finding."""
-        with batch_invariant(True):
-            picked, self._stores = self._program(self._weights, self._stores, batch)
-        return picked
+    def run(self, batch: Batch, *, is_adapted: bool) -> Results:
+        """The device may still be finding the results."""
+        step = self.programs.in_stages if self._is_staged else self.programs.whole
+        with batch_invariant(self._is_invariant):
+            results, self.stores = step(
+                self.weights, self.stores, batch, self._adapters(is_adapted)
+            )
+        return results
 
-    def _empty_stores(self, model: Decoder, cache_format: str | None) -> Iterator[Any]:
-        home, split = home_of(model), mesh_axes(model)
-        for state in model._states():
-            if isinstance(state, Recurrent):
-                assert self._slots
-                yield tuple(
-                    zeros_on(
-                        sharding_of(home, split.get(axis), 1),
-                        (self._slots.size, *shape),
-                        dtype or model.dtype,
-                    )
-                    for shape, dtype, axis in state.held
-                )
-                continue
-            (heads, head_dim), _, axis = state.held[0]
-            yield PagedCache.empty(
-                self._pages[window_of(state)].size,
-                PAGE_SIZE,
-                heads,
-                head_dim,
-                device=sharding_of(home, split.get(axis), 2),
-                dtype=model.dtype,
-                value_dim=1 if isinstance(state, Latent) else None,
-                format=cache_format,
+    def encode(self, features: np.ndarray, seat: int, adapter: int) -> None:
+        adapters = self._adapters(adapter >= 0), np.int32([adapter])
+        self.stores = self.programs.encode(
+            self.weights, self.stores, features, np.int32(seat), *adapters
+        )
+
+    def score(self, hidden: np.ndarray, tokens: Sequence[int], adapter: int) -> Iterator[Sampled]:
+        """Of each token, from the last block's result for the one before."""
+        adapters = self._adapters(adapter >= 0), np.int32([adapter])
+        for start in range(0, len(tokens), _SCORED_AT_ONCE):
+            own = np.int32(tokens[start : start + _SCORED_AT_ONCE])
+            padding = 0, _SCORED_AT_ONCE - len(own)
+            x = np.pad(hidden[start : start + len(own)], (padding, (0, 0)))
+            with batch_invariant(self._is_invariant):
+                found = self.programs.score(self.weights, x, np.pad(own, padding), *adapters)
+            yield from map(
+                Sampled._make, zip(*(np.asarray(x)[: len(own)] for x in found), strict=True)
             )
 
+    def replace_weights(self, model: Decoder) -> None:
+        given, structure = jax.tree.flatten_with_path(model)
+        for (path, new), old in zip(given, self.weights, strict=False):
+            if (new.shape, new.dtype) != (old.shape, old.dtype):
+                name = jax.tree_util.keystr(path, simple=True, separator=".")
+                raise ValueError(
+                    f"model has {new.dtype}{list(new.shape)} at {name}, where the engine's has "
+                    f"{old.dtype}{list(old.shape)}. Make a new engine for it."
+                )
+        if structure != self._structure:
+            raise ValueError(
+                "model must have the layers, settings and formats of the engine's own, and differ "
+                "only in its weights' values. Make a new engine for it."
+            )
+        self.weights = jax.device_put([x for _, x in given], [x.sharding for x in self.weights])
 
-@functools.lru_cache(maxsize=16)
-def _program(
-    structure: Any, states: tuple[State, ...], home: Any, shardings: tuple[Any, ...], kernels: Any
-) -> Any:
-    """It holds no weights, so engines on like models share it, and it keeps no model alive."""
+    def _adapters(self, is_adapted: bool) -> dict[str, Factors]:
+        return self.adapters if is_adapted else {}
 
-    def engine_step(weights: Any, stores: Any, batch: Batch) -> Any:
-        model = structure.unflatten(weights)
-        cache = PackedCache(Stores(stores, states), batch.layout, batch.sequence_lengths[None])
-        x, cache = model._hidden(batch.tokens[None], batch.positions[None], cache)
-        logits = pinned(model._logits(model.after_layers(x[0, batch.rows])), home)
-        leaves, tree = jax.tree.flatten(cache.stores.values)
-        in_place = jax.tree.unflatten(tree, map(pinned, leaves, shardings))
-        return pinned(picking.pick(logits, batch.picks, batch.count), home), in_place
+    def _lacks_kernels(self, dtype: Any) -> bool:
+        """Portable attention is most of what XLA would compile, and it would for every layer."""
+        pages = (x for own in self.stores for x in own if isinstance(x, PagedCache))
+        if (cache := next(pages, None)) is None:
+            return False
+        cache = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), cache)
+        query = jax.ShapeDtypeStruct((1, *cache.keys.shape[2:]), dtype)
+        table, lengths = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((1, 1), (1,)))
+        platform = platform_of(min(self.home.addressable_devices, key=lambda device: device.id))
+        with verification.waived():
+            records = explain(paged_attention, query, cache, table, lengths, platform=platform)
+        return records[0].kernel == PORTABLE
 
-    return jax.jit(engine_step, donate_argnums=1)
+    def _empty(
+        self,
+        state: State,
+        pools: Pools,
+        dtype: Any,
+        format: str | None,
+        split: dict[str | None, Any],
+    ) -> Any:
+        if isinstance(state, Recurrent):
+            assert pools.slots
+            return tuple(
+                zeros_on(
+                    sharding_of(self.home, split.get(axis), 1),
+                    (pools.slots.size, *shape),
+                    own or dtype,
+                )
+                for shape, own, axis in state.held
+            )
+        if isinstance(state, Encoded):
+            pages, format = (pools.seats.size, state.length), None
+        else:
+            pages = pools.pages[window_of(state)].size, PAGE_SIZE
+        (heads, head_dim), _, axis = state.held[0]
+        return PagedCache.empty(
+            *pages,
+            heads,
+            head_dim,
+            device=sharding_of(self.home, split.get(axis), 2),
+            dtype=dtype,
+            value_dim=1 if isinstance(state, Latent) else None,
+            format=format,
+        )

@@ -1,6 +1,6 @@
-"""Decides which tokens each step reads.
+"""Continuous batching: decides which tokens each step reads.
 
-Requests are served oldest first. When the cache is full, the youngest is set back: it gives up its
+Requests are served oldest first. When the cache is full, the youngest is preempted: it gives up its
 pages and waits again. So the oldest always advances, and every request ends.
 """
 
@@ -9,34 +9,33 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from portakern.models._engine.pools import Pages, Slots
+from portakern.models._engine.pools import Pages, Pools, Slots
 from portakern.models._engine.request import PAGE_SIZE, Request
 
 
 class Part(NamedTuple):
-    """A request's share of a step: `tokens` from position `start`, which end in its `guesses`."""
+    """A request's share of a step: `tokens` from position `start`, which end in its `drafts`."""
 
     request: Request
     start: int
     tokens: list[int]
-    guesses: list[int]
-    picks: int  # how many of the last tokens have their next one picked
+    drafts: list[int]
+    samples: int  # how many of the last tokens have their next one sampled
 
 
 class Scheduler:
     def __init__(
         self,
-        pages: Sequence[Pages],
-        slots: Slots | None,
+        pools: Pools,
         step_sizes: Sequence[int],
         max_requests: int,
         speculation: int,
     ) -> None:
-        self.pages, self.slots = pages, slots
-        self._pools: list[Pages | Slots] = [*pages, *filter(None, [slots])]
+        self.pages, self.slots = list(pools.pages.values()), pools.slots
+        self._pools, self._seats = pools.growing, pools.seats
         self._step_sizes, self._max_requests = step_sizes, max_requests
-        # A recurrent state cannot be wound back past a wrong guess.
-        self._speculation = 0 if slots else speculation
+        # A recurrent state cannot be wound back past a wrong draft token.
+        self._speculation = 0 if self.slots else speculation
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Request] = []
         # Where a prompt's chunks must end, for its recurrent state there to be kept.
@@ -45,36 +44,61 @@ class Scheduler:
     def plan(self) -> list[Part]:
         """The next step's parts, for which the pools then have room."""
         parts: list[Part] = []
-        budget, spare_picks, is_full = self._budget(), self._max_requests + self._speculation, False
+        budget, spare_samples, is_full = (
+            self._budget(),
+            self._max_requests + self._speculation,
+            False,
+        )
         while len(parts) < len(self.running) or (not is_full and self._admit(parts, budget)):
             request = self.running[len(parts)]
             later = len(self.running) - len(parts) - 1  # Each of these is left one token.
             count = self._chunk(request, parts, budget - later)
             while not self._has_room(request, request.cached + count):
-                self._set_back(youngest := self.running[-1])
+                self._preempt(youngest := self.running[-1])
                 is_full = True
                 if youngest is request:
                     return parts
-            guesses: list[int] = []
-            if count == request.unread and not self.waiting:
-                spare = min(budget - later - count, spare_picks - later - 1, self._speculation)
-                guesses = request.guess(spare)
-                if not self._has_room(request, len(request.tokens) + len(guesses)):
-                    guesses = []
-            tokens = request.tokens[request.cached : request.cached + count] + guesses
+            drafts: list[int] = []
+            if count == request.unread and not (self.waiting or self.slots):
+                spare = min(budget - later - count, spare_samples - later - 1)
+                drafts = request.forced(spare) or request.draft(min(spare, self._speculation))
+                if not self._has_room(request, len(request.tokens) + len(drafts)):
+                    drafts = []
+            tokens = request.tokens[request.cached : request.cached + count] + drafts
             for pool in self._pools:
                 pool.extend(request, request.cached + len(tokens))
-            picks = 1 + len(guesses) if count == request.unread else 0
-            parts.append(Part(request, request.cached, tokens, guesses, picks))
-            budget, spare_picks = budget - len(tokens), spare_picks - picks
+            samples = 1 + len(drafts) if count == request.unread else 0
+            parts.append(Part(request, request.cached, tokens, drafts, samples))
+            budget, spare_samples = budget - len(tokens), spare_samples - samples
         return parts
+
+    def prolong(self, parts: list[Part], most: int) -> int:
+        """How many steps in a row can do as these parts do. The pools then have room for them."""
+        is_decoding = all(len(part.tokens) == part.samples == 1 for part in parts)
+        has_space = self.waiting and len(self.running) < self._max_requests
+        if not is_decoding or has_space or self._speculation:
+            return 1
+        steps = min(most, *(part.request.steps_ahead() for part in parts))
+        for pages in self.pages:
+            if sum(pages.lacks(p.request, p.start + steps) for p in parts) > pages.available:
+                return 1
+        for pages, part in itertools.product(self.pages, parts):
+            pages.extend(part.request, part.start + steps)
+        return steps
+
+    def restart(self) -> None:
+        """Drops all that is cached. The running requests' tokens are read again."""
+        for request in self.running[::-1]:
+            self._preempt(request)
+        for pool in self._pools:
+            pool.forget()
 
     def advance(self, request: Request, cached: int) -> None:
         request.cached = cached
         for pool in self._pools:
             pool.settle(request)
         if request.outgrows_its_cache():
-            self._set_back(request)
+            self._preempt(request)
 
     def remove(self, request: Request) -> None:
         if request in self._breaks:
@@ -116,9 +140,9 @@ class Scheduler:
         last = (request.prompt_length - 1) // PAGE_SIZE * PAGE_SIZE
         self._breaks[request] = (self._reusable(request, self.pages), last) if self.slots else ()
         self.running.append(request)
-        for pool in self._pools:
+        for pool in (*self._pools, self._seats):
             pool.admit(request)
-        # A prompt that was set back part of the way would have been read for nothing.
+        # A prompt that was preempted part of the way would have been read for nothing.
         first_end = request.cached + min(request.unread, budget)
         whole = (pages for pages in self.pages if pages.window is None)
         if self._has_room(request, first_end) and all(
@@ -131,16 +155,16 @@ class Scheduler:
 
     @staticmethod
     def _reusable(request: Request, pools: Sequence[Pages | Slots]) -> int:
-        """The tokens that need no reading. The last always does, for its logits."""
-        most = (len(request.tokens) - 1) // PAGE_SIZE
+        """The tokens that need no reading."""
+        most = request.first_to_read // PAGE_SIZE
         return PAGE_SIZE * max(set.intersection(*(pool.resumable(request, most) for pool in pools)))
 
-    def _set_back(self, request: Request) -> None:
+    def _preempt(self, request: Request) -> None:
         self._release(request)
         self.waiting.appendleft(request)
 
     def _release(self, request: Request) -> None:
         self.running.remove(request)
         del self._breaks[request]
-        for pool in self._pools:
+        for pool in (*self._pools, self._seats):
             pool.release(request)

@@ -3,19 +3,26 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from portakern._checkpoints.sentence import MODULES
-from portakern.models._blocks import sentence
-from portakern.models._blocks.encoder import count_labels, head_named
-from portakern.models._blocks.settings import read_activation
-from portakern.models._blocks.text_encoder import (
-    CLASSES,
+from portakern.models.extend import (
+    ENCODER_CLASSES,
     MASKED_WORDS,
+    SENTENCE_MODULES,
+    SENTENCE_PREFIX,
+    SENTENCE_WEIGHTS,
     SPANS,
     TAGS,
+    Config,
+    Family,
     TextEncoder,
     TextEncoderSettings,
+    Weight,
+    block_rows,
+    count_labels,
+    head_named,
+    read_activation,
+    read_encoder,
+    read_sentence,
 )
-from portakern.models.extend import Config, Family, Weight, block_rows, read_encoder
 
 _BLOCK = {
     **{f"attention.{name}": f"attention.self.{name}" for name in ("query", "key", "value")},
@@ -40,9 +47,9 @@ def read(config: Config, **own: Any) -> TextEncoderSettings:
         "norm_first": False,
         "head": head,
         "labels": count_labels(config),
-        "has_pooler": head == CLASSES or (head is None and config.flag(_HAS_POOLER, True)),
+        "has_pooler": head == ENCODER_CLASSES or (head is None and config.flag(_HAS_POOLER, True)),
         "tied_embeddings": head == MASKED_WORDS and config.flag("tie_word_embeddings", True),
-        "sentence": sentence.read_sentence(config, config.count("hidden_size", 768)),
+        "sentence": read_sentence(config, config.count("hidden_size", 768)),
         "head_activation": read_activation(config, "hidden_act", "gelu"),
     }
     return read_encoder(config, TextEncoderSettings, **usual | own)
@@ -59,7 +66,7 @@ def _weights(base: str, head: Mapping[str, Any]) -> Iterator[Weight]:
     for path, name in {"spans": "qa_outputs", **head}.items():
         if path != "head":
             yield Weight(path, name, quantize=False)
-    yield from sentence.WEIGHTS
+    yield from SENTENCE_WEIGHTS
 
 
 def family(model_type: str, kind: str, base: str, settings: Any, head: Mapping[str, Any]) -> Family:
@@ -87,10 +94,10 @@ def family(model_type: str, kind: str, base: str, settings: Any, head: Mapping[s
         if not settings.has_pooler:
             unused.append(r"(^|\.)pooler\.")
         if settings.sentence.obstacle:
-            unused.append(rf"^{sentence.PREFIX}\.")
+            unused.append(rf"^{SENTENCE_PREFIX}\.")
         return "|".join(unused)
 
-    heads = MASKED_WORDS, CLASSES, TAGS, SPANS, _PRETRAINING
+    heads = MASKED_WORDS, ENCODER_CLASSES, TAGS, SPANS, _PRETRAINING
     return Family(
         model_type,
         [f"{kind}Model", *(f"{kind}For{name}" for name in heads)],
@@ -99,7 +106,7 @@ def family(model_type: str, kind: str, base: str, settings: Any, head: Mapping[s
         tuple(_weights(base, head)),
         prefixes=(base,),
         ignored=ignored,
-        files=(MODULES,),
+        files=(SENTENCE_MODULES,),
         fit=fit,
         is_headless=lambda settings: settings.head is None,
     )

@@ -9,26 +9,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._checkpoints.gguf.rope import read_rope as read_gguf_rope
-from portakern.models._blocks.decoder import feed_forward
-from portakern.models._blocks.experts import RoutedExperts
-from portakern.models._blocks.latent import LATENT_WEIGHTS, LatentAttention, LatentSizes
-from portakern.models._blocks.settings import read_experts
-from portakern.models._blocks.weights import FROM_HIDDEN, INTO_HIDDEN
 from portakern.models.extend import (
+    FROM_HIDDEN,
+    INTO_HIDDEN,
+    LATENT_WEIGHTS,
     Block,
     Config,
     Decoder,
     DecoderSettings,
     Family,
     GgufFile,
+    LatentAttention,
+    LatentSizes,
     Parts,
+    RoutedExperts,
     config_from_gguf,
     decoder_weights,
+    feed_forward,
     in_layer,
     read_decoder,
+    read_experts,
     read_layers,
     read_rope,
+    rope_from_gguf,
 )
 
 _DEFAULTS = {
@@ -129,7 +132,7 @@ def from_gguf(file: GgufFile) -> dict[str, Any]:
     # The converter keeps a tenth of mscale_all_dim, and mscale is taken to be the same.
     growth = 10 * settings.number("rope.scaling.yarn_log_multiplier", 0, above=-1)
     settings.values.pop("rope.scaling.yarn_log_multiplier", None)
-    rope = dict(read_gguf_rope(settings, rotated, None))
+    rope = dict(rope_from_gguf(settings, rotated, None))
     if rope["rope_type"] == "yarn" and growth:
         rope |= {"mscale": growth, "mscale_all_dim": growth}
     count = config.pop("num_local_experts", 0)

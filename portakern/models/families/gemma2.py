@@ -5,23 +5,26 @@ from typing import Any
 
 import jax
 
-from portakern.models._blocks.norms import OffsetRMSNorm, with_the_one
-from portakern.models._blocks.settings import read_activation
 from portakern.models.extend import (
     Block,
+    Cache,
     Config,
     Decoder,
     DecoderSettings,
     Family,
     GgufFile,
     Layer,
+    OffsetRMSNorm,
     Parts,
     Weight,
+    branch,
     config_from_gguf,
     decoder_weights,
     in_layer,
+    read_activation,
     read_decoder,
     read_layers,
+    with_the_one,
 )
 
 DEFAULTS = {
@@ -93,8 +96,10 @@ class SandwichBlock(Block):
         self.attention_out_norm = settings.norm(make, settings.features)
         self.mlp_out_norm = settings.norm(make, settings.features)
 
-    def __call__(self, x: jax.Array, positions: Any, cache: Any = None) -> tuple[jax.Array, Any]:
-        attended, cache = self.attention(self.attention_norm(x), positions, cache)
+    def __call__(
+        self, x: jax.Array, positions: Any, cache: Cache | None = None
+    ) -> tuple[jax.Array, Cache | None]:
+        attended, cache = branch(self.attention, x, positions, cache, norm=self.attention_norm)
         x = x + self.attention_out_norm(attended)
         return x + self.mlp_out_norm(self.mlp(self.mlp_norm(x))), cache
 

@@ -3,8 +3,7 @@
 import dataclasses
 from typing import Any
 
-from portakern._ops.rope_scaling import Scaling
-from portakern.models.extend import Config, Family, GgufFile, read_layers, read_rope
+from portakern.models.extend import Config, Family, GgufFile, Scaling, read_layers, read_rope
 from portakern.models.families import gemma2
 
 _DEFAULTS = gemma2.DEFAULTS | {"vocab_size": 262208, "max_position_embeddings": 131072}

@@ -3,22 +3,28 @@
 import functools
 from typing import Any
 
-from portakern.models._blocks.learned_positions import LayerNormSettings as Settings
-from portakern.models._blocks.learned_positions import PositionedDecoder, plain_mlp
-from portakern.models._blocks.settings import count_layers, read_activation
-from portakern.models._blocks.weights import FROM_HEADS, FROM_HIDDEN, INTO_HEADS, INTO_HIDDEN, part
 from portakern.models.extend import (
+    FROM_HEADS,
+    FROM_HIDDEN,
+    INTO_HEADS,
+    INTO_HIDDEN,
     Block,
     Config,
     Family,
     GgufFile,
     Layer,
     Parts,
+    PositionedDecoder,
     Stored,
     Weight,
     config_from_gguf,
+    count_layers,
+    part,
+    plain_mlp,
+    read_activation,
     read_decoder,
 )
+from portakern.models.extend import LayerNormSettings as Settings
 
 # Each key's usual name, which wins if a file has both, and its default.
 _SIZES = {

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from portakern.models._blocks.experts import RoutedExperts
-from portakern.models._blocks.settings import ORIGINAL, read_experts
-from portakern.models._blocks.weights import FROM_HIDDEN, INTO_HIDDEN
 from portakern.models.extend import (
+    FROM_HIDDEN,
+    INTO_HIDDEN,
+    ORIGINAL_CONTEXT,
     Block,
     Config,
     Decoder,
@@ -18,12 +18,14 @@ from portakern.models.extend import (
     Family,
     GgufFile,
     Parts,
+    RoutedExperts,
     Stored,
     Weight,
     config_from_gguf,
     decoder_weights,
     in_layer,
     read_decoder,
+    read_experts,
     read_layers,
 )
 
@@ -38,7 +40,7 @@ _DEFAULTS = {
     "rope_theta": 150000.0,
     "attention_bias": True,
 }
-_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, ORIGINAL: 4096}
+_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, ORIGINAL_CONTEXT: 4096}
 
 
 @dataclasses.dataclass(frozen=True)

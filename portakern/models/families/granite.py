@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 
-from portakern.models._blocks.weights import PAIRED_IN_GGUF
 from portakern.models.extend import (
+    PAIRED_IN_GGUF,
     Block,
+    Cache,
     Config,
     Decoder,
     DecoderSettings,
@@ -15,6 +16,7 @@ from portakern.models.extend import (
     GgufFile,
     Layer,
     Parts,
+    branch,
     config_from_gguf,
     decoder_weights,
     read_decoder,
@@ -66,8 +68,10 @@ class ScaledBlock(Block):
         super().__init__(settings, layer, make)
         self.multiplier = settings.residual_multiplier
 
-    def __call__(self, x: jax.Array, positions: Any, cache: Any = None) -> tuple[jax.Array, Any]:
-        attended, cache = self.attention(self.attention_norm(x), positions, cache)
+    def __call__(
+        self, x: jax.Array, positions: Any, cache: Cache | None = None
+    ) -> tuple[jax.Array, Cache | None]:
+        attended, cache = branch(self.attention, x, positions, cache, norm=self.attention_norm)
         x = x + self.multiplier * attended
         return x + self.multiplier * self.mlp(self.mlp_norm(x)), cache
 

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from portakern.models._blocks.gguf import biases_in, config_from_gguf
-from portakern.models._blocks.weights import PAIRED_IN_GGUF
 from portakern.models.extend import (
+    PAIRED_IN_GGUF,
     Config,
     Decoder,
     DecoderSettings,
     Family,
     GgufFile,
+    biases_in,
+    config_from_gguf,
     decoder_weights,
     read_decoder,
 )

@@ -1,14 +1,14 @@
 """Mixtral: Mistral with experts in every layer."""
 
-from portakern.models._blocks.settings import read_experts
-from portakern.models._blocks.weights import expert_rows
 from portakern.models.extend import (
     Config,
     Decoder,
     DecoderSettings,
     Family,
     decoder_weights,
+    expert_rows,
     read_decoder,
+    read_experts,
     read_layers,
 )
 from portakern.models.families import mistral

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portakern._ops.rope import rotate_pairs
-from portakern._ops.rope_scaling import frequencies
-from portakern.models._blocks.settings import ORIGINAL
-from portakern.models._blocks.weights import INTO_HEADS, INTO_HIDDEN, part
 from portakern.models.extend import (
+    INTO_HEADS,
+    INTO_HIDDEN,
+    ORIGINAL_CONTEXT,
     Attention,
     Block,
+    Cache,
     Config,
     Decoder,
     DecoderSettings,
@@ -28,9 +28,13 @@ from portakern.models.extend import (
     config_from_gguf,
     decoder_weights,
     in_layer,
+    part,
+    project,
     read_decoder,
     read_layers,
     read_rope,
+    rope_frequencies,
+    rotate_pairs,
 )
 
 _DEFAULTS = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5, "eos_token_id": 32000}
@@ -87,9 +91,9 @@ def _long_rope(config: Config, given: Any, settings: Any) -> LongRope:
         )
 
     factors = [given.expect(x, None, is_valid, f"{size // 2} positive numbers") for x in _FACTORS]
-    plain, _ = frequencies(settings.rope["rope_theta"], size, None)
+    plain, _ = rope_frequencies(settings.rope["rope_theta"], size, None)
     short, long = (tuple((plain / np.array(x, float)).tolist()) for x in factors)
-    limit = config.count(ORIGINAL, 4096, least=2)
+    limit = config.count(ORIGINAL_CONTEXT, 4096, least=2)
     stretch = given.number("factor", settings.context_length / limit, above=0)
     usual = math.sqrt(1 + math.log(max(stretch, 1), limit))
     return LongRope(short, long, limit, given.number("attention_factor", usual, above=0))
@@ -113,7 +117,7 @@ def from_gguf(file: GgufFile) -> dict[str, Any]:
         rope |= {"rope_type": "longrope", "attention_factor": magnitude}
     return config | {
         "rope_parameters": rope,
-        ORIGINAL: settings.count("rope.scaling.original_context_length", 4096),
+        ORIGINAL_CONTEXT: settings.count("rope.scaling.original_context_length", 4096),
         "sliding_window": settings.count("attention.sliding_window", 0, least=0) or None,
         "pad_token_id": None,
     }
@@ -124,15 +128,17 @@ class LongAttention(Attention):
         super().__init__(settings, layer, make)
         self.long_rope: Any = settings.long_rope
 
-    def __call__(self, x: jax.Array, positions: Any, cache: Any = None) -> tuple[jax.Array, Any]:
+    def attend(
+        self, x: jax.Array, positions: Any, cache: Cache | None, *, norm: Any = None
+    ) -> tuple[jax.Array, Cache | None]:
         query, key, value = (
             y.reshape(*y.shape[:2], y.shape[2] // self.head_dim, self.head_dim)
-            for y in (self.query(x), self.key(x), self.value(x))
+            for y in project((self.query, self.key, self.value), x, norm=norm)
         )
         lengths = np.full((1, 1), x.shape[1]) if cache is None else cache.sequence_lengths
         query, key = (self.long_rope(y, positions, lengths) for y in (query, key))
         out, cache = self.state(query, key, value, positions, cache)
-        return self.out(out.reshape(*x.shape[:2], query.shape[2] * self.head_dim)), cache
+        return out.reshape(*x.shape[:2], query.shape[2] * self.head_dim), cache
 
 
 def module(settings: Settings, make: Parts) -> Decoder:

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from portakern.models._blocks.gguf import biases_in, config_from_gguf
 from portakern.models.extend import (
     Config,
     Decoder,
     DecoderSettings,
     Family,
     GgufFile,
+    biases_in,
+    config_from_gguf,
     decoder_weights,
     read_decoder,
 )

@@ -6,8 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from portakern.models._blocks.delta_net import HEADS
-from portakern.models.extend import Config, Family, Stored, Weight, decoder_weights, in_layer
+from portakern.models.extend import (
+    LINEAR_HEADS,
+    Config,
+    Family,
+    Stored,
+    Weight,
+    decoder_weights,
+    in_layer,
+)
 from portakern.models.families import qwen3_next
 from portakern.models.families.qwen3_next import Settings, channels_of
 
@@ -76,16 +83,16 @@ def _weights() -> Iterator[Weight]:
         theirs = Stored("linear_attn.in_proj_qkv", rows=channels_of(index))
         rows = _after_the_keys if name == "value" else channels_of(index)
         gguf = [Stored(fused, rows=rows) for fused in ("attn_qkv", "attn_qkv_gate")]
-        yield in_layer(f"attention.to_{name}", theirs, gguf, (None, HEADS))
+        yield in_layer(f"attention.to_{name}", theirs, gguf, (None, LINEAR_HEADS))
     gguf = [Stored("attn_gate", rows=_values), Stored("attn_qkv_gate", rows=_after_the_values)]
-    yield in_layer("attention.to_gate", "linear_attn.in_proj_z", gguf, (None, HEADS))
+    yield in_layer("attention.to_gate", "linear_attn.in_proj_z", gguf, (None, LINEAR_HEADS))
     for name, letter, alone, rows in (
         ("beta", "b", "ssm_beta", _by_key_head),
         ("decay", "a", "ssm_alpha", _after_beta),
     ):
         gguf = [Stored(alone, rows=_by_key_head), Stored("ssm_beta_alpha", rows=rows)]
         forms = f"linear_attn.in_proj_{letter}", gguf
-        yield in_layer(f"attention.to_{name}", *forms, (None, HEADS), quantize=False)
+        yield in_layer(f"attention.to_{name}", *forms, (None, LINEAR_HEADS), quantize=False)
 
 
 FAMILY = Family(

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from portakern.models._blocks.settings import Experts, read_experts
 from portakern.models.extend import (
     Config,
     Decoder,
     DecoderSettings,
+    Experts,
     Family,
     GgufFile,
     decoder_weights,
     read_decoder,
+    read_experts,
     read_layers,
 )
 from portakern.models.families import qwen2, qwen3

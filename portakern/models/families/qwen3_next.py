@@ -9,28 +9,36 @@ from typing import Any
 import jax
 import numpy as np
 
-from portakern._checkpoints.gguf.rope import read_rope as rope_from_gguf
-from portakern.models._blocks.decoder import feed_forward
-from portakern.models._blocks.delta_net import HEADS, DeltaNetSettings, GatedDeltaNet
-from portakern.models._blocks.norms import OffsetRMSNorm, with_the_one
-from portakern.models._blocks.settings import count_layers
-from portakern.models._blocks.weights import FROM_HIDDEN, INTO_HEADS, INTO_HIDDEN, part
 from portakern.models.extend import (
+    FROM_HIDDEN,
+    INTO_HEADS,
+    INTO_HIDDEN,
+    LINEAR_HEADS,
     Attention,
     Block,
+    Cache,
     Config,
     Decoder,
+    DeltaNetSettings,
     Family,
+    GatedDeltaNet,
     GgufFile,
     Layer,
+    OffsetRMSNorm,
     Parts,
     Stored,
     Weight,
+    branch,
     config_from_gguf,
+    count_layers,
     decoder_weights,
+    feed_forward,
     in_layer,
+    part,
     read_decoder,
     read_rope,
+    rope_from_gguf,
+    with_the_one,
 )
 from portakern.models.families.qwen3_moe import experts_by_layer
 from portakern.nnx import MoE
@@ -147,9 +155,18 @@ class GatedAttention(Attention):
         wide = settings.heads * settings.head_dim
         self.gate = make.linear(settings.features, wide, settings.query_key_value_bias)
 
-    def __call__(self, x: jax.Array, positions: Any, cache: Any = None) -> tuple[jax.Array, Any]:
+    def __call__(
+        self,
+        x: jax.Array,
+        positions: Any,
+        cache: Cache | None = None,
+        *,
+        norm: Any = None,
+        residual: Any = None,
+    ) -> tuple[jax.Array, Cache | None]:
+        x = x if norm is None else norm(x)  # The gate reads it too.
         out, cache = self.attend(x, positions, cache)
-        return self.out(out * jax.nn.sigmoid(self.gate(x))), cache
+        return branch(self.out, out * jax.nn.sigmoid(self.gate(x)), residual=residual), cache
 
 
 class MoEWithGatedSharedExpert(MoE):
@@ -232,16 +249,19 @@ def _weights() -> Iterator[Weight]:
     )
 
     for index, name in enumerate(("query", "key", "value", "gate")):
-        rows = _in_each(HEADS, index, _projection_sizes)
+        rows = _in_each(LINEAR_HEADS, index, _projection_sizes)
         split = Stored("attn_qkv", rows=channels_of(index)) if index < 3 else "attn_gate"
         fused = Stored("linear_attn.in_proj_qkvz", rows=rows)
         yield in_layer(
-            f"attention.to_{name}", fused, (split, Stored("ssm_in", rows=rows)), (None, HEADS)
+            f"attention.to_{name}",
+            fused,
+            (split, Stored("ssm_in", rows=rows)),
+            (None, LINEAR_HEADS),
         )
     for index, name in enumerate(("beta", "decay")):
-        rows = _in_each(HEADS, index, _gate_sizes)
+        rows = _in_each(LINEAR_HEADS, index, _gate_sizes)
         forms = Stored("linear_attn.in_proj_ba", rows=rows), Stored("ssm_ba", rows=rows)
-        yield in_layer(f"attention.to_{name}", *forms, (None, HEADS), quantize=False)
+        yield in_layer(f"attention.to_{name}", *forms, (None, LINEAR_HEADS), quantize=False)
     taps = Stored(
         "linear_attn.conv1d.weight", read=lambda x, _: x[:, 0].T, write=lambda x, _: x.T[:, None]
     )
@@ -250,7 +270,7 @@ def _weights() -> Iterator[Weight]:
     yield in_layer("attention.log_rate", "linear_attn.A_log", rate)
     yield in_layer("attention.decay_bias", "linear_attn.dt_bias", "ssm_dt.bias")
     yield in_layer("attention.norm", "linear_attn.norm", "ssm_norm")
-    yield in_layer("attention.to_out", "linear_attn.out_proj", "ssm_out", (HEADS, None))
+    yield in_layer("attention.to_out", "linear_attn.out_proj", "ssm_out", (LINEAR_HEADS, None))
 
 
 FAMILY = Family(

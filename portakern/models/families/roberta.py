@@ -1,8 +1,6 @@
 """RoBERTa: BERT whose positions pass over the padding, with other names for its heads."""
 
-from portakern.models._blocks.encoder import head_named
-from portakern.models._blocks.text_encoder import CLASSES, TextEncoderSettings
-from portakern.models.extend import Config
+from portakern.models.extend import ENCODER_CLASSES, Config, TextEncoderSettings, head_named
 from portakern.models.families import bert
 
 HEAD = {
@@ -22,7 +20,7 @@ def read(config: Config, vocabulary_size: int = 50265) -> TextEncoderSettings:
         config.under({"vocab_size": vocabulary_size}),
         padding_token=config.count("pad_token_id", 1, least=0),
         head_activation="gelu_exact",
-        **({"has_pooler": False} if head_named(config) == CLASSES else {}),
+        **({"has_pooler": False} if head_named(config) == ENCODER_CLASSES else {}),
     )
     if settings.context_length < 1:
         raise config.error("max_position_embeddings must be more than pad_token_id + 1.")

@@ -8,8 +8,6 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from portakern._ops import arguments as check
-from portakern.models._blocks.encoder import count_labels, head_named
 from portakern.models.extend import (
     Config,
     EncoderBlock,
@@ -19,7 +17,11 @@ from portakern.models.extend import (
     Parts,
     Stored,
     Weight,
+    as_array,
     block_rows,
+    count_labels,
+    describe,
+    head_named,
     read_encoder,
 )
 
@@ -85,7 +87,7 @@ class ViT(Model):
 
     def __call__(self, pixels: Any) -> jax.Array:
         """The logits [B, classes] for floats [B, H, W, C], or else the last hidden states."""
-        x = self.patches(self._in_patches(check.as_array("pixels", pixels)))
+        x = self.patches(self._in_patches(as_array("pixels", pixels)))
         # One for each image, placed as the images are.
         first = jnp.where(True, self.class_token.get_value().astype(x.dtype), x[:, :1])
         x = jnp.concatenate([first, x], 1) + self.positions.get_value().astype(x.dtype)
@@ -105,7 +107,7 @@ class ViT(Model):
         if pixels.shape[1:] != shape or not jnp.issubdtype(pixels.dtype, jnp.floating):
             raise ValueError(
                 f"pixels must be floats [batch, {', '.join(map(str, shape))}], with the channels "
-                f"last; got {check.describe(pixels)}. Transformers' image processor gives such "
+                f"last; got {describe(pixels)}. Transformers' image processor gives such "
                 "values, after .transpose(0, 2, 3, 1)."
             )
         whole = pixels[:, : rows * height, : columns * width]

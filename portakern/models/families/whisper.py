@@ -9,27 +9,31 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from portakern._ops import arguments as check
-from portakern.models._blocks.encoder import FullAttention
-from portakern.models._blocks.learned_positions import (
-    LayerNormSettings,
-    PositionedDecoder,
-    plain_mlp,
-)
-from portakern.models._blocks.settings import count_layers, read_activation
-from portakern.models._blocks.tokens import is_at_hand, look_up
 from portakern.models.extend import (
     Attention,
     Block,
+    Cache,
     Config,
+    Encoded,
     EncoderBlock,
     EncoderSettings,
     Family,
+    FullAttention,
     Layer,
+    LayerNormSettings,
     Parts,
+    PositionedDecoder,
     Stored,
     Weight,
+    as_optional_array,
     block_rows,
+    branch,
+    count_layers,
+    describe,
+    is_at_hand,
+    look_up,
+    plain_mlp,
+    read_activation,
 )
 
 _TAPS = 3
@@ -130,11 +134,18 @@ class ListeningBlock(Block):
         self.cross_norm = settings.norm(make, settings.features)
         self.cross = FullAttention(settings.cross, make)
         self.memory: Any = nnx.data(None)
+        self.state = Encoded(settings.heads, settings.head_dim, settings.frames // 2)
 
-    def __call__(self, x: jax.Array, positions: Any, cache: Any = None) -> tuple[jax.Array, Any]:
-        attended, cache = self.attention(self.attention_norm(x), positions, cache)
-        x = x + attended
-        x = x + self.cross(self.cross_norm(x), self.memory)
+    def __call__(
+        self, x: jax.Array, positions: Any, cache: Cache | None = None
+    ) -> tuple[jax.Array, Cache | None]:
+        x, cache = branch(self.attention, x, positions, cache, norm=self.attention_norm, residual=x)
+        if self.memory is None:
+            query = self.cross.query(self.cross_norm(x))
+            out, cache = self.state(query.reshape(*x.shape[:2], self.state.key_heads, -1), cache)
+            x = branch(self.cross.out, out.reshape(query.shape), residual=x)
+        else:
+            x = x + self.cross(self.cross_norm(x), self.memory)
         return x + self.mlp(self.mlp_norm(x)), cache
 
 
@@ -145,31 +156,36 @@ class Whisper(PositionedDecoder):
 
     def _given(self, features: Any, batch: int) -> "Whisper":
         """A copy with no encoder, whose blocks hold the keys and values of these features."""
-        shape = batch, self._config.frames, self._config.mels
-        features = check.as_optional_array("features", features)
+        memories = _memories(self, self._checked_features(features, batch))
+        listening = jax.tree.map(lambda leaf: leaf, self)
+        listening.encoder = None
+        for block, memory in zip(listening.layers, memories, strict=True):
+            block.memory = nnx.data(memory)
+        return listening
+
+    def _encoded(self, features: Any) -> list[tuple[jax.Array, jax.Array]]:
+        heard = self.encoder(features)
+        return [block.cross.keys_and_values(heard) for block in self.layers]
+
+    def _checked_features(self, features: Any, *batch: int) -> Any:
+        shape = *batch, self._config.frames, self._config.mels
+        features = as_optional_array("features", features)
         if (
             features is None
             or features.shape != shape
             or jnp.issubdtype(features.dtype, jnp.integer)
         ):
             raise ValueError(
-                f"features must be floats {list(shape)}, as [batch, frames, mels]; got "
-                f"{None if features is None else check.describe(features)}. Transformers' feature "
+                f"features must be floats {list(shape)}, with frames before mels; got "
+                f"{None if features is None else describe(features)}. Transformers' feature "
                 "extractor gives such values, after .transpose(0, 2, 1)."
             )
         if is_at_hand(features) and not np.isfinite(np.asarray(features)).all():
             raise ValueError("features holds NaN or infinity.")
-        listening = jax.tree.map(lambda leaf: leaf, self)
-        listening.encoder = None
-        for block, memory in zip(listening.layers, _memories(self, features), strict=True):
-            block.memory = nnx.data(memory)
-        return listening
+        return features
 
 
-@jax.jit
-def _memories(model: Whisper, features: Any) -> list[Any]:
-    heard = model.encoder(features)
-    return [block.cross.keys_and_values(heard) for block in model.layers]
+_memories = jax.jit(Whisper._encoded)
 
 
 def _attention_names(ours: str, theirs: str) -> dict[str, str]:

@@ -19,11 +19,9 @@ def _supports(call: Call) -> str | None:
     query, key, value, keys, values, positions, _ = call.arrays
     if any(array.dtype != query.dtype for array in (key, value, keys, values)):
         return "it takes heads and caches of one dtype"
-    if query.shape[3] != key.shape[3] or query.shape[2] + key.shape[2] > launcher.LONGEST_SIDE:
+    if query.shape[2] != key.shape[2] or query.shape[1] + key.shape[1] > launcher.LONGEST_SIDE:
         return f"it takes heads of one size, and at most {launcher.LONGEST_SIDE}"
-    if key.shape[1] > keys.shape[1]:
-        return "it needs room in the cache for the new tokens"
-    if (positions.dtype, positions.shape) != (np.int32, query.shape[:2]):
+    if (positions.dtype, positions.shape) != (np.int32, query.shape[:1]):
         return "it takes an int32 position for each token"
     dtypes = {scale.dtype.name for scale in call.options["norm_scales"] or ()}
     if len(dtypes) > 1 or not dtypes <= {*limits.HALVES, "float32"}:
@@ -44,7 +42,7 @@ def _forward(
     keys: jax.Array,
     values: jax.Array,
     positions: jax.Array,
-    starts: jax.Array,
+    places: jax.Array,
     *,
     scaling: Any,
     interleaved: bool,
@@ -52,14 +50,13 @@ def _forward(
     epsilon: float,
     target: str,
 ) -> Sequence[jax.Array]:
-    (batch, length, heads, size), (_, capacity, key_heads, _) = query.shape, keys.shape
+    (tokens, heads, size), (pages, page_size, key_heads, _) = query.shape, keys.shape
     rotated = int(size * scaling.get("partial_rotary_factor", 1))
     radians, magnitude = rope_frequencies(scaling["rope_theta"], rotated, scaling)
     compiled = program(
         "rope_write",
         is_float16=query.dtype == np.float16,
-        length=length,
-        capacity=capacity,
+        capacity=pages * page_size,
         heads=heads,
         key_heads=key_heads,
         head_size=size,
@@ -75,7 +72,7 @@ def _forward(
         "key": key,
         "value": value,
         "positions": positions,
-        "starts": starts,
+        "places": places,
         "frequencies": _frequencies(radians) if len(radians) else None,
         "query_scale": query_scale,
         "key_scale": key_scale,
@@ -83,7 +80,7 @@ def _forward(
         "keys": launcher.InPlace(keys),
         "values": launcher.InPlace(values),
     }
-    grid = batch * length, heads + key_heads
+    grid = tokens, heads + key_heads
     return launcher.launch(compiled, target, arguments, grid=grid, threads=launcher.LANES)
 
 
