@@ -28,6 +28,7 @@ from portakern._server.served import Served
 from portakern._server.worker import MOST_OPEN
 
 MOST_BODY_BYTES = 4 << 20
+_BODY_SECONDS = 30  # A request holds a place in the queue meanwhile.
 _GONE = 499  # nginx's status for a client that has left
 _Body = TypeVar("_Body", bound=bodies.Body)
 Reply = Callable[[Response], Awaitable[None]]
@@ -189,8 +190,12 @@ async def _body_of(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
         raise too_large
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MOST_BODY_BYTES:
-            raise too_large
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MOST_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(f"The body must arrive within {_BODY_SECONDS} seconds.", None, 408) from None
     return bytes(body).removeprefix(b"\xef\xbb\xbf")

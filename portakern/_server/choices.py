@@ -77,9 +77,8 @@ class Answer:
         }
         shared["stop_tokens"] = () if body.ignore_eos else served.stop_tokens
         shared["constraint"] = self._grammar(own.get("constraint"))
-        seed = os.urandom(16).hex() if body.seed is None else body.seed
         self.sequences = [
-            shared | {"tokens": prompt, "key": _key(seed, choice)}
+            shared | {"tokens": prompt, "key": _key(body.seed, choice)}
             for prompt in prompts
             for choice in range(body.n)
         ]
@@ -183,8 +182,9 @@ def finite(log_probability: float) -> float:
     return max(log_probability, -9999.0)
 
 
-def _key(seed: int | str, choice: int) -> np.ndarray:
-    return np.frombuffer(hashlib.sha256(f"{seed} {choice}".encode()).digest(), np.uint32, 2)
+def _key(seed: int | None, choice: int) -> np.ndarray:
+    bits = os.urandom(8) if seed is None else hashlib.sha256(f"{seed} {choice}".encode()).digest()
+    return np.frombuffer(bits, np.uint32, 2)
 
 
 def _data(value: Json) -> str:

@@ -3,7 +3,8 @@
 from portakern import _flax  # noqa: F401
 from portakern.models._constraints import Constraint, Grammar
 from portakern.models._embed import embed
-from portakern.models._engine import Engine, Event, RequestError
+from portakern.models._engine import Engine
+from portakern.models._engine.events import Event, RequestError
 from portakern.models._export import export
 from portakern.models._generate import generate, stream
 from portakern.models._gguf import load_gguf_weight

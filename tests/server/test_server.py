@@ -252,6 +252,12 @@ def test_a_bad_body_or_origin_gets_an_error_in_openais_format(client, path, body
     assert (got, json.loads(text)["error"].keys()) == (status, {"message", "type", "param", "code"})
 
 
+def test_a_body_that_stalls_or_has_no_end_is_refused(client, monkeypatch):
+    assert raw(client, "POST", "/v1/completions", iter([b" " * (1 << 20)] * 4 + [b" "]))[0] == 413
+    monkeypatch.setattr(_server.app, "_BODY_SECONDS", 0.05)
+    assert raw(client, "POST", "/v1/completions", content_length="9")[0] == 408
+
+
 def test_a_full_queue_refuses_at_once_and_a_client_that_leaves_empties_it(client):
     with (
         complete(client, n=256, max_tokens=1000, stream=True),

@@ -18,6 +18,7 @@ from portakern.models._constraints import Constraint, Grammar
 from portakern.models._engine import adapters, sampler, signals
 from portakern.models._engine.batch import Batch, Batcher
 from portakern.models._engine.cache import window_of
+from portakern.models._engine.events import Event, RequestError, accepted, scored
 from portakern.models._engine.pools import Pages, Pools, Seats, Slots, pages_for
 from portakern.models._engine.programs import MOST_STEPS, Results
 from portakern.models._engine.request import Reason, Request, Scored, Top
@@ -27,37 +28,6 @@ from portakern.models._engine.sampling_params import SamplingParams
 from portakern.models._engine.scheduler import Part, Scheduler
 from portakern.models._generation_config import read_generation, sampling_defaults
 from portakern.models._state import KeyValues, Latent, Recurrent, states_in
-
-
-class Event(NamedTuple):
-    """A request's next token.
-
-    Attributes:
-      request: the id that `Engine.add` returned.
-      token: the token. A stop token is given too.
-      log_probability: the model's own for that token, before any penalty or temperature.
-      finished: whether this is the request's last event.
-      reason: why: "stop" for a stop token or a constraint's end, or "length". Otherwise None.
-      top: the likeliest tokens with their log probabilities, as many as were asked for.
-      prompt: in a request's first event, if it was asked for: the `token`, `log_probability` and
-        `top` of each of the prompt's tokens after the first.
-    """
-
-    request: int
-    token: int
-    log_probability: float
-    finished: bool
-    reason: Reason | None
-    top: Top = ()
-    prompt: tuple[Scored, ...] | None = None
-
-
-class RequestError(ValueError):
-    """One request has failed, and is cancelled. `request` is its id. The others go on."""
-
-    def __init__(self, message: str, request: int = -1) -> None:
-        super().__init__(message)
-        self.request = request
 
 
 class Engine:
@@ -363,7 +333,9 @@ class Engine:
                 if request.prompt_scores is not None and not request.new_tokens:
                     self._score(part, np.asarray(results.hidden)[tokens])
                 count = len(self._events)
-                for event in self._accepted(part, map(Sampled._make, zip(*own, strict=True))):
+                for event in accepted(
+                    part, map(Sampled._make, zip(*own, strict=True)), self._model
+                ):
                     self._events.append(event)
             except RequestError as error:
                 self._errors.append(error)
@@ -379,35 +351,4 @@ class Engine:
         tokens = request.tokens[known + 1 : part.start + len(part.tokens) + 1]
         assert request.prompt_scores is not None
         for found in self._runner.score(hidden[known - part.start :], tokens, request.adapter):
-            request.prompt_scores.append(self._scored(request, found))
-
-    def _accepted(self, part: Part, samples: Iterator[Sampled]) -> Iterator[Event]:
-        """After a draft token, a sample counts only if that was right."""
-        request = part.request
-        for index, sampled in enumerate(samples):
-            token, log_probability, top = self._scored(request, sampled)
-            scores = None if request.new_tokens else request.prompt_scores
-            try:
-                reason = request.append(token)
-            except Exception as error:  # A user's constraint may raise anything.
-                message = f"The constraint of request {request.id} failed: {error}"
-                raise RequestError(message, request.id) from error
-            prompt = None if scores is None else tuple(scores)
-            yield Event(request.id, token, log_probability, bool(reason), reason, top, prompt)
-            if reason or (part.drafts and [token] != part.drafts[index : index + 1]):
-                return
-
-    def _scored(self, request: Request, sampled: Sampled) -> Scored:
-        if (token := int(sampled.token)) == sampler.NOT_FINITE:
-            raise RequestError(
-                f"The logits of request {request.id} hold NaN or infinity, at new token "
-                f"{request.new_tokens}. {_prompts.cause_of_nan(self._model)}",
-                request.id,
-            )
-        if token == sampler.NONE_ALLOWED:
-            raise RequestError(
-                f"The constraint, bias and processors of request {request.id} allow no token.",
-                request.id,
-            )
-        top = zip(*(each[: request.sampling.top].tolist() for each in sampled[2:]), strict=True)
-        return Scored(token, float(sampled.log_probability), tuple(top))
+            request.prompt_scores.append(scored(request, found, self._model))
