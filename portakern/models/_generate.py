@@ -174,10 +174,13 @@ def _rows(tokens: Any, lengths: Any) -> list[np.ndarray]:
 def in_step(engine: Engine, rows: int, steps: int) -> Iterator[np.ndarray]:
     """Each row's first token, then its second, and so on. A row that has stopped gives -1."""
     queues, running = [collections.deque[int]() for _ in range(rows)], set(range(rows))
+    made = 0
     while engine.busy:
-        for event in engine.step(steps):
+        # The second token waits for a program to compile, so no other waits with it.
+        for event in engine.step(steps if made > 1 else 1):
             queues[event.request].append(event.token)
             if event.finished:
                 running.remove(event.request)
         while any(queues) and all(queues[row] for row in running):
+            made += 1
             yield np.array([queue.popleft() if queue else -1 for queue in queues], np.int32)

@@ -190,6 +190,10 @@ def test_sampling_agrees_with_generate(settings):
     ("settings", "count_kept"),
     [
         ({"top_k": 3}, lambda p: 3),
+        (
+            {"top_k": 70, "top_p": 0.1},
+            lambda p: np.searchsorted(p.cumsum(), 0.1 * p[:70].sum()) + 1,
+        ),
         ({"top_p": 0.1}, lambda p: np.searchsorted(p.cumsum(), 0.1) + 1),
         ({"min_p": 0.5}, lambda p: (p >= 0.5 * p[0]).sum()),
     ],

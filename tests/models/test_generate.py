@@ -98,6 +98,29 @@ def test_sampled_tokens_have_the_right_distribution(temperature, top_k, top_p, w
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), rtol=0.08)
 
 
+def test_an_accelerators_sampler_picks_as_the_cpus_does(monkeypatch):
+    rng, settings = (
+        np.random.default_rng(0),
+        [(0, None, None), (1, 3, None), (2, 70, 0.8), (1, None, 0.5)],
+    )
+    given = [
+        SamplingParams.checked(*x, None, 1 + i % 2, np.uint32([0, i]))
+        for i, x in enumerate(settings * 4)
+    ]
+    bits, offsets = (
+        rng.integers(0, 256, (16, 25), np.uint8),
+        rng.normal(size=(16, 200)).astype("f4"),
+    )
+    numbers, keys = np.float32([x.numbers for x in given]), np.uint32([x.key for x in given])
+    rows = sampler.Rows(numbers, keys, np.arange(16), bits, bits, np.ones(16, bool), offsets, None)
+    logits = rng.normal(size=(16, 200)).astype("f4")
+    in_turn = jax.jit(sampler.sample)(logits, rows, 16)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+    together = jax.jit(lambda: sampler.sample(logits, rows, 16))()
+    np.testing.assert_array_equal(together.token, in_turn.token)
+    np.testing.assert_allclose(together.log_probability, in_turn.log_probability, atol=1e-5)
+
+
 def test_new_prompt_lengths_and_limits_compile_nothing_more():
     tokens = np.ones((1, 420), np.int32)
     for length in (160, 400):

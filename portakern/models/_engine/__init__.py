@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,13 +15,13 @@ from portakern.models import _prompts
 from portakern.models._blocks.decoder import Decoder
 from portakern.models._blocks.tokens import check_vocabulary
 from portakern.models._constraints import Constraint, Grammar
-from portakern.models._engine import adapters, sampler, signals
+from portakern.models._engine import adapters, signals
 from portakern.models._engine.batch import Batch, Batcher
 from portakern.models._engine.cache import window_of
 from portakern.models._engine.events import Event, RequestError, accepted, scored
 from portakern.models._engine.pools import Pages, Pools, Seats, Slots, pages_for
 from portakern.models._engine.programs import MOST_STEPS, Results
-from portakern.models._engine.request import Reason, Request, Scored, Top
+from portakern.models._engine.request import Request
 from portakern.models._engine.runner import Runner
 from portakern.models._engine.sampler import Sampled
 from portakern.models._engine.sampling_params import SamplingParams

@@ -100,22 +100,25 @@ def _sample_one(needs: list[jax.Array], logits: jax.Array, row: Rows, offsets: A
         is_stop, seen = (jnp.unpackbits(x, count=len(logits)) != 0 for x in (row.is_stop, row.seen))
         return processed(logits, row.steps, row.history, is_stop, seen, penalty) + offsets()
 
-    def drawn(given: jax.Array) -> jax.Array:
-        kept = _where(has_top_k, top_k < len(given), keep_top_k, given, top_k)
+    def drawn(kept: jax.Array, key: jax.Array) -> jax.Array:
         kept = (kept - kept.max()) / temperature
         kept = _where(has_top_p, top_p < 1, keep_top_p, kept, top_p)
-        key = jax.random.fold_in(jax.random.wrap_key_data(row.keys, impl="threefry2x32"), row.steps)
         return jax.random.categorical(key, keep_min_p(kept, min_p)).astype(jnp.int32)
 
-    def drawn_among_few(given: jax.Array) -> jax.Array:
+    def drawn_among_all(given: jax.Array, key: jax.Array) -> jax.Array:
+        return drawn(_where(has_top_k, top_k < len(given), keep_top_k, given, top_k), key)
+
+    def drawn_among_few(given: jax.Array, key: jax.Array) -> jax.Array:
         values, tokens = jax.lax.top_k(given, min(_FEW, len(given)))
-        return tokens[drawn(values)]
+        least = values[jnp.minimum(top_k, len(values)).astype(jnp.int32) - 1]
+        return tokens[drawn(jnp.where(values >= least, values, -jnp.inf), key)]
 
     def chosen() -> jax.Array:
         given = jax.lax.cond(is_adjusted, adjusted, lambda: logits)
+        key = jax.random.fold_in(jax.random.wrap_key_data(row.keys, impl="threefry2x32"), row.steps)
         few, many = (
-            jax.lax.cond(is_needed, draw, lambda _: jnp.int32(0), given)
-            for is_needed, draw in ((among_few, drawn_among_few), (among_all, drawn))
+            jax.lax.cond(is_needed, draw, lambda *_: jnp.int32(0), given, key)
+            for is_needed, draw in ((among_few, drawn_among_few), (among_all, drawn_among_all))
         )
         token = jnp.where(temperature > 0, jnp.where(top_k <= _FEW, few, many), likeliest(given))
         return jnp.where(given.max() > -jnp.inf, token, NONE_ALLOWED)
