@@ -116,7 +116,7 @@ def test_an_accelerators_sampler_picks_as_the_cpus_does(monkeypatch):
     logits = rng.normal(size=(16, 200)).astype("f4")
     in_turn = jax.jit(sampler.sample)(logits, rows, 16)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cpu, default: default(*args))
-    together = jax.jit(lambda: sampler.sample(logits, rows, 16))()
+    together = jax.jit(lambda *given: sampler.sample(*given, 16))(logits, rows)
     np.testing.assert_array_equal(together.token, in_turn.token)
     np.testing.assert_allclose(together.log_probability, in_turn.log_probability, atol=1e-5)
 
