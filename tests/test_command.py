@@ -63,7 +63,7 @@ def test_it_prints_what_the_library_generates(command):
 
 def test_generated_escapes_stay_text(command, monkeypatch):
     tokens = pk.models.load_tokenizer(LLAMA).encode("a\x1b]0;b\x07\x9b2J\r\n\t日本語")
-    monkeypatch.setattr(pk.models, "stream", lambda *_, **__: np.array(tokens)[:, None])
+    monkeypatch.setattr("portakern.models._generate.in_step", lambda *_: np.array(tokens)[:, None])
     status, out, _ = command("generate", "hi", "--model", LLAMA)
     assert (status, out) == (0, "a\\x1b]0;b\\x07\\x9b2J\\r\n\t日本語\n")
 

@@ -11,6 +11,7 @@ from portakern.models import _prompts
 from portakern.models._blocks.decoder import Decoder
 from portakern.models._blocks.tokens import check_vocabulary
 from portakern.models._engine import Engine
+from portakern.models._engine.events import RequestError
 from portakern.models._engine.placement import home_of
 from portakern.models._engine.programs import MOST_STEPS
 from portakern.models._engine.sampling_params import SamplingParams
@@ -176,8 +177,11 @@ def in_step(engine: Engine, rows: int, steps: int) -> Iterator[np.ndarray]:
     queues, running = [collections.deque[int]() for _ in range(rows)], set(range(rows))
     made = 0
     while engine.busy:
-        # The second token waits for a program to compile, so no other waits with it.
-        for event in engine.step(steps if made > 1 else 1):
+        try:  # The second token waits for a program to compile, so no other waits with it.
+            events = engine.step(steps if made > 1 else 1)
+        except RequestError as error:
+            raise ValueError(str(error).replace("of request", "of row", 1)) from None
+        for event in events:
             queues[event.request].append(event.token)
             if event.finished:
                 running.remove(event.request)

@@ -49,7 +49,7 @@ def score(
     if not all(map(is_at_hand, (tokens, *jax.tree.leaves(model.embed)))):
         return _score(model, tokens, lengths)
     padding = (0, 0), (0, _padded(width, model._config.context_length) - width)
-    return _score(model, jnp.pad(tokens, padding), lengths)[:, : width - 1]
+    return _score(model, np.pad(tokens, padding), lengths)[:, : width - 1]
 
 
 def _padded(width: int, context: int) -> int:

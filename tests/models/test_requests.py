@@ -238,6 +238,21 @@ def test_an_adapter_that_changes_whole_tensors_is_refused(name):
         engine.add_adapter("own", PEFT / name)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_mesh_takes_adapters_biases_and_scores(axis_type):
+    def events(device):
+        model = pk.models.load(FIXTURES / "mistral", device=device)
+        engine = pk.models.Engine(model, **SMALL | {"step_tokens": 4})
+        engine.add_adapter("own", ADAPTERS / "mistral")
+        add(engine, prompt(4), 3, adapter="own", logit_bias={3: 1.0}, prompt_log_probabilities=True)
+        first, *later = events_of(engine)
+        return [(x.token, x.log_probability) for x in (*first.prompt, first, *later)]
+
+    mesh = jax.make_mesh((2,), ("model",), axis_types=(axis_type,))
+    np.testing.assert_allclose(events(mesh), events("cpu"), atol=1e-4)
+
+
 def test_the_head_that_peft_saves_must_be_the_models():
     model = loaded("mistral", quantize="int4")
     pk.models.Engine(model, **SMALL).add_adapter("own", ADAPTERS / "mistral")

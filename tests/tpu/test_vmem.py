@@ -9,7 +9,8 @@ from jax.experimental import pallas as pl
 from tpu.calls import AWKWARD, EXTREME, MODELS, WITH_MODS
 from tpu.test_lowering import mesh_of
 
-from portakern._backends.tpu import attention, cross_entropy, paged, products, sizes
+from portakern._backends.blockwise import sizes
+from portakern._backends.tpu import attention, cross_entropy, paged, products
 from portakern._backends.tpu.pallas import launch
 
 CALLS = MODELS | AWKWARD | EXTREME

@@ -62,8 +62,8 @@ def accepted(part: Part, samples: Iterator[Sampled], model: Decoder) -> Iterator
 def scored(request: Request, sampled: Sampled, model: Decoder) -> Scored:
     if (token := int(sampled.token)) == sampler.NOT_FINITE:
         raise RequestError(
-            f"The logits of request {request.id} hold NaN or infinity, at new token "
-            f"{request.new_tokens}. {_prompts.cause_of_nan(model)}",
+            f"The logits for new token {request.new_tokens} of request {request.id} hold NaN or "
+            f"infinity. {_prompts.cause_of_nan(model)}",
             request.id,
         )
     if token == sampler.NONE_ALLOWED:
