@@ -61,7 +61,7 @@ void FindStarts(const LevelPanel& panel, int64_t columns, int64_t span_words) {
 }
 
 // What a tile reads, from its first row, column and word on.
-struct Tile {
+struct LevelTile {
   Rows<const float> x, x_scales;
   const float* strip;
   Rows<const float> scales, starts;
@@ -69,7 +69,7 @@ struct Tile {
 };
 
 template <int kRows, int kVectors>
-[[gnu::noinline]] void MultiplyTile(const Tile& tile, Rows<float> out, Into into) {
+[[gnu::noinline]] void MultiplyTile(const LevelTile& tile, Rows<float> out, Into into) {
   PK_UNROLL for (int r = 0; r < kRows; ++r) {
     for (int64_t i = 0; i < kVectors * kLanes * 4; i += kCacheLine) Prefetch<1>(out[r], i);
   }
@@ -99,13 +99,13 @@ void MultiplyPanel(Rows<const float> x, Rows<const float> x_scales, int64_t rows
     ForEachPiece({0, rows}, kGemmRows, [&](Range some) {
       WithConstant<kGemmRows>(some.size(), [&](auto height) {
         ForEachPiece({0, columns}, kGemmColumns, [&](Range strip) {
-          const Tile tile{x.From(some.begin, words.begin),
-                          x_scales.From(span, some.begin),
-                          panel.At(strip.begin)[words.begin],
-                          panel.scales.From(span, strip.begin),
-                          panel.starts.From(span, strip.begin),
-                          words.size(),
-                          span_words};
+          const LevelTile tile{x.From(some.begin, words.begin),
+                               x_scales.From(span, some.begin),
+                               panel.At(strip.begin)[words.begin],
+                               panel.scales.From(span, strip.begin),
+                               panel.starts.From(span, strip.begin),
+                               words.size(),
+                               span_words};
           WithConstant<kGemmVectors>(CeilDiv(strip.size(), kLanes), [&](auto vectors) {
             MultiplyTile<decltype(height)::value, vectors>(tile, out.From(some.begin, strip.begin),
                                                            words.begin ? Into::kAdd : into);

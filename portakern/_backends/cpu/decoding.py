@@ -27,7 +27,7 @@ def _forward(
     operands, numbers = weights.pack(matrices)
     operands += [_ABSENT if a is None else a for a in (norm_scale, *(biases or [None] * 3))]
     results = [jax.ShapeDtypeStruct((*x.shape[:-1], w.shape[1]), x.dtype) for w in matrices]
-    attributes = {"as_int8": input_format is not None, "epsilon": np.float32(epsilon)}
+    attributes: Any = {"as_int8": input_format is not None, "epsilon": np.float32(epsilon)}
     return library.call("qkv_projection", results, x, *operands, weights=numbers, **attributes)
 
 
