@@ -43,7 +43,10 @@ struct Cache {
   }
 
   bool HasCodes() const { return type == Stored::kInt8 || type == Stored::kFloat8; }
-  Floats FloatsOf(CacheSide side) const { return {side.data, static_cast<FloatType>(type)}; }
+  Floats FloatsOf(CacheSide side) const {
+    if (type == Stored::kFloat32) return {side.data, FloatType::kFloat32};
+    return {side.data, type == Stored::kBFloat16 ? FloatType::kBFloat16 : FloatType::kFloat16};
+  }
   int64_t ElementBytes() const { return HasCodes() ? 1 : FloatsOf(keys).ElementBytes(); }
 
   // Page numbers are data, so this may be out of range. The position must be within the table.

@@ -96,9 +96,9 @@ Rounding LevelRoundingOf(int64_t rows, const Weight& weight, bool as_int8) {
   if (!as_int8) return weight.rounding;
   const Rounding rounding{weight.Groups() > 1 ? weight.group_size
                                               : RoundUp(weight.rows + 1, kLevelPiece)};
-  const bool gains = Levels::kTakesCodes && rows >= kManyRows && rounding.group >= kLongGroup;
+  const bool gains = rows >= kManyRows && rounding.group >= kLongGroup;
   const bool may = !weight.HasShifts() && !weight.batch_invariant && rounding.FitsPieces();
-  return gains && may ? rounding : Rounding{};
+  return gains && may && Levels::kTakesCodes ? rounding : Rounding{};
 }
 
 void Inputs::PrepareLevels(const Workers& workers, Matrix x, int64_t rows, int64_t depth) {

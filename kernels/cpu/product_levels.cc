@@ -47,7 +47,7 @@ void CopyCodes(const Weight& weight, Range depth, Range columns, int64_t span,
 }
 
 // Each sum starts from minus what the inputs' bias will add to it.
-void FindStarts(const LevelPanel& panel, int64_t columns, int64_t span_words) {
+[[maybe_unused]] void FindStarts(const LevelPanel& panel, int64_t columns, int64_t span_words) {
   const auto biases = BitCast<float>(Levels::kBias * 0x01010101U);
   for (int64_t n = 0; n < columns; n += kLanes) {
     ForEachPiece({0, panel.words}, span_words, [&](Range span) {

@@ -111,7 +111,7 @@ F32 AnyExp(F32 x) {
 // It makes up for the rounding of the sum.
 F32 LogOnePlus(F32 x) {
   const F32 sum = x + 1.0F;
-  return (sum == 1.0F) | (sum == kInfinity) ? x : Log(sum) * (x / (sum - 1.0F));
+  return ((sum == 1.0F) | (sum == kInfinity)) ? x : Log(sum) * (x / (sum - 1.0F));
 }
 
 template <float (*kFunction)(float)>
