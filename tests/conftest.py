@@ -1,6 +1,8 @@
 import gc
+import itertools
 import math
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -14,6 +16,7 @@ os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 
 # Placement and sharding are tested on four devices.
 jax.config.update("jax_num_cpu_devices", 4)
+_TESTS = itertools.count()
 
 
 def pytest_collection_finish():
@@ -65,3 +68,12 @@ def command(capsys, monkeypatch):
     # However slow the machine, no line of progress comes before an error.
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", math.inf)
     return run
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled kernel takes memory mappings, of which Linux allows a process 65,530."""
+    maps = Path("/proc/self/maps")
+    if next(_TESTS) % 10 == 0 and maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()

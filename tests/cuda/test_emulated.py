@@ -25,7 +25,7 @@ SHARED = {repr(case): case for kernel in nvrtc.KERNELS for case in CASES[kernel.
 OWN = {repr(case): case for case in few_rows.CASES}
 DECLINES = (
     "it takes bfloat16 and float16( and float32)?, not float(32|64)",
-    "it does not take (bias|mask|dropout_rate|segment_ids|transposed)",
+    "it does not take (bias|mask|dropout_rate|segment_ids|transposed|compute_format)",
     "it does not take (score|mask|dropout)_mod",
     "it takes only quantized weights",
     "it takes nf4 only with 16-bit inputs",

@@ -8,7 +8,7 @@ from tpu import interpreter
 from tpu.cases import CASES, SHARED
 
 DECLINES = (
-    "it does not take (bias|mask|dropout_key|dropout_rate|transposed|extended)\\b",
+    "it does not take (bias|mask|dropout_key|dropout_rate|transposed|extended|compute_format)\\b",
     "its score_mod cannot index an array",
     "it takes bfloat16 and float32, not float16",
     "it takes no empty array",
