@@ -20,21 +20,24 @@ def held() -> Iterator[None]:
     usual: dict[int, Any] = {
         n: h for n in _SIGNALS if is_main and callable(h := signal.getsignal(n))
     }
-    waiting: dict[int, FrameType | None] | None = {}
+    came: dict[int, FrameType | None] = {}
+    is_holding = True
 
     def hold(number: int, frame: FrameType | None) -> None:
-        if waiting is None:  # Another signal kept this handler from being taken away.
+        if is_holding:
+            came[number] = frame
+        else:  # Another signal kept this handler from being taken away.
             usual[number](number, frame)
-        else:
-            waiting[number] = frame
 
     try:
         for number in usual:
             signal.signal(number, hold)
         yield
     finally:
-        came, waiting = waiting or {}, None
-        for number, handler in usual.items():
-            signal.signal(number, handler)
+        try:
+            for number, handler in usual.items():
+                signal.signal(number, handler)
+        finally:
+            is_holding = False
         for number, frame in came.items():
             usual[number](number, frame)
