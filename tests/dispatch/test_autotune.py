@@ -229,6 +229,15 @@ def test_a_huge_call_is_raced_on_a_part(clock):
     assert min(x.size // x.shape[-1], *w.shape) >= 256
 
 
+def test_a_loss_is_cut_along_its_vocabulary_before_it_has_few_rows(clock):
+    labels = X.update(shape=(2048,), dtype="int32")
+    pk.explain(
+        pk.linear_cross_entropy, X.update(shape=(2048, 576)), X.update(shape=(576, 49152)), labels
+    )
+    race = next(race for race in clock.races if race.op.name == "linear_cross_entropy")
+    assert min(min(array.shape) for array in race.arguments[0]) >= 256
+
+
 def test_an_op_of_your_own_is_raced_unless_it_has_integers(clock):
     op = pk.op(lambda x, y: x * y, name="scaled")
     pk.register(op, platform="cpu", name="mine", forward=jnp.multiply)

@@ -98,6 +98,16 @@ def _cut_down(forward: Forward, types: Types, site: Site, device: jax.Device) ->
 
 def _halved(types: Types, axes: list[Axes]) -> Types | None:
     sizes: dict[str, set[int]] = {}
+    # A long axis that no other array shares, as a vocabulary is, can be cut without a name.
+    every = [size for each in types for size in each.shape]
+    alone = {size for size in every if size >= 8 * _LEAST_CUT and every.count(size) == 1}
+    axes = [
+        tuple(
+            name or (f"of {n}" if n in alone else None)
+            for name, n in zip(names, each.shape, strict=True)
+        )
+        for each, names in zip(types, axes, strict=True)
+    ]
     for each, names in zip(types, axes, strict=True):
         for name, size in zip(names, each.shape, strict=True):
             if name:
