@@ -1,6 +1,7 @@
 """Cuts an attention call into blocks of queries and keys, and gives each block's logits.
 
-A block's tensors are laid out as [B, K, G, T, ...]: K key heads, each with G query heads.
+A block's tensors are [B, N, T, ...]. Only the products group the heads, since XLA's fusions on the
+CPU stop at a reshape.
 """
 
 import dataclasses
@@ -60,10 +61,6 @@ def add_block(total: jax.Array, block: jax.Array, spans: dict[int, Span]) -> jax
     return jax.lax.dynamic_update_slice(total, current + block, starts)
 
 
-def merge_heads(block: jax.Array) -> jax.Array:
-    return block.reshape(block.shape[0], block.shape[1] * block.shape[2], *block.shape[3:])
-
-
 def _cut(arrays: Any, rows: Span, columns: Span) -> Any:
     return jax.tree.map(lambda array: columns.take(rows.take(array, 2), 3), arrays)
 
@@ -109,15 +106,9 @@ class Problem:
         few_rows = isinstance(rows.size, int) and rows.size * largest <= _QUERY_BLOCK() * usual
         return for_each_span(self.key.shape[1], largest if few_rows else usual, step, state)
 
-    def split_heads(self, array: jax.Array) -> jax.Array:
-        """[B, N, ...] to [B, K, G, ...], where N may be 1."""
-        heads, key_heads = array.shape[1], self.key.shape[2]
-        split = (1, 1) if heads == 1 else (key_heads, heads // key_heads)
-        return array.reshape(array.shape[0], *split, *array.shape[2:])
-
     def rows_of(self, array: jax.Array, rows: Span) -> jax.Array:
-        """A block of [B, T, N, ...] as [B, K, G, T, ...]."""
-        return self.split_heads(jnp.swapaxes(rows.take(array, 1), 1, 2))
+        """A block of [B, T, N, ...] as [B, N, T, ...]."""
+        return jnp.swapaxes(rows.take(array, 1), 1, 2)
 
     def keys_of(self, array: jax.Array, columns: Span) -> jax.Array:
         """A block of [B, S, K, H] as [B, K, S, H], with zeros past each sequence's end."""
@@ -129,8 +120,8 @@ class Problem:
 
     def sink_logits(self) -> jax.Array:
         if self.sinks is None:
-            return jnp.full((1, 1, 1, 1), -jnp.inf, self.dtype)
-        return self.split_heads(self.sinks.astype(self.dtype)[None, :, None])
+            return jnp.full((1, 1, 1), -jnp.inf, self.dtype)
+        return self.sinks.astype(self.dtype)[None, :, None]
 
     def if_visible(
         self, rows: Span, columns: Span, compute: Callable[[], Any], otherwise: Callable[[], Any]
@@ -146,10 +137,26 @@ class Problem:
             return compute()
         return jax.lax.cond(functools.reduce(jnp.logical_and, tests), compute, otherwise)
 
-    def products(self, query: jax.Array, key: jax.Array) -> jax.Array:
-        return self.einsum("bkgth,bksh->bkgts", query, key)
+    def products(self, rows: jax.Array, keys: jax.Array) -> jax.Array:
+        """[B, N, T, H] by [B, K, S, H] gives [B, N, T, S]."""
+        found = self._einsum("bkth,bksh->bkts", self._grouped(rows), keys)
+        return found.reshape(*rows.shape[:3], keys.shape[2])
 
-    def einsum(self, subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    def sum_of_keys(self, weights: jax.Array, keys: jax.Array) -> jax.Array:
+        """[B, N, T, S] by [B, K, S, H] gives [B, N, T, H]."""
+        found = self._einsum("bkts,bksh->bkth", self._grouped(weights), keys)
+        return found.reshape(*weights.shape[:3], keys.shape[3])
+
+    def sum_of_rows(self, weights: jax.Array, rows: jax.Array) -> jax.Array:
+        """[B, N, T, S] by [B, N, T, H] gives [B, S, K, H]."""
+        return self._einsum("bkts,bkth->bskh", self._grouped(weights), self._grouped(rows))
+
+    def _grouped(self, block: jax.Array) -> jax.Array:
+        """The rows of the heads that share a key head, as one run."""
+        (batch, heads, rows, size), key_heads = block.shape, self.key.shape[2]
+        return block.reshape(batch, key_heads, heads // key_heads * rows, size)
+
+    def _einsum(self, subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
         # float16 has too little range for small weights and gradients.
         dtype = self.query.dtype if self.query.dtype == jnp.bfloat16 else self.dtype
         left, right = left.astype(dtype), right.astype(dtype)
@@ -165,16 +172,16 @@ class Problem:
 
     def adjusted(self, logits: jax.Array, bias: Any, score_mod: Mod | None) -> jax.Array:
         if bias is not None:
-            logits = logits + self.split_heads(bias).astype(self.dtype)
+            logits = logits + bias.astype(self.dtype)
         if score_mod is None:
             return logits
-        return jnp.broadcast_to(self.split_heads(score_mod(merge_heads(logits))), logits.shape)
+        return jnp.broadcast_to(score_mod(logits), logits.shape)
 
     def masked(self, logits: jax.Array, rows: Span, columns: Span) -> jax.Array:
         """Puts -inf where a query does not see a key."""
         masks = self._explicit_masks(rows, columns)
         if self._has_key_range:
-            first, end = (bound[:, None, None, :, None] for bound in self._key_range(rows))
+            first, end = (bound[:, None, :, None] for bound in self._key_range(rows))
             masks.append((first <= columns.positions) & (columns.positions < end))
         if columns.fresh_from is not None:
             masks.append(columns.positions >= columns.fresh_from)
@@ -186,24 +193,22 @@ class Problem:
 
     def dropped(self, weights: jax.Array, rows: Span, columns: Span) -> jax.Array:
         if self.dropout_mod is not None:
-            weights = weights * self.split_heads(_cut(self.dropout_mod, rows, columns)())
+            weights = weights * _cut(self.dropout_mod, rows, columns)()
         if not self.dropout_rate:
             return weights
         seeds, keys = self.dropout_key, columns.positions
-        queries = self._query_positions(rows)[:, None, None, :, None]
+        queries = self._query_positions(rows)[:, None, :, None]
         if isinstance(seeds, dropout.Shifted):
             queries, keys, seeds = queries + seeds.start, keys + seeds.start, seeds.seeds
-        seeds = self.split_heads(seeds)[..., None, None]
-        kept = dropout.kept(seeds, queries, keys, self.dropout_rate)
+        kept = dropout.kept(seeds[..., None, None], queries, keys, self.dropout_rate)
         return jnp.where(kept, weights / (1 - self.dropout_rate), 0)
 
     def _explicit_masks(self, rows: Span, columns: Span) -> list[jax.Array]:
         masks = [] if self.mask is None else [_cut(self.mask, rows, columns)]
         masks += [] if self.mask_mod is None else [_cut(self.mask_mod, rows, columns)()]
-        masks = list(map(self.split_heads, masks))
         if self.segment_ids is not None:
             queries, keys = rows.take(self.segment_ids[0], 1), columns.take(self.segment_ids[1], 1)
-            masks.append((queries[:, :, None] == keys[:, None, :])[:, None, None])
+            masks.append((queries[:, :, None] == keys[:, None, :])[:, None])
         return masks
 
     def _query_positions(self, rows: Span) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from portakern._dispatch.leaves import is_inexact
-from portakern._ops.attention.blocks import Problem, Span, add_block, merge_heads
+from portakern._ops.attention.blocks import Problem, Span, add_block
 
 
 def forward(**arguments: Any) -> Any:
@@ -42,9 +42,7 @@ def _softmax_sums(problem: Problem, rows: Span, *, with_values: bool) -> tuple[A
         decay = jnp.exp(peak - finite(new_peak))
         if with_values:
             kept = problem.dropped(weights, rows, columns)
-            added = problem.einsum(
-                "bkgts,bksv->bkgtv", kept, problem.keys_of(problem.value, columns)
-            )
+            added = problem.sum_of_keys(kept, problem.keys_of(problem.value, columns))
             weighted = weighted * decay[..., None] + added
         return new_peak, total * decay + weights.sum(-1), weighted
 
@@ -99,9 +97,9 @@ def backward(
                 d_scaled = d_scaled * (1 - jnp.square(capped / problem.logits_soft_cap))
             kept = problem.dropped(weights, rows, columns)
             formulas = {
-                "query": lambda: problem.einsum("bkgts,bksh->bkgth", d_scaled, key) * problem.scale,
-                "key": lambda: problem.einsum("bkgts,bkgth->bskh", d_scaled, query) * problem.scale,
-                "value": lambda: problem.einsum("bkgts,bkgtv->bskv", kept, d_out),
+                "query": lambda: problem.sum_of_keys(d_scaled, key) * problem.scale,
+                "key": lambda: problem.sum_of_rows(d_scaled, query) * problem.scale,
+                "value": lambda: problem.sum_of_rows(kept, d_out),
                 "scale": lambda: (d_scaled * products).sum(),
             }
             found = {name: formula() for name, formula in formulas.items() if name in wanted}
@@ -125,7 +123,7 @@ def backward(
             pull = normalised(problem.sink_logits()[..., None])[..., 0] * expected
             if rows.fresh_from is not None:
                 pull = jnp.where(rows.positions >= rows.fresh_from, pull, 0)
-            totals = totals | {"sinks": totals["sinks"] - merge_heads(pull).sum((0, 2))}
+            totals = totals | {"sinks": totals["sinks"] - pull.sum((0, 2))}
         if "query" not in wanted:
             return problem.over_keys(rows, over_columns, totals)
         inner = totals | {"query": jnp.zeros(query.shape, problem.dtype)}
@@ -143,7 +141,7 @@ def _as_term(dtype: Any, gradient: Any) -> jax.Array:
 
 
 def _put_rows(array: jax.Array, block: jax.Array, rows: Span) -> jax.Array:
-    block = jnp.swapaxes(merge_heads(block), 1, 2).astype(array.dtype)
+    block = jnp.swapaxes(block, 1, 2).astype(array.dtype)
     if rows.fresh_from is not None:
         fresh = (rows.positions >= rows.fresh_from).reshape(-1, *[1] * (block.ndim - 2))
         block = jnp.where(fresh, block, rows.take(array, 1))
