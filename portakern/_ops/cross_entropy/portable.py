@@ -49,11 +49,8 @@ def sweep(
         product = InnerProduct(x, w, x.dtype, None, transposed, compute_format)
         uncapped = product.value()
         logits = uncapped if soft_cap is None else soft_cap * jnp.tanh(uncapped / soft_cap)
-        is_label = jnp.arange(vocabulary, dtype=jnp.int32) == labels[:, None]
         log_sum_exp = jax.nn.logsumexp(logits, axis=-1)
-        statistics = jnp.stack(
-            [log_sum_exp, jnp.where(is_label, logits, 0).sum(-1), logits.sum(-1)], -1
-        )
+        statistics = jnp.stack([log_sum_exp, _at_labels(logits, labels), logits.sum(-1)], -1)
         if extended:
             logs = jnp.maximum(jax.nn.log_softmax(logits), jnp.finfo(dtype).min)
             entropy = -(jnp.exp(logs) * logs).sum(-1, keepdims=True)
@@ -63,6 +60,7 @@ def sweep(
             return d_w, (statistics, None)
 
         a, b, c, d, *e = jnp.split(coefficients, 4 + extended, axis=-1)
+        is_label = jnp.arange(vocabulary, dtype=jnp.int32) == labels[:, None]
         softmax = jnp.exp(logits - log_sum_exp[:, None])
         d_logits = (a + b * log_sum_exp[:, None]) * softmax + jnp.where(is_label, c, 0) + d
         if extended:
@@ -71,6 +69,8 @@ def sweep(
             d_logits *= 1 - jnp.square(logits / soft_cap)
         if x.dtype == jnp.bfloat16:
             d_logits = d_logits.astype(x.dtype)
+        # XLA would otherwise compute it again inside each product.
+        d_logits = jax.lax.optimization_barrier(d_logits)
         if found := product.kernel_gradients(d_logits, uncapped, sorted(wanted)):
             return d_w + found["w"] if "w" in found else None, (statistics, found.get("x"))
         if "w" in wanted and compute_format:  # Each slab would round the logits' gradient again.
@@ -85,6 +85,11 @@ def sweep(
     d_w, (statistics, d_x) = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), d_w, stacked)
     gradients: dict[str, Any] = {"x": None if d_x is None else join(d_x), "w": d_w}
     return join(statistics), {name: gradients[name] for name in wanted}
+
+
+@jax.vmap
+def _at_labels(logits: jax.Array, label: jax.Array) -> jax.Array:
+    return logits.at[label].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def _chunk_count(tokens: Any, vocabulary: int) -> int:
