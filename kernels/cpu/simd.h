@@ -240,7 +240,9 @@ PK_INLINE void Store(Float16* to, F32 value) {
 
 // Stores lanes that lie in [-128, 127] as bytes.
 PK_INLINE void StoreBytes(int8_t* to, I32 value) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)  // GCC would narrow one lane at a time.
+  Write(to, _mm512_cvtsepi32_epi8(BitCast<__m512i>(value)));
+#elif defined(__AVX2__)
   const __m256i wide = BitCast<__m256i>(value);
   const __m128i words =
       _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));

@@ -33,6 +33,14 @@ inline __m512 MultiplyAdd(__m512 a, __m512 b, __m512 c) {
   return Join<__m512>(half(0), half(1));
 }
 
+inline __m128i Narrow(__m512i wide) {
+  const auto words = [&](int i) {
+    return _mm_packs_epi32(Part<__m128i>(Part<__m256i>(wide, i), 0),
+                           Part<__m128i>(Part<__m256i>(wide, i), 1));
+  };
+  return _mm_packs_epi16(words(0), words(1));
+}
+
 }  // namespace emulated
 
 #define PK_BY_HALVES(Whole, Half, function, x, ...)                                      \
@@ -40,6 +48,8 @@ inline __m512 MultiplyAdd(__m512 a, __m512 b, __m512 c) {
                         function(emulated::Part<Half>(x, 1) __VA_OPT__(, ) __VA_ARGS__))
 #undef _mm512_fmadd_ps
 #define _mm512_fmadd_ps emulated::MultiplyAdd
+#undef _mm512_cvtsepi32_epi8
+#define _mm512_cvtsepi32_epi8 emulated::Narrow
 #undef _mm512_madd_epi16  // Debian's alias has the wrong parameters.
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 #undef _mm512_cvtph_ps
