@@ -70,8 +70,7 @@ class Labels:
         """Whether the terms go to the op as one array, and not as the code that computes them."""
         size = self.size(terms)
         needed = (self.size([array]) for term in terms for array in read(term).arrays)
-        # The GPU's kernels take a bias and a mask, but no functions.
-        return self.is_small(size) or size in needed or jax.default_backend() == "gpu"
+        return self.is_small(size) or size in needed
 
 
 @dataclasses.dataclass(frozen=True)
