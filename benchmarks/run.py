@@ -99,9 +99,11 @@ def _compared(name: str, measure: str, rounds: int, *peers: str) -> Iterator[tup
         yield name, _result(peer, times, {})
 
 
-def _first_token(release: str, rounds: int) -> Iterator[tuple[str, Result]]:
-    times = startup.first_token({OURS: startup.own_command(), "the release": release}, rounds)
+def _startup(release: str, rounds: int) -> Iterator[tuple[str, Result]]:
+    commands = {OURS: startup.own_command(), "the release": release}
+    times = startup.first_token(commands, rounds)
     yield "First token of a second run", _result("the release", times, {})
+    yield "Compiling the portable forms", _result("the release", startup.compiling(commands), {})
 
 
 def _accelerated_decoding(rounds: int) -> Iterator[tuple[str, Result]]:
@@ -184,7 +186,7 @@ def main() -> None:
     ):
         parts[part] = functools.partial(_compared, name, measure, count, *peers)
     if arguments.release:
-        parts["startup"] = functools.partial(_first_token, arguments.release, rounds)
+        parts["startup"] = functools.partial(_startup, arguments.release, rounds)
     parts |= {"memory of gradients": _gradient_memory, "memory of loading": _loading_memory}
     if arguments.text:
         parts["losses"] = functools.partial(_losses, arguments.text)

@@ -1,4 +1,4 @@
-"""Seconds from starting `portakern generate` to its first token, once its programs are cached.
+"""Seconds to `portakern generate`'s first token with cached programs, and to compile an engine.
 
     python benchmarks/startup.py [OTHER ...]
 
@@ -14,6 +14,17 @@ import tempfile
 from collections.abc import Mapping
 
 import timing
+
+_COMPILE = """
+import time
+import portakern as pk
+
+model = pk.models.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
+with pk.use("xla"):
+    engine, start = pk.models.Engine(model, cache_tokens=2048), time.perf_counter()
+    engine.precompile()
+print(time.perf_counter() - start)
+"""
 
 
 def first_token(
@@ -39,10 +50,22 @@ def first_token(
         return timing.in_turns(rivals, rounds, settle=finish)
 
 
+def compiling(commands: Mapping[str, str]) -> dict[str, timing.Timing]:
+    """All of an engine's programs on the portable forms, as on a plugin, by each one's Python."""
+    environment, times = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}, {}
+    for name, command in commands.items():
+        python = [os.path.join(os.path.dirname(command), "python"), "-P", "-c", _COMPILE]
+        times[name] = timing.Timing([float(subprocess.check_output(python, env=environment))])
+    return times
+
+
 def own_command() -> str:
     return str(shutil.which("portakern", path=os.path.dirname(sys.executable)))
 
 
 if __name__ == "__main__":
-    for command, taken in first_token({x: x for x in (own_command(), *sys.argv[1:])}, 5).items():
+    installs = {x: x for x in (own_command(), *sys.argv[1:])}
+    compiled = compiling(installs)
+    for command, taken in first_token(installs, 5).items():
         print(f"{command}: {taken.median:.2f} s, spread {taken.spread:.0%}")
+        print(f"{command}: {compiled[command].median:.1f} s to compile on the portable forms")
