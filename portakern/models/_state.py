@@ -5,7 +5,8 @@ Only the cache knows where the state lies, so one module serves training and gen
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import jax
@@ -177,8 +178,11 @@ class Encoded:
 State = KeyValues | Latent | Recurrent | Encoded
 
 
-def states_in(layers: Iterable[nnx.Module]) -> tuple[State, ...]:
-    modules = (node for layer in layers for _, node in nnx.iter_graph(layer, graph=True))
+@functools.lru_cache(maxsize=64)
+def states_in(structure: Any) -> tuple[State, ...]:
+    """Of a block with this pytree structure. Walking each block takes longer than a step."""
+    block = structure.unflatten([0] * structure.num_leaves)
+    modules = (node for _, node in nnx.iter_graph(block, graph=True))
     declared = (getattr(node, "state", None) for node in modules if isinstance(node, nnx.Module))
     return tuple(state for state in declared if isinstance(state, State))
 

@@ -38,7 +38,7 @@ def step(layers, family="llama", dtype="bfloat16", batch=1):
         x = model._embedded(tokens[None], layout.positions[None])
         for index, block in enumerate(model.layers):
             weights, structure = jax.tree.flatten(block)
-            kind = BlockKind(structure, states_in([block]), (None, None), None)
+            kind = BlockKind(structure, states_in(structure), (None, None), None)
             x, caches[index] = kind.run(weights, caches[index], x, layout, {})
         return model._logits(model.after_layers(x)), caches
 

@@ -1,5 +1,6 @@
 """Runs and explains the step that `generate` compiles."""
 
+import jax
 import numpy as np
 from dispatch.helpers import compiled
 
@@ -38,7 +39,8 @@ def two_steps(model):
             positions = batch.layout.positions[None]
             x = model._embedded(batch.tokens[None], positions)
             for index, block in enumerate(model.layers):
-                cache = PackedCache(Stores(stores[index], states_in([block])), batch.layout)
+                states = states_in(jax.tree.structure(block))
+                cache = PackedCache(Stores(stores[index], states), batch.layout)
                 with fused.decoding(True):
                     x, cache = block(x, positions, cache)
                 stores[index] = cache.stores.values

@@ -105,7 +105,8 @@ class Engine:
     def _pools_for(
         self, model: Decoder, requests: int, step_tokens: int, speculation: int
     ) -> Pools:
-        states, total, pages = states_in(model.layers), pages_for(self._cache_tokens), {}
+        states = [x for block in model.layers for x in states_in(jax.tree.structure(block))]
+        total, pages = pages_for(self._cache_tokens), {}
         for window in sorted(
             {window_of(x) for x in states if isinstance(x, KeyValues | Latent)} or {0}
         ):

@@ -1,7 +1,7 @@
 """The compiled programs of a step. They hold no weights, so like models share them.
 
-A step is an embedding, the blocks and a sampler. Those are compiled as one program or, where that
-would be slow, once for each kind of block.
+A step is an embedding, the blocks, a head and a sampler. Those are compiled as one program or,
+where that would be slow, once for each kind of block.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from portakern.models._engine.adapters import Factors, adapted
 from portakern.models._engine.batch import Batch
 from portakern.models._engine.cache import Layout, PackedCache, Stores
 from portakern.models._engine.placement import pinned
-from portakern.models._engine.sampler import Sampled
+from portakern.models._engine.sampler import Rows, Sampled
 from portakern.models._state import Encoded, State
 
 MOST_STEPS = 32  # in one call
@@ -73,7 +73,8 @@ class Programs:
         self._signature = signature
         jitted = {kind: jax.jit(kind.run, donate_argnums=1) for kind in signature.blocks}
         self._blocks = [jitted[kind] for kind in signature.blocks]
-        self._embed, self._sample = jax.jit(self._embedded), jax.jit(self._sampled)
+        self._embed, self._head = jax.jit(self._embedded), jax.jit(self._last_logits)
+        self._sample = jax.jit(self._sampled)  # Steps of several sizes have as many rows.
         self.whole = jax.jit(self.engine_step, donate_argnums=1)
         self.encode = jax.jit(self._encoded, donate_argnums=1)
         self.score = jax.jit(self._scores)
@@ -88,7 +89,8 @@ class Programs:
         ):
             own = [weights[place] for place in places]
             x, stores[index] = run(own, stores[index], x, batch.layout, _within(adapters, index))
-        return self._sample(weights, x, batch, adapters), stores
+        logits, hidden = self._head(weights, x, batch.sources, batch.layout.adapters, adapters)
+        return Results(*self._sample(logits, batch.rows, batch.count), hidden), stores
 
     def engine_step(
         self, weights: Weights, stores: list[BlockStores], batch: Batch, adapters: Adapters
@@ -138,12 +140,17 @@ class Programs:
         model = adapted(self._model(weights), adapters, numbers)
         return self._at_home(model._logits(model.after_layers(x)))
 
-    def _sampled(self, weights: Weights, x: jax.Array, batch: Batch, adapters: Adapters) -> Results:
-        x, sources = self._at_home(x[0]), batch.sources
-        logits = self._logits(weights, x[sources], adapters, batch.layout.adapters[sources])
-        sampled = jax.tree.map(lambda x: x[None], sampler.sample(logits, batch.rows, batch.count))
-        hidden = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        return self._at_home(Results(sampled, jnp.int32(1), hidden))
+    def _last_logits(
+        self, weights: Weights, x: jax.Array, sources: Any, numbers: Any, adapters: Adapters
+    ) -> tuple[jax.Array, jax.Array]:
+        """Also gives `x`, from which a prompt is scored."""
+        x = self._at_home(x[0])
+        logits = self._logits(weights, x[sources], adapters, numbers[sources])
+        return logits, self._at_home(x.astype(jnp.promote_types(x.dtype, jnp.float32)))
+
+    def _sampled(self, logits: jax.Array, rows: Rows, count: Any) -> Any:
+        sampled = jax.tree.map(lambda x: x[None], sampler.sample(logits, rows, count))
+        return self._at_home((sampled, jnp.int32(1)))
 
     def _scores(
         self, weights: Weights, x: Any, tokens: Any, adapters: Adapters, number: Any

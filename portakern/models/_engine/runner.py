@@ -45,13 +45,13 @@ class Runner:
         self.adapters: dict[str, Factors] = {}
         numbered = self._structure.unflatten(range(len(self.weights)))
         self.stores, kinds, places, split = [], [], [], mesh_axes(model)
-        for block, numbers in zip(model.layers, numbered.layers, strict=True):
-            states = states_in([block])
+        kernels = fingerprint()
+        for leaves, structure in map(jax.tree.flatten, numbered.layers):
+            states = states_in(structure)
             own = tuple(self._empty(x, pools, model.dtype, cache_format, split) for x in states)
             shardings = tuple(leaf.sharding for leaf in jax.tree.leaves(own))
-            leaves, structure = jax.tree.flatten(numbers)
             self.stores.append(own)
-            kinds.append(BlockKind(structure, states, shardings, fingerprint()))
+            kinds.append(BlockKind(structure, states, shardings, kernels))
             places.append(tuple(leaves))
         self.programs = programs_for(
             Signature(self._structure, tuple(kinds), tuple(places), self.home)
