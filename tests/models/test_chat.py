@@ -50,6 +50,13 @@ def test_only_the_template_makes_special_tokens(tokenizer_with, message, variabl
     assert tokenizer.encode_chat(messages, parse_special=True, **variables).count(END) > 1
 
 
+@pytest.mark.parametrize("role", ["User", " user ", "USER.", "\uff55ser", "Narrator"])
+def test_a_usual_role_is_known_however_it_is_typed(tokenizer_with, role):
+    tokenizer = tokenizer_with()
+    text = tokenizer.decode(tokenizer.encode_chat([{"role": role, "content": "hi"}]))
+    assert text == f"{role if role == 'Narrator' else 'user'}\nhiassistant"
+
+
 def test_text_that_stays_text_is_spaced_as_any_other(tokenizer_with):
     tokenizer = tokenizer_with(cases.CHAT, cases.sentencepiece(), tokenizer_class="LlamaTokenizer")
     # With a capital it is no token, and its bytes are 32 apart from the small letter's.

@@ -1,11 +1,13 @@
 """What a chat template is given, as Transformers gives it."""
 
 import dataclasses
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 # Templates differ in which of these holds a reply's reasoning.
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 # A template would ignore these arguments of Transformers' `apply_chat_template`.
@@ -49,6 +51,9 @@ def joined(messages: list[dict[str, Any]]) -> str:
 def _message(given: Any, name: str) -> dict[str, Any]:
     message = _plain(given, name)
     role = message.get("role") if isinstance(message, dict) else None
+    # A template would drop the turn of a "User", or write a header that the model never saw.
+    if (usual := unicodedata.normalize("NFKC", str(role)).lower().strip(" .")) in _ROLES:
+        role = message["role"] = usual
     if role is None or len(message) == 1 or (role == "user" and "content" not in message):
         raise ValueError(
             f"messages must be a string, or mappings with a role and a content; {name} is "
