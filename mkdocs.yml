@@ -29,11 +29,8 @@ plugins:
 
 nav:
   - index.md
-  - Speed up a model: [accelerate.md, flax.md, ops.md, attention.md, sharding.md]
-  - Quantize it: [quantize-weights.md, quantization.md]
-  - Run a checkpoint: [models.md, encoders.md, tokenizers.md, checkpoints.md, saving.md]
-  - Serve it: [serving.md, cache.md]
-  - Train it: [training.md, compute-formats.md]
+  - Speed up a model: [accelerate.md, flax.md, ops.md, attention.md, quantization.md, sharding.md]
+  - Use a checkpoint: [models.md, encoders.md, tokenizers.md, serving.md, training.md, checkpoints.md, saving.md]
   - Manage the device: [devices.md, precompile.md, tuning.md, support.md, cuda.md, tpu.md]
   - Write an op, a kernel or a family: [own-ops.md, backends.md, families.md, architecture.md]
   - Look up: [performance.md, reference.md, changelog.md]
