@@ -134,7 +134,10 @@ class Programs:
         return pinned(value, self._signature.home)
 
     def _embedded(self, weights: Weights, tokens: jax.Array, positions: jax.Array) -> jax.Array:
-        return self._model(weights)._embedded(tokens[None], positions[None])
+        model = self._model(weights)
+        # On the CPU, jax 0.10 would widen a whole bfloat16 table ahead of the loop, for one row.
+        model.embed, tokens = jax.lax.optimization_barrier((model.embed, tokens))
+        return model._embedded(tokens[None], positions[None])
 
     def _logits(self, weights: Weights, x: jax.Array, adapters: Adapters, numbers: Any) -> Any:
         model = adapted(self._model(weights), adapters, numbers)
