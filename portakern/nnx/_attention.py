@@ -116,7 +116,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             setattr(self, name, nnx.data(mod) if isinstance(mod, nnx.Module) else mod)
         for projection in (self.query, self.key, self.value, self.out):
             convert(projection, LinearGeneral)
-        self.compute_format = compute_format
+        if compute_format is not None:  # Flax 0.12.8 would record the name in the graphdef.
+            self.compute_format = compute_format
         for norm in (self.query_ln, self.key_ln):
             if norm is not None:
                 convert(norm, LayerNorm)

@@ -92,6 +92,8 @@ def attention_with_mods(query, key, value, table, lengths, **options):
 
     mods = {"score_mod": score_mod, "mask_mod": mask_mod}
     table, lengths = jnp.asarray(table), jnp.asarray(lengths)
+    if jax.__version_info__ < (0, 11) and any(jax.typeof(lengths).sharding.spec):
+        lengths = jax.reshard(lengths, jax.P())  # as the manual says to
     return pk.dot_product_attention(query, key, value, **mods, **options)
 
 

@@ -261,6 +261,7 @@ def test_the_head_that_peft_saves_must_be_the_models():
         pk.models.Engine(other, **SMALL).add_adapter("own", ADAPTERS / "mistral")
 
 
+@pytest.mark.usefixtures("all_optimised")
 def test_new_weights_compile_nothing_and_reuse_no_prefix():
     model, tokens = loaded("llama"), prompt(40)
     other = jax.tree.map(lambda leaf: leaf[::-1], model)
