@@ -90,7 +90,8 @@ class Programs:
             own = [weights[place] for place in places]
             x, stores[index] = run(own, stores[index], x, batch.layout, _within(adapters, index))
         logits, hidden = self._head(weights, x, batch.sources, batch.layout.adapters, adapters)
-        return Results(*self._sample(logits, batch.rows, batch.count), hidden), stores
+        sampled, steps = self._sample(logits, batch.rows, batch.count)
+        return Results(sampled, steps, hidden), stores
 
     def engine_step(
         self, weights: Weights, stores: list[BlockStores], batch: Batch, adapters: Adapters
