@@ -148,8 +148,8 @@ class Problem:
         return found.reshape(*weights.shape[:3], keys.shape[3])
 
     def sum_of_rows(self, weights: jax.Array, rows: jax.Array) -> jax.Array:
-        """[B, N, T, S] by [B, N, T, H] gives [B, S, K, H]."""
-        return self._einsum("bkts,bkth->bskh", self._grouped(weights), self._grouped(rows))
+        """[B, N, T, S] by [B, N, T, H] gives [B, K, H, S]."""
+        return self._einsum("bkth,bkts->bkhs", self._grouped(rows), self._grouped(weights))
 
     def _grouped(self, block: jax.Array) -> jax.Array:
         """The rows of the heads that share a key head, as one run."""

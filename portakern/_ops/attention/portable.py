@@ -64,6 +64,9 @@ def backward(
     out, residual = saved
     differentiated = {name: arguments[name] for name in wanted}
     totals = jax.tree.map(lambda array: jnp.zeros(array.shape, problem.dtype), differentiated)
+    # These are summed as their products give them, or XLA would copy each whole for every block.
+    by_key = [name for name in ("key", "value") if name in wanted]
+    totals |= {name: jnp.moveaxis(totals[name], 1, 3) for name in by_key}
 
     def over_rows(totals: dict[str, Any], rows: Span) -> dict[str, Any]:
         query, d_out = problem.rows_of(problem.query, rows), problem.rows_of(cotangent, rows)
@@ -110,7 +113,7 @@ def backward(
                 return jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: gradients(columns)))
 
             blocks = problem.if_visible(rows, columns, lambda: gradients(columns), zeros)
-            spans = {"key": {1: columns}, "value": {1: columns}}
+            spans = {name: {3: columns} for name in by_key}
             spans |= {name: {2: rows, 3: columns} for name in ("bias", "score_mod")}
             return totals | {
                 name: jax.tree.map(
@@ -132,6 +135,7 @@ def backward(
 
     if not problem.is_empty:
         totals = problem.over_queries(over_rows, totals)
+    totals |= {name: jnp.moveaxis(totals[name], 3, 1) for name in by_key}
     return jax.tree.map(lambda total, array: total.astype(array.dtype), totals, differentiated)
 
 
