@@ -90,7 +90,8 @@ def matmul(
     tolerance = 2e-2 if input_format or "16" in format else 1e-4
     flops = 2 * rows * depth * columns
     # Without bfloat16 instructions, PyTorch is no yardstick for many rows.
-    if format == "float32" or (format == "bfloat16" and rows == 1):
+    has_pairs = any("bf16" in name for name in pk.device.DeviceInfo("cpu").instruction_sets or ())
+    if format == "float32" or (format == "bfloat16" and (rows == 1 or has_pairs)):
         arrays = [array.astype(np.float32, order="C") for array in (x, weight.T)]
         dtype, copies = getattr(torch, format), copies_of(weight.nbytes)
         tensors = [[torch.tensor(array, dtype=dtype) for array in arrays] for _ in copies]
