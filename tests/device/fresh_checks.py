@@ -80,7 +80,8 @@ def check_track_memory_sees_temporaries():
 
     # glibc maps the first temporary afresh at each call, and keeps the second between calls.
     for length in (4096, 2048):
-        x = jax.device_put(np.ones(length, np.float32), device.resolve(3))
+        # The loop runs long enough for the sampling thread to get a turn on a busy machine.
+        x = jax.device_put(np.full(length, 30, np.float32), device.resolve(3))
         temporaries = total.lower(x).compile().memory_analysis().temp_size_in_bytes
         assert temporaries >= 4 * length**2
         for _ in range(2):
